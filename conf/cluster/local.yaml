@@ -1,0 +1,2 @@
+kind: local
+cpus: null

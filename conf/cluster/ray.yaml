@@ -1,0 +1,2 @@
+kind: ray
+address: null

@@ -1,0 +1,45 @@
+# docs/configuration.md explains every key.
+defaults:
+  - _self_
+  - op: sddmm
+  - mask: stride
+  - backend: tvm
+  - plan: auto
+  - tuning: none
+  - cluster: local
+  - override hydra/sweeper: kernelsweep
+  - override hydra/launcher: kernelsweep
+  - override hydra/help: kernelsweep
+  - override hydra/job_logging: none
+
+seq_len: 256
+batch: 1
+heads: 8
+head_dim: 64
+block: 16
+
+device: auto
+dtype: auto
+baseline: library
+
+measure:
+  precision: 0.02
+  min_samples: 15
+  min_time: 0.2
+  max_time: 2.0
+  l2: cold
+  threads: null
+  seed: 0
+
+timeout:
+  generate: 300
+  compile: 300
+  measure: 300
+
+cache: use
+workdir: .
+mlflow_experiment: kernelsweep
+
+hydra:
+  job:
+    name: kernelsweep

@@ -1,0 +1,26 @@
+app_name: kernelsweep
+header: ""
+footer: ""
+template: |
+  kernelsweep generates, compiles, checks and times kernels, and logs them to MLflow.
+
+    kernelsweep seq_len=512 mask=fixed          one point
+    kernelsweep -m seq_len=128,256,512          a sweep: lists, range(...) and glob(*)
+    kernelsweep +experiment=sparsity_curve      a named sweep
+    kernelsweep --cfg job                       show the config and stop
+
+  In a checkout, python run.py does the same. --hydra-help lists Hydra's own flags.
+
+  == Groups (group=option) ==
+
+  $APP_CONFIG_GROUPS
+  == Keys (key=value) ==
+
+  device:   auto, cpu, cuda
+  dtype:    auto, float32, float16, bfloat16
+  baseline: library, own
+  cache:    use, refresh
+
+  == This config ==
+
+  $CONFIG

@@ -1,0 +1,3 @@
+_target_: orchestrator.masks.fixed.Fixed
+local: 4
+global: 1

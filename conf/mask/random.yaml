@@ -1,0 +1,3 @@
+_target_: orchestrator.masks.random.Random
+sparsity: 0.9
+seed: 0

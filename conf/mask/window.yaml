@@ -1,0 +1,2 @@
+_target_: orchestrator.masks.window.Window
+local: 4

@@ -1,0 +1,2 @@
+_target_: orchestrator.tuning.shortlist.Shortlist
+finalists: 3

@@ -1,0 +1,58 @@
+"""kernelsweep's sweeper and launcher, which Hydra accepts only from this namespace.
+
+Every Hydra program in the environment imports this, so it loads nothing of ours until it runs.
+"""
+
+from collections.abc import Sequence
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn
+from hydra.errors import ConfigCompositionException
+from hydra.plugins.launcher import Launcher
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+
+class KernelSweeper(Sweeper):
+    """Hydra's grid sweep in one batch, without first composing every job just to check it."""
+
+    def __init__(self, params: dict[str, str] | None = None) -> None:
+        self._params = [f"{key}={value}" for key, value in (params or {}).items()]
+
+    def setup(
+        self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
+    ) -> None:
+        self._loader = hydra_context.config_loader
+        self._launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=hydra_context, task_function=task_function, config=config
+        )
+
+    def sweep(self, arguments: list[str]) -> None:
+        parser = OverridesParser.create(config_loader=self._loader)
+        overrides = parser.parse_overrides([*self._params, *arguments])
+        for override in overrides:
+            if override.is_discrete_sweep() and not any(True for _ in override.sweep_iterator()):
+                raise ConfigCompositionException(f"{override.input_line} gives no values")
+        (jobs,) = BasicSweeper.split_arguments(overrides, None)
+        for job in self._launcher.launch(jobs, initial_job_idx=0):
+            _ = job.return_value  # Raises a job's error, under another launcher than ours.
+
+
+class KernelLauncher(Launcher):
+    """Runs all jobs as one sweep, so that they share Ray, the builds and a parent run."""
+
+    def setup(
+        self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
+    ) -> None:
+        self._loader, self._config = hydra_context.config_loader, config
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> Sequence[JobReturn]:
+        from orchestrator.cli import launch
+
+        launch(self._loader, self._config, job_overrides)
+        return []

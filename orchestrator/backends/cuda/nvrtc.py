@@ -1,0 +1,93 @@
+"""Compiles CUDA C++ to a cubin with NVRTC, which needs neither a GPU nor a toolkit."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+from cuda import pathfinder
+from cuda.bindings import nvrtc
+
+from orchestrator.errors import StageError, Status
+
+# No fast math: it would flush denormals. Generated code leaves variables unused (177, 550).
+FLAGS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550")
+
+_RESOURCES = {
+    "registers": r"Used (\d+) registers",
+    "spill_store_bytes": r"(\d+) bytes spill stores",
+    "spill_load_bytes": r"(\d+) bytes spill loads",
+    "stack_bytes": r"(\d+) bytes stack frame",
+    "shared_bytes": r"(\d+) bytes smem",
+}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    files: dict[str, bytes]
+    resources: dict[str, dict[str, int]]
+
+
+def toolchain() -> dict[str, str]:
+    _, major, minor = nvrtc.nvrtcVersion()
+    return {"nvrtc": f"{major}.{minor}", "nvrtc_flags": " ".join(FLAGS)}
+
+
+def compile_cuda(source: str, arch: str) -> Compiled:
+    options = [f"--gpu-architecture={arch}", *FLAGS, *(f"-I{path}" for path in _headers())]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (result,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if result != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            cause = next((line for line in log.splitlines() if "error" in line), result.name)
+            raise StageError(Status.COMPILE_ERROR, f"NVRTC: {cause.strip()}", log)
+        files = {
+            "kernel.cu": source.encode(),
+            "kernel.ptx": _read(program, "PTX").rstrip(b"\0"),
+            "kernel.cubin": _read(program, "CUBIN"),
+            "compiler.log": log.encode(),
+        }
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    if sass := _disassemble(files["kernel.cubin"]):
+        files["kernel.sass"] = sass
+    return Compiled(files, _resources(log))
+
+
+def _headers() -> list[str]:
+    paths = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
+    if None in paths:
+        message = "CUDA's headers were not found: install kernelsweep[cuda]"
+        raise StageError(Status.COMPILE_ERROR, message, transient=True)
+    return [str(path) for path in paths]
+
+
+def _read(program: Any, what: str) -> bytes:
+    _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
+    buffer = bytearray(size)
+    getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+    return bytes(buffer)
+
+
+def _resources(log: str) -> dict[str, dict[str, int]]:
+    """Read ptxas's report, which leaves out what a kernel doesn't use."""
+    _, *parts = re.split(r"Compiling entry function '(\w+)'", log)
+    return {
+        kernel: {
+            name: int(found[1]) if (found := re.search(pattern, report)) else 0
+            for name, pattern in _RESOURCES.items()
+        }
+        for kernel, report in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def _disassemble(cubin: bytes) -> bytes:
+    """The machine code as text, where a CUDA toolkit's nvdisasm is on PATH."""
+    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.run(["nvdisasm", "-c", file.name], capture_output=True, check=False).stdout
+    return b""

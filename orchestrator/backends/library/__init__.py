@@ -1,0 +1,1 @@
+"""The dense library of each device."""

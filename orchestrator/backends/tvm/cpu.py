@@ -1,0 +1,57 @@
+"""Builds TVMScript for a CPU with LLVM, and loads the result."""
+
+import functools
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import tvm
+
+from orchestrator.backends.base import Build, Call, Launch, Manifest
+from orchestrator.backends.tvm.script import PIPELINE, SOURCE_FILE, parse
+from orchestrator.ops.base import Array
+
+
+def build(source: str, arch: str) -> Build:
+    function = parse(source)
+    module = tvm.tirx.build(function, target=_target(arch), pipeline=PIPELINE)
+    assembly = module.inspect_source("asm")
+    files = {SOURCE_FILE: source.encode(), "kernel.s": assembly.encode()}
+    if linker := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
+        binary = "kernel.so"
+        with tempfile.TemporaryDirectory() as folder:
+            module.export_library(f"{folder}/{binary}", cc=linker)
+            files[binary] = Path(folder, binary).read_bytes()
+    else:
+        # With nothing to link it, the optimised IR travels, and TVM's JIT finishes it on loading.
+        binary = "kernel.ll"
+        files[binary] = module.inspect_source("ll").encode()
+    name = str(function.attrs["global_symbol"])
+    launch = Launch(name, tuple(param.name for param in function.params))
+    return Build(Manifest(binary, (launch,), {name: _resources(assembly)}), files)
+
+
+def load(build: Build, buffers: dict[str, Array]) -> Call:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, build.manifest.binary)
+        path.write_bytes(build.files[path.name])
+        module = tvm.runtime.load_module(str(path))
+    (launch,) = build.manifest.launches  # One function, which calls whatever else there is.
+    tensors = [tvm.runtime.from_dlpack(buffers[name]) for name in launch.args]
+    return functools.partial(module[launch.kernel], *tensors)
+
+
+def _target(arch: str) -> dict[str, object]:
+    if arch.startswith("x86-64"):
+        return {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": arch}
+    return {"kind": "llvm", "mtriple": f"{arch}-linux-gnu"}
+
+
+def _resources(assembly: str) -> dict[str, int]:
+    """Vector registers that the code names, and vectors that it moves to or from the stack."""
+    vector = r"%[xyz]mm(\d+)|\b[vq](\d+)\b"
+    lines = [line for line in assembly.splitlines() if re.search(vector, line)]
+    registers = {x86 or arm for line in lines for x86, arm in re.findall(vector, line)}
+    spills = sum(bool(re.search(r"\(%rsp\)|\[sp\b", line)) for line in lines)
+    return {"registers": len(registers), "spill_instructions": spills, "shared_bytes": 0}

@@ -1,0 +1,1 @@
+"""All that imports Ray. Importing the package itself does not."""

@@ -1,0 +1,150 @@
+"""Decides what runs where and when.
+
+Builds overlap with each other and with timing on GPUs. Timing on a CPU takes its whole node, so
+such a node works in waves: it builds while there is something to build, then times all that is
+ready.
+"""
+
+import asyncio
+import pickle
+import platform
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import ray
+
+from orchestrator.cluster import session, workers
+from orchestrator.cluster.cluster import Node
+from orchestrator.cluster.sandbox import Job
+from orchestrator.devices import Device
+from orchestrator.errors import Failure
+from orchestrator.measure import cpu
+from orchestrator.measure.records import Measurement
+
+T = TypeVar("T")
+Hush = Callable[[], AbstractAsyncContextManager[None]]
+
+_ATTEMPTS = 3  # For a job whose Ray worker is lost. A job that fails by itself runs once.
+_BUILD_ENVIRONMENT = cpu.environment(threads=1)
+
+
+@dataclass(eq=False)
+class _Seat:
+    """Room for one job on a node: a CPU to build on, a GPU, or the whole CPU to time on."""
+
+    node: Node
+    role: str  # "build", or a kind of device.
+    busy: bool = False
+    owner: Any = None  # The device's actor, once there is one.
+    tainted: bool = False  # A kernel misbehaved in the owner's sandbox.
+
+    def fits(self, device: Device | None) -> bool:
+        if device is None:
+            return self.role == "build"
+        return self.role == device.kind and self.node.offers(device)
+
+
+@dataclass(eq=False)
+class _Ticket:
+    device: Device | None
+    seat: "asyncio.Future[_Seat | None]" = field(default_factory=asyncio.Future)
+
+
+class Scheduler:
+    def __init__(self, nodes: list[Node], hush: Hush) -> None:
+        """`hush` keeps the driver's own work off its CPU while that is being timed."""
+        self._hush = hush
+        self._waiting: list[_Ticket] = []
+        self._seats = {
+            node.id: [
+                _Seat(node, role)
+                for role in ["cpu", *["cuda"] * node.gpus, *["build"] * node.cpus]
+            ]
+            for node in nodes
+        }
+
+    @property
+    def capacity(self) -> int:
+        """How many jobs can run at once, roughly."""
+        return sum(len(seats) for seats in self._seats.values())
+
+    async def build(self, stage: str, work: Callable[[], T], timeout: float) -> T | Failure:
+        value: T | Failure = await self._run(
+            Job(stage, pickle.dumps(work), timeout, _BUILD_ENVIRONMENT), None
+        )
+        return value
+
+    async def measure(
+        self, device: Device, work: Callable[[], Measurement], timeout: float
+    ) -> Measurement | Failure:
+        environment = cpu.environment(device.units) if device.kind == "cpu" else {}
+        value: Measurement | Failure = await self._run(
+            Job("measure", pickle.dumps(work), timeout, environment), device
+        )
+        return value
+
+    async def _run(self, job: Job, device: Device | None) -> Any:
+        cause = "no node is left that can run it"
+        for _ in range(_ATTEMPTS):
+            async with self._seated(device) as seat:
+                if seat is None:
+                    break
+                try:
+                    return await (self._measure(seat, job) if device else self._build(seat, job))
+                except ray.exceptions.RayError as error:
+                    cause = str(error).strip().splitlines()[0]
+                    seat.owner = None
+                    living = session.living_node_ids()
+                    self._seats = {id_: s for id_, s in self._seats.items() if id_ in living}
+        status = job.error_status
+        return Failure(status, f"{job.stage} lost its worker: {cause}", transient=True)
+
+    async def _build(self, seat: _Seat, job: Job) -> Any:
+        task = workers.build.options(name=job.stage, **workers.on(seat.node.id))
+        return pickle.loads(await task.remote(job))
+
+    async def _measure(self, seat: _Seat, job: Job) -> Measurement | Failure:
+        node, on_cpu = seat.node, seat.role == "cpu"
+        if seat.owner is None:
+            actor = workers.DeviceOwner.options(num_gpus=0 if on_cpu else 1, **workers.on(node.id))
+            seat.owner = actor.remote(node.cpus if on_cpu else 0)
+        async with self._hush() if on_cpu and node.machine.host == platform.node() else nullcontext():
+            reply = await seat.owner.measure.remote(job, seat.tainted)
+        value: Measurement | Failure = pickle.loads(reply)
+        # It may have corrupted memory, and a CUDA error sticks to the process.
+        seat.tainted = isinstance(value, Measurement) and any(
+            isinstance(outcome, Failure) for outcome in value.outcomes
+        )
+        return value
+
+    @asynccontextmanager
+    async def _seated(self, device: Device | None) -> AsyncIterator[_Seat | None]:
+        ticket = _Ticket(device)
+        self._waiting.append(ticket)
+        self._dispatch()
+        seat = await ticket.seat
+        try:
+            yield seat
+        finally:
+            if seat:
+                seat.busy = False
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        """Seat whoever can be seated: measurements first, and otherwise in order of arrival."""
+        self._waiting = [ticket for ticket in self._waiting if not ticket.seat.done()]
+        for seats in self._seats.values():
+            for seat in seats:  # The whole CPU comes first.
+                if seat.busy or (seat.role == "cpu" and any(other.busy for other in seats)):
+                    continue
+                if seats[0].busy:
+                    break
+                if ticket := next((t for t in self._waiting if seat.fits(t.device)), None):
+                    self._waiting.remove(ticket)
+                    seat.busy = True
+                    ticket.seat.set_result(seat)
+        for ticket in self._waiting:
+            if not any(seat.fits(ticket.device) for s in self._seats.values() for seat in s):
+                ticket.seat.set_result(None)

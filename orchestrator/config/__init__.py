@@ -1,0 +1,1 @@
+"""Where Hydra stops: configs become typed records here, once."""

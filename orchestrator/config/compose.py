@@ -1,0 +1,71 @@
+"""Composes the config of each job of a sweep."""
+
+import copy
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, OverrideType
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError
+
+from orchestrator.config.messages import unknown_key
+from orchestrator.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Composed:
+    config: dict[str, Any]
+    choices: dict[str, str]
+    swept: dict[str, Any]
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    plain = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return cast(dict[str, Any], plain)
+
+
+def compose_jobs(
+    loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]]
+) -> Iterator[Composed]:
+    """Composing takes Hydra about 90 ms, so it happens once for each choice of config groups.
+
+    Plain values are then set on a copy.
+    """
+    parse = functools.cache(OverridesParser.create(config_loader=loader).parse_override)
+    is_group = functools.cache(lambda key: bool(loader.get_group_options(key)))
+
+    def is_plain(override: Override) -> bool:
+        if override.type is not OverrideType.CHANGE or override.package is not None:
+            return False
+        return not is_group(override.key_or_group) or isinstance(override.value(), dict)
+
+    @functools.cache
+    def base(texts: tuple[str, ...]) -> tuple[DictConfig, dict[str, str]]:
+        config = loader.load_sweep_config(master, list(texts))
+        choices = dict(config.hydra.runtime.choices)
+        with open_dict(config):
+            del config["hydra"]
+        return config, choices
+
+    everywhere = set.intersection(*map(set, jobs))
+    for job in jobs:
+        shared, choices = base(tuple(text for text in job if not is_plain(parse(text))))
+        config = copy.deepcopy(shared)
+        for override in filter(is_plain, map(parse, job)):
+            try:
+                OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
+            except (ConfigAttributeError, ConfigKeyError) as error:
+                message = unknown_key(override.key_or_group, shared, choices)
+                raise UsageError(message) from error
+        varying = (parse(text) for text in job if text not in everywhere)
+        swept = {override.key_or_group: _scalar(override) for override in varying}
+        yield Composed(resolved(config), choices, swept)
+
+
+def _scalar(override: Override) -> object:
+    value = override.value()
+    return value if isinstance(value, int | float | str) else override.get_value_element_as_str()

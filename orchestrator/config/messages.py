@@ -1,0 +1,48 @@
+"""Turns the complaints of Hydra and pydantic into one line in the user's terms."""
+
+import difflib
+from collections.abc import Mapping
+
+from hydra.errors import MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError
+from pydantic import ValidationError
+
+
+def unknown_key(key: str, config: DictConfig, choices: Mapping[str, str]) -> str:
+    parent, _, name = key.rpartition(".")
+    section = OmegaConf.select(config, parent, default=None) if parent else config
+    names = [str(k) for k in section if k not in ("hydra", "_target_")] if _has_keys(section) else []
+    owner = f"{parent}={choices[parent]}" if parent in choices else parent or "the config"
+    return f"unknown key {key}: {owner} has {_options(name, names, 'no keys')}"
+
+
+def _has_keys(section: object) -> bool:
+    return isinstance(section, DictConfig)
+
+
+def _options(wanted: str, names: list[str], otherwise: str) -> str:
+    close = difflib.get_close_matches(wanted, names, n=1)
+    return (", ".join(names) or otherwise) + (f". Did you mean {close[0]}?" if close else "")
+
+
+def of_validation(error: ValidationError, prefix: str = "") -> str:
+    first = error.errors()[0]
+    key = prefix + ".".join(map(str, first["loc"]))
+    if first["type"] == "extra_forbidden":
+        return f"unknown key {key}"
+    if first["type"] == "missing":
+        return f"{key} is missing"
+    return f"{key}={first['input']}: {first['msg'].replace('Input should', 'should')}"
+
+
+def of_hydra(error: Exception) -> str:
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        return f"{group}={name}: choose from {_options(name, list(error.options), 'nothing')}"
+    cause = error.__cause__
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.parent_node is not None:
+        root = cause.parent_node._get_root()
+        if isinstance(root, DictConfig):
+            return unknown_key(str(cause.full_key), root, {})
+    return str(error).strip() or str(cause).strip()

@@ -1,0 +1,48 @@
+"""The two ways in which things go wrong: bad input ends the command, a failure is a value."""
+
+import traceback
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class UsageError(Exception):
+    """Bad input. The message is all that the user sees, so it names the cause."""
+
+
+class Status(StrEnum):
+    OK = "ok"
+    UNSUPPORTED = "unsupported"
+    COMPILE_ERROR = "compile_error"
+    RUNTIME_ERROR = "runtime_error"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+    WRONG_RESULT = "wrong_result"
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: Status
+    message: str
+    log: str = ""
+    # The machine's state caused it, not the kernel: it may pass, so it is never cached.
+    transient: bool = False
+
+
+class StageError(Exception):
+    """Raised inside a stage to end it with a particular failure."""
+
+    def __init__(self, status: Status, message: str, log: str = "", transient: bool = False):
+        super().__init__(message)
+        self.failure = Failure(status, message, log, transient)
+
+
+def failure_of(error: Exception, status: Status) -> Failure:
+    """Classify an exception. `status` is what an ordinary error means in the current stage."""
+    if isinstance(error, StageError):
+        return error.failure
+    text = str(error).strip()
+    summary = f"{type(error).__name__}: {text.splitlines()[0] if text else 'no message'}"
+    log = "".join(traceback.format_exception(error))
+    if isinstance(error, MemoryError) or "out of memory" in text.lower():
+        return Failure(Status.OUT_OF_MEMORY, summary, log, transient=True)
+    return Failure(status, summary, log, transient=isinstance(error, OSError | ImportError))

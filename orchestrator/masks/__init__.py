@@ -1,0 +1,1 @@
+"""Masks, and the patterns that make them."""

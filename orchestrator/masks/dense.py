@@ -1,0 +1,10 @@
+import numpy as np
+
+from orchestrator.masks.base import Grid, Indices, Pattern
+
+
+class Dense(Pattern):
+    """Every block."""
+
+    def keeps(self, i: Indices, j: Indices) -> Grid:
+        return np.ones((i.size, j.size), dtype=bool)

@@ -1,0 +1,14 @@
+from pydantic import Field
+
+from orchestrator.masks.base import Grid, Indices, Pattern, Reach
+
+
+class Stride(Pattern):
+    """A band, the first columns, and every `stride`-th diagonal."""
+
+    local: Reach
+    global_: Reach = Field(alias="global")
+    stride: Reach = Field(gt=0)
+
+    def keeps(self, i: Indices, j: Indices) -> Grid:
+        return (abs(i - j) < self.local) | (j < self.global_) | ((i - j) % self.stride == 0)

@@ -1,0 +1,1 @@
+"""The one harness that checks and times every kernel and every baseline."""

@@ -1,0 +1,48 @@
+"""What the harness needs from a kind of device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from orchestrator.backends.base import Call
+from orchestrator.ops.base import Array, DType, Shape
+
+
+@dataclass(frozen=True)
+class Sample:
+    time_us: float
+    valid: bool = True
+
+
+class Bench(ABC):
+    """Memory and a timer. Arrays are the device's own, aligned to 64 bytes or more."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def full(self, size: int, value: float, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def normal(self, shape: Shape, dtype: DType) -> Array:
+        """The next standard normal values from the seeded generator."""
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any]) -> Array: ...
+
+    @abstractmethod
+    def float64(self, array: Array) -> Array:
+        """A copy in float64."""
+
+    @abstractmethod
+    def run(self, call: Call) -> None:
+        """Call once, and wait for the device."""
+
+    @abstractmethod
+    def warm_up(self, calls: Sequence[Call]) -> None: ...
+
+    @abstractmethod
+    def sample(self, call: Call) -> Sample: ...

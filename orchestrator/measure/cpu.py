@@ -1,0 +1,122 @@
+"""Memory and timer of a CPU."""
+
+import contextlib
+import itertools
+import math
+import statistics
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import DTypeLike, NDArray
+
+from orchestrator.backends.base import Call
+from orchestrator.devices import Device, numpy_blas
+from orchestrator.errors import StageError, Status
+from orchestrator.measure.bench import Bench, Sample
+from orchestrator.measure.records import MeasureSettings
+from orchestrator.ops.base import Array, DType, Shape
+
+# TVM's kernels segfault on less, and NumPy promises only 16.
+_ALIGNMENT = 64
+_WARM_UP_S = 0.05
+_LEAD_IN_S = 0.004
+_TURN_S = 0.008
+_LONGEST_SPIN_S = 0.5
+
+
+def environment(threads: int) -> dict[str, str]:
+    """What a measuring process must start with, so that all contenders get the same threads."""
+    pools = ("OMP", "OPENBLAS", "MKL", "BLIS", "TVM")
+    return {f"{pool}_NUM_THREADS": str(threads) for pool in pools} | {
+        # TVM would pin its threads to the machine's first cores, which may not be ours.
+        "TVM_BIND_THREADS": "0",
+        # Long enough to bridge two calls. The default would stall each change of turns.
+        "TVM_THREAD_POOL_SPIN_COUNT": "20000",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+
+class CpuBench(Bench):
+    def __init__(self, device: Device, settings: MeasureSettings) -> None:
+        for pool in numpy_blas():
+            if pool["num_threads"] != device.units:
+                message = (
+                    f"NumPy's BLAS runs {pool['num_threads']} threads and the kernel would run "
+                    f"{device.units}: set measure.threads={pool['num_threads']}"
+                )
+                raise StageError(Status.RUNTIME_ERROR, message, transient=True)
+        self._random = np.random.default_rng(settings.seed)
+
+    def free_bytes(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def full(self, size: int, value: float, dtype: DType) -> Array:
+        array = _aligned((size,), dtype)
+        array.fill(value)
+        return array
+
+    def normal(self, shape: Shape, dtype: DType) -> Array:
+        array = _aligned(shape, dtype)
+        array[...] = self._random.standard_normal(shape, dtype=np.float32)
+        return array
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        copy = _aligned(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def float64(self, array: Array) -> Array:
+        return array.astype(np.float64)
+
+    def run(self, call: Call) -> None:
+        call()
+
+    def warm_up(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            _wait_for_idle_threads()
+            _repeat(call, _WARM_UP_S)
+
+    def sample(self, call: Call) -> Sample:
+        """The median call of one turn. Calls in a row aren't independent, but turns nearly are."""
+        _wait_for_idle_threads()
+        _repeat(call, _LEAD_IN_S)  # Wakes the contender's threads and refills the caches.
+        return Sample(statistics.median(_repeat(call, _TURN_S)) * 1e6)
+
+
+def _aligned(shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, dtype=np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _repeat(call: Call, seconds: float) -> list[float]:
+    """The duration of each call, calling until the time is up."""
+    clock = time.perf_counter
+    stamps = [clock()]
+    end = stamps[0] + seconds
+    while stamps[-1] < end:
+        call()
+        stamps.append(clock())
+    return [after - before for before, after in itertools.pairwise(stamps)]
+
+
+def _wait_for_idle_threads() -> None:
+    """Thread pools spin for a while after their work, which would slow the next contender."""
+    deadline = time.monotonic() + _LONGEST_SPIN_S
+    while _others_running() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _others_running() -> bool:
+    own = str(threading.get_native_id())
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # The thread has ended.
+            if task.name != own and (task / "stat").read_text().rpartition(")")[2].split()[0] == "R":
+                return True
+    return False

@@ -1,0 +1,39 @@
+"""When there are enough samples."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from orchestrator.measure.records import MeasureSettings
+
+# However slow a call is, it is timed this often.
+FEWEST_SAMPLES = 3
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """A 95% interval for the median from order statistics, whatever the distribution.
+
+    Below six samples there is none, and this gives their range.
+    """
+    ordered, n = sorted(samples), len(samples)
+    # The count of samples below the median is binomial. The normal approximation to its
+    # quantile, rounded down, errs on the wide side.
+    skip = max(0, math.floor((n - 1 - 1.96 * math.sqrt(n)) / 2))
+    return ordered[skip], ordered[-1 - skip]
+
+
+def is_precise(samples: Sequence[float], settings: MeasureSettings) -> bool:
+    if len(samples) < settings.min_samples:
+        return False
+    median = statistics.median(samples)
+    reach = max(abs(end - median) for end in median_interval(samples))
+    return reach <= settings.precision * median
+
+
+def should_stop(
+    series: Sequence[Sequence[float]], rounds: int, elapsed: float, settings: MeasureSettings
+) -> bool:
+    """`series` has each contender's valid samples after `rounds` turns each."""
+    if elapsed >= settings.max_time:
+        return rounds >= FEWEST_SAMPLES
+    return elapsed >= settings.min_time and all(is_precise(s, settings) for s in series)

@@ -1,0 +1,1 @@
+"""Ops: what is computed, apart from how."""

@@ -1,0 +1,1 @@
+"""From a mask to the tables that a kernel walks. NumPy only."""

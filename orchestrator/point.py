@@ -1,0 +1,97 @@
+"""One point of a sweep: as the user asked for it, and on the device that it got."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field
+
+from orchestrator.backends.base import Backend
+from orchestrator.backends.library.backend import Library
+from orchestrator.component import Settings
+from orchestrator.devices import Device
+from orchestrator.keys import digest
+from orchestrator.masks.base import Pattern
+from orchestrator.measure.harness import conditions_key
+from orchestrator.measure.records import MeasureSettings
+from orchestrator.ops.base import BlockSide, DType, Op, Problem, Size
+from orchestrator.planning.base import Planner
+from orchestrator.tuning.base import Tuner
+
+
+class Timeouts(Settings):
+    generate: float = Field(gt=0, le=1e6)
+    compile: float = Field(gt=0, le=1e6)
+    measure: float = Field(gt=0, le=1e6)
+
+
+class Options(Settings):
+    """The keys of a point that are not config groups."""
+
+    seq_len: Size
+    batch: Size
+    heads: Size
+    head_dim: Size
+    block: BlockSide
+    device: Literal["auto", "cpu", "cuda"]
+    dtype: Literal["auto", "float32", "float16", "bfloat16"]
+    baseline: Literal["library", "own"]
+    measure: MeasureSettings
+    timeout: Timeouts
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    options: Options
+    op: Op
+    mask: Pattern
+    backend: Backend
+    plan: Planner
+    tuning: Tuner
+    choices: dict[str, str]  # The option taken from each config group.
+    swept: dict[str, Any]  # This point's values of the keys that vary in the sweep.
+    config: dict[str, Any]  # All of it, resolved, for the record.
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    index: int
+    request: Request
+    device: Device
+
+    @property
+    def name(self) -> str:
+        """What is computed, then what sets the point apart within its sweep."""
+        request = self.request
+        words = [request.choices[group] for group in ("op", "mask") if group not in request.swept]
+        shown = request.swept or {"seq_len": request.options.seq_len}
+        return " ".join([*words, *(f"{key}={value}" for key, value in shown.items())])
+
+    @property
+    def dtype(self) -> DType:
+        asked = self.request.options.dtype
+        if asked != "auto":
+            return asked
+        return "float32" if self.device.kind == "cpu" else "float16"
+
+    @property
+    def problem(self) -> Problem:
+        return _problem(self.request.op, self.request.mask, self.dtype)
+
+    @property
+    def baseline(self) -> Backend:
+        """Its dense plan is what the point's kernel is compared with."""
+        return Library() if self.request.options.baseline == "library" else self.request.backend
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Covers all that the point's candidates come from, so it is known without making them."""
+        request = self.request
+        conditions = conditions_key(self.problem, self.device, request.options.measure)
+        return digest(conditions, request.backend, request.plan, request.tuning, self.baseline)
+
+
+# A sweep's masks need not fit in memory together.
+@functools.lru_cache(maxsize=8)
+def _problem(op: Op, pattern: Pattern, dtype: DType) -> Problem:
+    return op.problem(pattern, dtype)

@@ -1,0 +1,121 @@
+"""Plots of time and speedup against what was swept."""
+
+import io
+import logging
+import re
+from collections import defaultdict
+
+import numpy as np
+
+from orchestrator.result import Row
+
+logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It announces its font cache.
+
+from matplotlib.axes import Axes  # noqa: E402
+from matplotlib.figure import Figure  # noqa: E402
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter  # noqa: E402
+
+_MOST_LABELS = 12
+_MOST_BARS = 40
+_LABELS = {"time": "time (µs)", "speedup": "speedup over the dense baseline"}
+
+
+def plots(rows: list[Row], axes: list[str]) -> dict[str, bytes]:
+    """PNG files by name, of the points that have a time."""
+    rows = [row for row in rows if row["time_us"] is not None]
+    if not rows:
+        return {}
+    return {
+        re.sub(r"[^\w.]", "_", f"{figure}_vs_{x}.png"): _draw(figure, x, lines)
+        for x, lines in curves(rows, axes).items()
+        for figure in _LABELS
+    }
+
+
+def curves(rows: list[Row], axes: list[str]) -> dict[str, dict[str, list[Row]]]:
+    """For each x axis, its lines by label. The points of a line differ in one swept key only."""
+    numeric = [a for a in axes if all(isinstance(row[a], int | float) for row in rows)]
+    of_mask = [axis for axis in axes if axis.partition(".")[0] == "mask"]
+    along: dict[str, str | None] = {axis: axis for axis in numeric if axis not in of_mask}
+    if of_mask:
+        # A seed or a pattern's name orders nothing, so those stay apart as separate marks.
+        knobs = [axis for axis in of_mask if axis in numeric and axis != "mask.seed"]
+        along["sparsity"] = "mask.sparsity" if "mask.sparsity" in knobs else next(iter(knobs), None)
+    result = {}
+    for x, key in (along or {"point": None}).items():
+        lines = defaultdict(list)
+        for row in sorted(rows, key=lambda row: row[x]):
+            lines[" ".join(f"{axis}={row[axis]}" for axis in axes if axis != key)].append(row)
+        result[x] = dict(lines)
+    return result
+
+
+def _draw(quantity: str, x: str, lines: dict[str, list[Row]]) -> bytes:
+    figure = Figure(figsize=(8, 4.8), dpi=110, layout="constrained")
+    plot = figure.subplots()
+    rows = [row for line in lines.values() for row in line]
+    if x == "point":
+        _bars(plot, quantity, lines)
+    else:
+        _lines(plot, quantity, x, lines)
+    shared = ("op", "mask", "seq_len", "block", "dtype", "device_model")
+    title = [f"{key}={rows[0][key]}" for key in shared if len({row[key] for row in rows}) == 1]
+    figure.suptitle("  ".join(title).replace("device_model=", "\n"), fontsize=10, parse_math=False)
+    content = io.BytesIO()
+    figure.savefig(content, format="png")
+    return content.getvalue()
+
+
+def _values(quantity: str, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:
+    """Values and the reach of their intervals, with NaN where there is no baseline."""
+    time, time_ci, base, base_ci = (
+        np.array([row[key] for row in rows], dtype=float)
+        for key in ("time_us", "time_ci_us", "baseline_time_us", "baseline_ci_us")
+    )
+    if quantity == "speedup":
+        return base / time, base / time * np.hypot(time_ci / time, base_ci / base)
+    return (time, time_ci) if quantity == "time" else (base, base_ci)
+
+
+def _lines(plot: Axes, quantity: str, x: str, lines: dict[str, list[Row]]) -> None:
+    for number, (label, rows) in enumerate(lines.items()):
+        xs, color = [row[x] for row in rows], f"C{number}"
+        name = (label or "kernel") if len(lines) <= _MOST_LABELS else None
+        plot.errorbar(xs, *_values(quantity, rows), fmt="o-", color=color, capsize=2, label=name)
+        if quantity == "time":
+            name = "dense baseline" if number == 0 else None
+            plot.plot(xs, _values("baseline", rows)[0], "x--", color=color, alpha=0.6, label=name)
+    xs = sorted({row[x] for rows in lines.values() for row in rows})
+    if quantity == "speedup":
+        plot.axhline(1, color="black", linewidth=0.8, label="1x")
+        if x == "sparsity":
+            ideal = np.linspace(0, max((s for s in xs if s < 1), default=0), 400)
+            plot.plot(ideal, 1 / (1 - ideal), ":", color="gray", label="ideal: 1 / density")
+    if x != "sparsity" and xs[0] > 0 and xs[-1] >= 4 * xs[0]:
+        plot.set_xscale("log", base=2)
+        plot.xaxis.set_major_formatter("{x:g}")
+    plot.set_yscale("log")
+    low, high = plot.get_ylim()
+    plot.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 8 * low else range(1, 10)))
+    plot.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    plot.yaxis.set_minor_formatter(NullFormatter())
+    plot.set(xlabel=x, ylabel=_LABELS[quantity])
+    plot.grid(alpha=0.3)
+    plot.legend(fontsize=8)
+
+
+def _bars(plot: Axes, quantity: str, lines: dict[str, list[Row]]) -> None:
+    labels = [label or row["name"] for label, rows in lines.items() for row in rows]
+    rows = [row for line in lines.values() for row in line]
+    values, reach = _values(quantity, rows)
+    places = np.arange(len(rows))
+    plot.barh(places, values, 0.6, xerr=reach, capsize=2, label="kernel")
+    if quantity == "time":
+        plot.plot(_values("baseline", rows)[0], places, "kx", label="dense baseline")
+    else:
+        plot.axvline(1, color="black", linewidth=0.8, label="1x")
+    if len(rows) <= _MOST_BARS:
+        plot.set_yticks(places, labels, parse_math=False)
+    plot.invert_yaxis()
+    plot.set_xlabel(_LABELS[quantity])
+    plot.legend(fontsize=8)

@@ -1,0 +1,136 @@
+"""What became of a point, and its row in the results."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.errors import Failure, Status
+from orchestrator.keys import digest
+from orchestrator.measure.records import Timing
+from orchestrator.point import Point
+from orchestrator.tuning.base import Trial
+
+ROW_FORMAT = 1
+Row = dict[str, Any]
+
+# A row's figures, which are null where there is nothing to report.
+FIGURES = (
+    "time_us",
+    "time_ci_us",
+    "baseline_time_us",
+    "baseline_ci_us",
+    "speedup",
+    "time_saved",
+    "tflops",
+    "gbps",
+    "sparsity",
+    "block_sparsity",
+    "rel_error",
+    "samples",
+    "trials",
+    "generate_ms",
+    "prepare_ms",
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The end of a point's search."""
+
+    winner: Trial
+    trials: tuple[Trial, ...] = ()
+
+    @property
+    def id(self) -> str:
+        """Differs between two measurements of one point."""
+        return self.winner.measurement_id or digest(self.winner.outcome)
+
+    @property
+    def lasting(self) -> bool:
+        """False if trying again might end differently."""
+        trials = (self.winner, *self.trials)
+        outcomes = [outcome for trial in trials for outcome in (trial.outcome, trial.baseline)]
+        return not any(isinstance(outcome, Failure) and outcome.transient for outcome in outcomes)
+
+    @property
+    def failure(self) -> Failure | None:
+        kernel, baseline = self.winner.outcome, self.winner.baseline
+        if isinstance(kernel, Failure):
+            return kernel
+        # A sparse problem can fit where its dense twin doesn't. Its time is still worth having.
+        if isinstance(baseline, Failure) and baseline.status is not Status.OUT_OF_MEMORY:
+            return baseline
+        return None
+
+
+@dataclass(frozen=True)
+class Result:
+    point: Point
+    verdict: Verdict
+    cached: bool
+
+    def row(self) -> Row:
+        point, request, winner = self.point, self.point.request, self.verdict.winner
+        options, failure = request.options, self.verdict.failure
+        remark = failure or (winner.baseline if isinstance(winner.baseline, Failure) else None)
+        timings = [t for t in (winner.outcome, winner.baseline) if isinstance(t, Timing)]
+        row: Row = {
+            "point": point.index,
+            "name": point.name,
+            "op": request.choices["op"],
+            **options.model_dump(include={"seq_len", "batch", "heads", "head_dim", "block"}),
+            **{group: request.choices[group] for group in ("mask", "backend", "plan", "tuning")},
+            "device": point.device.kind,
+            "device_model": point.device.model,
+            "threads": point.device.units if point.device.kind == "cpu" else None,
+            "dtype": point.dtype,
+            "baseline": options.baseline,
+            "status": str(failure.status if failure else Status.OK),
+            "error": remark.message if remark else None,
+            **dict.fromkeys(FIGURES),
+            **self._figures(),
+            "noisy": any(timing.noisy for timing in timings),
+            "plan_used": winner.plan or None,
+            "kernel_params": winner.params,
+            "cached": self.cached,
+            "run_id": None,
+            "format_version": ROW_FORMAT,
+        }
+        for group, component in (("op", request.op), ("mask", request.mask)):
+            fields = component.model_dump(mode="json", by_alias=True)
+            row |= {f"{group}.{name}": value for name, value in fields.items()}
+        return row | {key: value for key, value in request.swept.items() if key not in row}
+
+    def _figures(self) -> dict[str, float]:
+        problem, winner = self.point.problem, self.verdict.winner
+        kernel, baseline = winner.outcome, winner.baseline
+        figures: dict[str, float] = {
+            "sparsity": 1 - problem.density,
+            "block_sparsity": 1 - problem.block_density,
+            "trials": len({t.candidate_key or i for i, t in enumerate(self.verdict.trials)}),
+        }
+        if self.verdict.failure or not isinstance(kernel, Timing):
+            return figures
+        time = kernel.median_us
+        figures |= {
+            "time_us": time,
+            "time_ci_us": kernel.ci_us,
+            "tflops": problem.op.flops(problem) / time / 1e6,
+            "gbps": problem.op.bytes_moved(problem) / time / 1e3,
+            "rel_error": kernel.rel_error,
+            "samples": len(kernel.samples_us),
+            "generate_ms": winner.generate_ms,
+            "prepare_ms": kernel.prepare_ms,
+        }
+        if isinstance(baseline, Timing):
+            figures |= {
+                "baseline_time_us": baseline.median_us,
+                "baseline_ci_us": baseline.ci_us,
+                "speedup": baseline.median_us / time,
+                "time_saved": 1 - time / baseline.median_us,
+            }
+        return figures
+
+
+def succeeded(rows: list[Row]) -> bool:
+    statuses = {row["status"] for row in rows}
+    return Status.OK in statuses and statuses <= {Status.OK, Status.UNSUPPORTED}

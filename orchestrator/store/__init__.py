@@ -1,0 +1,1 @@
+"""Builds, measurements and verdicts, by content."""

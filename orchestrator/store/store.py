@@ -1,0 +1,96 @@
+"""The cache on the driver's disk. docs/results.md describes its format."""
+
+import contextlib
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter
+
+from orchestrator.backends.base import Build, Manifest
+from orchestrator.errors import Failure
+from orchestrator.files import write_atomically
+from orchestrator.measure.records import Measurement
+from orchestrator.result import Verdict
+
+FORMAT = 1
+T = TypeVar("T")
+
+_BUILD: TypeAdapter[Manifest | Failure] = TypeAdapter(Manifest | Failure)
+_MEASUREMENT = TypeAdapter(Measurement)
+_VERDICT = TypeAdapter(Verdict)
+# What zipfile, json and pydantic raise for a damaged entry.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueError, RuntimeError)
+
+
+class Store:
+    """An entry is one zip file, whose checksums turn any damage into a miss."""
+
+    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+        self._root = folder / f"v{FORMAT}"
+        self._warn = warn
+
+    def build(self, key: str) -> Build | Failure | None:
+        record, files = self._read("builds", key, _BUILD)
+        return Build(record, files) if isinstance(record, Manifest) else record
+
+    def put_build(self, key: str, build: Build | Failure) -> None:
+        if isinstance(build, Build):
+            self._write("builds", key, _BUILD, build.manifest, build.files)
+        else:
+            self._write("builds", key, _BUILD, build, {})
+
+    def measurement(self, key: str) -> Measurement | None:
+        return self._read("measurements", key, _MEASUREMENT)[0]
+
+    def put_measurement(self, key: str, measurement: Measurement) -> None:
+        self._write("measurements", key, _MEASUREMENT, measurement, {})
+
+    def verdict(self, key: str) -> Verdict | None:
+        return self._read("verdicts", key, _VERDICT)[0]
+
+    def put_verdict(self, key: str, verdict: Verdict) -> None:
+        self._write("verdicts", key, _VERDICT, verdict, {})
+
+    def drop_verdict(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            self._path("verdicts", key).unlink()
+
+    def _path(self, kind: str, key: str) -> Path:
+        return self._root / kind / key[:2] / f"{key}.zip"
+
+    def _read(
+        self, kind: str, key: str, adapter: TypeAdapter[T]
+    ) -> tuple[T | None, dict[str, bytes]]:
+        path = self._path(kind, key)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                entry = json.loads(archive.read("entry.json"))
+                if (entry["format"], entry["key"]) != (FORMAT, key):
+                    raise ValueError("it is another entry")
+                files = {name: archive.read(f"files/{name}") for name in entry["files"]}
+            return adapter.validate_python(entry["record"]), files
+        except (FileNotFoundError, NotADirectoryError):
+            return None, {}
+        except _DAMAGE:
+            self._warn(f"{path} is damaged, and will be made again")
+            return None, {}
+
+    def _write(
+        self, kind: str, key: str, adapter: TypeAdapter[T], record: T, files: dict[str, bytes]
+    ) -> None:
+        plain = adapter.dump_python(record, mode="json")
+        entry = {"format": FORMAT, "key": key, "record": plain, "files": list(files)}
+        content = io.BytesIO()
+        with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("entry.json", json.dumps(entry))
+            for name, data in files.items():
+                archive.writestr(f"files/{name}", data)
+        try:
+            write_atomically(self._path(kind, key), content.getvalue())
+        except OSError as error:
+            self._warn(f"cannot write to the cache in {self._root}: {error.strerror}")

@@ -1,0 +1,1 @@
+"""All that imports MLflow. Only the driver uses it."""

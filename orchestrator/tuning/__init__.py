@@ -1,0 +1,1 @@
+"""Search strategies: they propose candidates, take their results and name a winner."""
