@@ -35,8 +35,10 @@ def environment(threads: int) -> dict[str, str]:
     return {f"{pool}_NUM_THREADS": str(threads) for pool in pools} | {
         # TVM would pin its threads to the machine's first cores, which may not be ours.
         "TVM_BIND_THREADS": "0",
-        # Long enough to bridge two calls. The default would stall each change of turns.
+        # Both pools spin for over a millisecond, far longer than the gap between two calls.
+        # Their defaults would stall each change of turns for 0.1 s.
         "TVM_THREAD_POOL_SPIN_COUNT": "20000",
+        "OPENBLAS_THREAD_TIMEOUT": "22",  # As a power of two, in cycles.
         "CUDA_VISIBLE_DEVICES": "",
     }
 
@@ -107,7 +109,11 @@ def _repeat(call: Call, seconds: float) -> list[float]:
 
 
 def _wait_for_idle_threads() -> None:
-    """Thread pools spin for a while after their work, which would slow the next contender."""
+    """Thread pools spin for a while after their work, which would slow the next contender.
+
+    This sleeps on purpose. A hypervisor then places the virtual CPUs anew, so the samples show
+    how much their placement matters. Busy waiting gives narrow intervals that don't reproduce.
+    """
     deadline = time.monotonic() + _LONGEST_SPIN_S
     while _others_running() and time.monotonic() < deadline:
         time.sleep(0.001)

@@ -46,6 +46,8 @@ def write(
         template, choose = "sddmm_tensor_core", _tensor_core
     plan, choice = choose(problem, device, planner, given)
     matrices, blocks, bm, bn = plan.output_shape(problem)
+    if not blocks:
+        return plan, render("nothing", name="sddmm", on_gpu=device.kind == "cuda"), {}
     tiles, tile_rows, tile_cols = plan.tables["slots"].shape
     source = render(
         template,

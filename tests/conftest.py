@@ -1,0 +1,24 @@
+import os
+
+import hypothesis
+import pytest
+
+from tests import support
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"
+for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "FORCE_COLOR"):
+    os.environ.pop(name, None)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not support.gpu():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return support.cpu() if request.param == "cpu" else support.gpu()

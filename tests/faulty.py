@@ -1,0 +1,104 @@
+"""Back ends whose kernels are the real one with a fault added."""
+
+import ctypes
+import dataclasses
+import os
+import signal
+import sys
+import time
+
+from orchestrator.backends.tvm.backend import Tvm
+
+
+class Faulty(Tvm):
+    """With `fault=none` it is right. Its short list has a candidate for each of `others`."""
+
+    fault: str = "none"
+    others: str = ""
+
+    def shortlist(self, problem, device):
+        return [{"fault": fault} for fault in self.others.split("+") if fault]
+
+    def generate(self, problem, device, planner, params):
+        params = dict(params)
+        fault = params.pop("fault", self.fault)
+        candidate = super().generate(problem, device, planner, params)
+        plan, source = candidate.plan, candidate.source
+        if fault == "syntax":
+            source += "this is no TVMScript\n"
+        if fault == "wild_table":
+            plan = dataclasses.replace(plan, tables=plan.tables | {"rows": plan.tables["rows"] + 10**7})
+        params = candidate.params | {"fault": fault}
+        return dataclasses.replace(candidate, plan=plan, source=source, params=params)
+
+    def compile(self, candidate):
+        fault = candidate.params["fault"]
+        if fault == "compiler_hang":
+            time.sleep(3600)
+        build = super().compile(candidate)
+        return dataclasses.replace(build, files=build.files | {"fault": fault.encode()})
+
+    def prepare(self, build, problem, device, buffers):
+        kernel = super().prepare(build, problem, device, buffers)
+        fault = build.files["fault"].decode()
+
+        def call():
+            kernel()
+            FAULTS.get(fault, lambda buffers: None)(buffers)
+
+        return call
+
+
+def assign(name, index, value):
+    def fault(buffers):
+        buffers[name][index] = value
+
+    return fault
+
+
+def scale(factor):
+    def fault(buffers):
+        buffers["O"] *= factor
+
+    return fault
+
+
+def swap_blocks(buffers):
+    buffers["O"][0, [0, 1]] = buffers["O"][0, [1, 0]]
+
+
+def segfault(buffers):
+    print("last words", file=sys.stderr)
+    ctypes.string_at(0)
+
+
+def lose_worker_once(buffers):
+    """Kill the Ray worker that supervises this sandbox."""
+    marker = os.environ["FAULT_MARKER"]
+    if not os.path.exists(marker):
+        os.mkdir(marker)
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(3600)
+
+
+def hang(buffers):
+    if marker := os.environ.get("FAULT_MARKER"):
+        os.makedirs(marker, exist_ok=True)
+    time.sleep(3600)
+
+
+FAULTS = {
+    "zeros": assign("O", ..., 0),
+    "nan": assign("O", (-1, -1, 0, 0), float("nan")),
+    "infinity": assign("O", (0, 0, 0, 0), float("inf")),
+    "zero_block": assign("O", (1, 2), 0),
+    "one_element": assign("O", (2, 3, 1, 1), 100),
+    "dirty_padding": assign("O", (0, -1, -1, -1), 1),
+    "changes_input": assign("W", (0, 0, 0), 9),
+    "slightly_off": scale(1 + 4.5e-5),
+    "swaps_blocks": swap_blocks,
+    "slow": lambda buffers: time.sleep(0.02),
+    "segfault": segfault,
+    "hang": hang,
+    "lose_worker_once": lose_worker_once,
+}

@@ -1,0 +1,53 @@
+"""Small builders that the tests share."""
+
+import functools
+
+from orchestrator import devices
+from orchestrator.backends.library.backend import Library
+from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.masks.stride import Stride
+from orchestrator.measure import harness
+from orchestrator.measure.records import Contender, MeasureSettings
+from orchestrator.ops.sddmm import Sddmm
+from orchestrator.planning.planners import Tiles
+
+QUICK = MeasureSettings(
+    precision=0.5, min_samples=6, min_time=0, max_time=0.01, l2="cold", threads=None, seed=0
+)
+STRIDE = Stride(**{"local": 2, "global": 1, "stride": 4})
+
+
+@functools.cache
+def machine():
+    return devices.probe()
+
+
+def cpu():
+    """With as many threads as this process's BLAS has, which is fixed by now."""
+    device = machine().cpu
+    threads = devices.numpy_blas()[0]["num_threads"]
+    return devices.Device("cpu", device.model, device.arch, threads, device.versions)
+
+
+def gpu():
+    return None if machine().missing else next(iter(machine().gpus.values()), None)
+
+
+def problem(m=128, n=None, k=64, block=16, pattern=STRIDE, dtype="float32", heads=3):
+    bm, bn = block if isinstance(block, tuple) else (block, block)
+    op = Sddmm(batch=1, heads=heads, m=m, n=n or m, k=k, block_m=bm, block_n=bn)
+    return op.problem(pattern, dtype)
+
+
+def contender(problem, device, backend=None, planner=None, **params):
+    backend = backend or Tvm()
+    candidate = backend.generate(problem, device, planner or Tiles(), params)
+    return Contender(backend, candidate.plan, backend.compile(candidate))
+
+
+def outcomes(problem, device, *contenders, settings=QUICK):
+    return harness.measure(problem, device, settings, contenders).outcomes
+
+
+def library(problem, device):
+    return contender(problem, device, Library())
