@@ -28,6 +28,7 @@ measure:
   min_time: 0.2
   max_time: 2.0
   l2: cold
+  timer: auto
   threads: null
   seed: 0
 

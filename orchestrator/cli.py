@@ -1,5 +1,6 @@
 """The command: `python run.py ARGS` and `kernelsweep ARGS`."""
 
+import gc
 import os
 import signal
 import sys
@@ -28,7 +29,7 @@ def main() -> None:
     installed = package / "conf"
     conf = installed if installed.is_dir() else package.parent / "conf"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         hydra.main(config_path=str(conf), config_name="config", version_base="1.3")(_single)()
     except _PointsFailedError:
@@ -39,6 +40,8 @@ def main() -> None:
     except KeyboardInterrupt:
         print("interrupted: the same command goes on from here", file=sys.stderr)
         sys.exit(130)
+    finally:
+        gc.freeze()  # Collecting MLflow's modules at exit would take a second.
 
 
 def launch(loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]]) -> None:

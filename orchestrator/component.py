@@ -17,6 +17,9 @@ class Settings(BaseModel):
 class Component(Settings):
     """Settings with behaviour. Editing its code changes its key, as changing a field does."""
 
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())  # Pydantic's own fails on a field that is a list.
+
     def files(self) -> list[Path]:
         """The files and folders that decide what it does. Extend this if it reads others."""
         classes = [cls for cls in type(self).__mro__ if issubclass(cls, Component)]

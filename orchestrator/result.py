@@ -1,5 +1,6 @@
 """What became of a point, and its row in the results."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ FIGURES = (
     "baseline_time_us",
     "baseline_ci_us",
     "speedup",
+    "speedup_ci",
     "time_saved",
     "tflops",
     "gbps",
@@ -89,6 +91,7 @@ class Result:
             **dict.fromkeys(FIGURES),
             **self._figures(),
             "noisy": any(timing.noisy for timing in timings),
+            "timer": timings[0].timer if timings else None,
             "plan_used": winner.plan or None,
             "kernel_params": winner.params,
             "cached": self.cached,
@@ -122,10 +125,13 @@ class Result:
             "prepare_ms": kernel.prepare_ms,
         }
         if isinstance(baseline, Timing):
+            speedup = baseline.median_us / time
+            spread = math.hypot(kernel.ci_us / time, baseline.ci_us / baseline.median_us)
             figures |= {
                 "baseline_time_us": baseline.median_us,
                 "baseline_ci_us": baseline.ci_us,
-                "speedup": baseline.median_us / time,
+                "speedup": speedup,
+                "speedup_ci": speedup * spread,
                 "time_saved": 1 - time / baseline.median_us,
             }
         return figures

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import os
 import signal
 import sys
@@ -27,14 +28,16 @@ class Faulty(Tvm):
         if fault == "syntax":
             source += "this is no TVMScript\n"
         if fault == "wild_table":
-            plan = dataclasses.replace(plan, tables=plan.tables | {"rows": plan.tables["rows"] + 10**7})
+            plan = dataclasses.replace(
+                plan, tables=plan.tables | {"rows": plan.tables["rows"] + 10**7}
+            )
         params = candidate.params | {"fault": fault}
         return dataclasses.replace(candidate, plan=plan, source=source, params=params)
 
     def compile(self, candidate):
         fault = candidate.params["fault"]
         if fault == "compiler_hang":
-            time.sleep(3600)
+            hang()
         build = super().compile(candidate)
         return dataclasses.replace(build, files=build.files | {"fault": fault.encode()})
 
@@ -67,6 +70,11 @@ def swap_blocks(buffers):
     buffers["O"][0, [0, 1]] = buffers["O"][0, [1, 0]]
 
 
+def slow(buffers):
+    for _ in range(300):
+        buffers["O"] *= 1
+
+
 def segfault(buffers):
     print("last words", file=sys.stderr)
     ctypes.string_at(0)
@@ -81,10 +89,10 @@ def lose_worker_once(buffers):
         time.sleep(3600)
 
 
-def hang(buffers):
-    if marker := os.environ.get("FAULT_MARKER"):
+def hang(buffers=None):
+    if marker := os.environ.get("HANG_MARKER"):
         os.makedirs(marker, exist_ok=True)
-    time.sleep(3600)
+        time.sleep(3600)
 
 
 FAULTS = {
@@ -97,8 +105,28 @@ FAULTS = {
     "changes_input": assign("W", (0, 0, 0), 9),
     "slightly_off": scale(1 + 4.5e-5),
     "swaps_blocks": swap_blocks,
-    "slow": lambda buffers: time.sleep(0.02),
+    "slow": slow,
     "segfault": segfault,
     "hang": hang,
     "lose_worker_once": lose_worker_once,
 }
+
+
+class Logged(Tvm):
+    """Writes down when each compile and each call of the kernel ran, and under which HOME."""
+
+    log: str
+
+    def _logged(self, what, work):
+        start = time.monotonic()
+        value = work()
+        with open(self.log, "a") as file:
+            print(what, start, time.monotonic(), os.environ["HOME"], file=file)
+        return value
+
+    def compile(self, candidate):
+        return self._logged("compile", functools.partial(super().compile, candidate))
+
+    def prepare(self, build, problem, device, buffers):
+        kernel = super().prepare(build, problem, device, buffers)
+        return functools.partial(self._logged, "call", kernel)

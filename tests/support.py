@@ -12,7 +12,14 @@ from orchestrator.ops.sddmm import Sddmm
 from orchestrator.planning.planners import Tiles
 
 QUICK = MeasureSettings(
-    precision=0.5, min_samples=6, min_time=0, max_time=0.01, l2="cold", threads=None, seed=0
+    precision=0.5,
+    min_samples=6,
+    min_time=0,
+    max_time=0.01,
+    l2="cold",
+    timer="auto",
+    threads=None,
+    seed=0,
 )
 STRIDE = Stride(**{"local": 2, "global": 1, "stride": 4})
 

@@ -33,7 +33,9 @@ class Node:
         if device.kind == "cuda":
             return self.gpus > 0 and device in self.machine.gpus.values()
         cpu = self.machine.cpu
-        return 0 < device.units <= self.cpus and dataclasses.replace(cpu, units=device.units) == device
+        return (
+            0 < device.units <= self.cpus and dataclasses.replace(cpu, units=device.units) == device
+        )
 
 
 class Cluster:

@@ -17,7 +17,11 @@ from orchestrator.cluster.sandbox import REAL_HOME
 from orchestrator.errors import UsageError
 
 # Ray reads these when it is imported, in the driver too.
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would upload the current folder.
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # A stray call must not start a Ray of its own.
+}
 # Despite its name, this is what keeps Ray off the machine's outside address.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -79,7 +83,7 @@ def _serve(folder: str, cpus: int, gpus: int) -> None:
     os.dup2(2, 1)  # Nothing else may write to the pipe, or hold it open.
     import ray
 
-    context = ray.init(
+    ray.init(
         address="local",
         num_cpus=cpus,
         num_gpus=gpus,
@@ -88,7 +92,7 @@ def _serve(folder: str, cpus: int, gpus: int) -> None:
         _temp_dir=folder,
     )
     try:
-        os.write(answer, f"{context.address_info['gcs_address']}\n".encode())
+        os.write(answer, f"{ray.get_runtime_context().gcs_address}\n".encode())
         sys.stdin.read()
     finally:
         ray.shutdown()

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import ray
 
-from orchestrator.cluster import session, workers
+from orchestrator.cluster import workers
 from orchestrator.cluster.cluster import Node
 from orchestrator.cluster.sandbox import Job
 from orchestrator.devices import Device
@@ -38,6 +38,7 @@ class _Seat:
     role: str  # "build", or a kind of device.
     busy: bool = False
     owner: Any = None  # The device's actor, once there is one.
+    reservation: workers.Reservation | None = None  # Kept through a wave of timing.
     tainted: bool = False  # A kernel misbehaved in the owner's sandbox.
 
     def fits(self, device: Device | None) -> bool:
@@ -59,8 +60,7 @@ class Scheduler:
         self._waiting: list[_Ticket] = []
         self._seats = {
             node.id: [
-                _Seat(node, role)
-                for role in ["cpu", *["cuda"] * node.gpus, *["build"] * node.cpus]
+                _Seat(node, role) for role in ["cpu", *["cuda"] * node.gpus, *["build"] * node.cpus]
             ]
             for node in nodes
         }
@@ -96,7 +96,7 @@ class Scheduler:
                 except ray.exceptions.RayError as error:
                     cause = str(error).strip().splitlines()[0]
                     seat.owner = None
-                    living = session.living_node_ids()
+                    living = workers.living_node_ids()
                     self._seats = {id_: s for id_, s in self._seats.items() if id_ in living}
         status = job.error_status
         return Failure(status, f"{job.stage} lost its worker: {cause}", transient=True)
@@ -108,9 +108,13 @@ class Scheduler:
     async def _measure(self, seat: _Seat, job: Job) -> Measurement | Failure:
         node, on_cpu = seat.node, seat.role == "cpu"
         if seat.owner is None:
-            actor = workers.DeviceOwner.options(num_gpus=0 if on_cpu else 1, **workers.on(node.id))
-            seat.owner = actor.remote(node.cpus if on_cpu else 0)
-        async with self._hush() if on_cpu and node.machine.host == platform.node() else nullcontext():
+            seat.owner = workers.device_owner(node.id, gpus=0 if on_cpu else 1)
+        if on_cpu:
+            seat.reservation = seat.reservation or workers.Reservation(node.id, node.cpus)
+            await seat.reservation.granted()
+        async with (
+            self._hush() if on_cpu and node.machine.host == platform.node() else nullcontext()
+        ):
             reply = await seat.owner.measure.remote(job, seat.tainted)
         value: Measurement | Failure = pickle.loads(reply)
         # It may have corrupted memory, and a CUDA error sticks to the process.
@@ -145,6 +149,9 @@ class Scheduler:
                     self._waiting.remove(ticket)
                     seat.busy = True
                     ticket.seat.set_result(seat)
+            if seats[0].reservation and not seats[0].busy:
+                seats[0].reservation.release()
+                seats[0].reservation = None
         for ticket in self._waiting:
             if not any(seat.fits(ticket.device) for s in self._seats.values() for seat in s):
                 ticket.seat.set_result(None)

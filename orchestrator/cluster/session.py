@@ -1,6 +1,7 @@
 """Connects to Ray, and finds out what its nodes are."""
 
 import logging
+import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +15,13 @@ from orchestrator.errors import UsageError
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
+    on_termination = signal.getsignal(signal.SIGTERM)
     try:
         with warnings.catch_warnings(action="ignore"):
             ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
     except (ConnectionError, ray.exceptions.RayError, RuntimeError, ValueError) as error:
         raise UsageError(f"cannot join Ray at {address}: {_last_line(error)}") from error
+    signal.signal(signal.SIGTERM, on_termination)  # Ray puts in a handler of its own.
     try:
         yield
     finally:
@@ -29,13 +32,11 @@ def own_node_id() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def living_node_ids() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-
-
 def survey() -> list[Node]:
     """The nodes that have CPUs. Each must run the driver's code, which the keys stand for."""
-    usable = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+    usable = [
+        node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1
+    ]
     if not usable:
         raise UsageError("the Ray cluster has no node with a CPU")
     probes = [workers.describe.options(**workers.on(node["NodeID"])).remote() for node in usable]

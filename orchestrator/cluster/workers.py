@@ -1,7 +1,6 @@
-"""The Ray tasks and the Ray actor. Each only supervises a sandbox."""
+"""What runs on the nodes. The tasks and the actor only supervise sandboxes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -37,32 +36,42 @@ def build(job: Job) -> bytes:
     return shared_sandbox().run(job)
 
 
-@ray.remote(num_cpus=0)
 class DeviceOwner:
     """The only process that measures on its device: one GPU, or all of a node's CPUs."""
 
-    def __init__(self, cpus: int) -> None:
-        self._cpus = cpus
+    def __init__(self) -> None:
         self._sandbox = Sandbox()
 
     def measure(self, job: Job, restart: bool) -> bytes:
         if restart:
             self._sandbox.close()
-        with _reserved(self._cpus):
-            return self._sandbox.run(job)
+        return self._sandbox.run(job)
 
 
-@contextmanager
-def _reserved(cpus: int) -> Iterator[None]:
-    """Hold this node's CPUs, so that Ray runs nothing here, of this sweep or of another job."""
-    if not cpus:
-        yield
-        return
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    group = placement_group([{"CPU": cpus}], bundle_label_selector=[here])
-    try:
-        while not group.wait(60):
-            pass
-        yield
-    finally:
-        remove_placement_group(group)
+_RemoteOwner = ray.remote(DeviceOwner)
+
+
+def device_owner(node_id: str, gpus: int) -> Any:
+    """It holds no CPUs itself, or nothing could be built on its node between measurements."""
+    return _RemoteOwner.options(num_cpus=0, num_gpus=gpus, **on(node_id)).remote()
+
+
+class Reservation:
+    """Holds a node's CPUs, so that Ray runs nothing there, of this sweep or of another job."""
+
+    def __init__(self, node_id: str, cpus: int) -> None:
+        here = {"ray.io/node-id": node_id}
+        self._node_id = node_id
+        self._group = placement_group([{"CPU": cpus}], bundle_label_selector=[here])
+
+    async def granted(self) -> None:
+        while not await asyncio.to_thread(self._group.wait, 1):
+            if self._node_id not in living_node_ids():
+                raise ray.exceptions.NodeDiedError("the node died")
+
+    def release(self) -> None:
+        remove_placement_group(self._group)
+
+
+def living_node_ids() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}

@@ -12,7 +12,9 @@ from pydantic import ValidationError
 def unknown_key(key: str, config: DictConfig, choices: Mapping[str, str]) -> str:
     parent, _, name = key.rpartition(".")
     section = OmegaConf.select(config, parent, default=None) if parent else config
-    names = [str(k) for k in section if k not in ("hydra", "_target_")] if _has_keys(section) else []
+    names = (
+        [str(k) for k in section if k not in ("hydra", "_target_")] if _has_keys(section) else []
+    )
     owner = f"{parent}={choices[parent]}" if parent in choices else parent or "the config"
     return f"unknown key {key}: {owner} has {_options(name, names, 'no keys')}"
 

@@ -1,3 +1,4 @@
+import numpy as np
 from pydantic import Field
 
 from orchestrator.masks.base import Grid, Indices, Pattern, Reach
@@ -11,4 +12,5 @@ class Stride(Pattern):
     stride: Reach = Field(gt=0)
 
     def keeps(self, i: Indices, j: Indices) -> Grid:
-        return (abs(i - j) < self.local) | (j < self.global_) | ((i - j) % self.stride == 0)
+        band: Grid = abs(i - j) < self.local
+        return band | (j < self.global_) | np.equal((i - j) % self.stride, 0)

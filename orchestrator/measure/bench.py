@@ -20,6 +20,8 @@ class Sample:
 class Bench(ABC):
     """Memory and a timer. Arrays are the device's own, aligned to 64 bytes or more."""
 
+    timer: str  # What the samples come from. It is settled by the warm-up.
+
     @abstractmethod
     def free_bytes(self) -> int: ...
 
@@ -45,4 +47,5 @@ class Bench(ABC):
     def warm_up(self, calls: Sequence[Call]) -> None: ...
 
     @abstractmethod
-    def sample(self, call: Call) -> Sample: ...
+    def rounds(self, calls: Sequence[Call]) -> list[list[Sample]]:
+        """One round or more, in each of which the calls take turns and give one sample each."""

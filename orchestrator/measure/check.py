@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.errors import StageError, Status
-from orchestrator.masks.base import Indices
 from orchestrator.measure.bench import Bench
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Layout
@@ -27,8 +27,8 @@ class _Piece:
     """Some blocks of some matrices, as (matrices, blocks, block rows, block columns)."""
 
     first_matrix: int
-    rows: Indices
-    columns: Indices
+    rows: NDArray[np.intp]
+    columns: NDArray[np.intp]
     areas: Array  # Each block's elements inside the matrix.
     expected: Array
     actual: Array

@@ -23,6 +23,7 @@ class Clocks:
     def __init__(self, uuid: str) -> None:
         self._uuid = uuid
         self._readings: list[int] = []
+        self._handle: object = None
 
     def settled(self) -> bool:
         """Take a reading during the warm-up. The last one is what samples are held to."""
@@ -30,16 +31,16 @@ class Clocks:
         return is_steady(self._readings)
 
     def throttled(self) -> bool:
-        return is_throttled(*self._read(), self._readings[-1])
+        return is_throttled(*self._read(), self._readings[-1] if self._readings else 0)
 
     def _read(self) -> tuple[int, int]:
         import pynvml
 
         try:
-            if not self._readings:
+            if self._handle is None:
                 pynvml.nvmlInit()
-            handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
-            mhz = pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)
-            return mhz, pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
+                self._handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
+            mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
+            return mhz, pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
         except pynvml.NVMLError:  # Virtual GPUs and MIG slices may not tell.
             return 0, 0

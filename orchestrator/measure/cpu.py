@@ -44,6 +44,8 @@ def environment(threads: int) -> dict[str, str]:
 
 
 class CpuBench(Bench):
+    timer = "clock"
+
     def __init__(self, device: Device, settings: MeasureSettings) -> None:
         for pool in numpy_blas():
             if pool["num_threads"] != device.units:
@@ -83,11 +85,15 @@ class CpuBench(Bench):
             _wait_for_idle_threads()
             _repeat(call, _WARM_UP_S)
 
-    def sample(self, call: Call) -> Sample:
-        """The median call of one turn. Calls in a row aren't independent, but turns nearly are."""
-        _wait_for_idle_threads()
-        _repeat(call, _LEAD_IN_S)  # Wakes the contender's threads and refills the caches.
-        return Sample(statistics.median(_repeat(call, _TURN_S)) * 1e6)
+    def rounds(self, calls: Sequence[Call]) -> list[list[Sample]]:
+        return [[_turn(call) for call in calls]]
+
+
+def _turn(call: Call) -> Sample:
+    """The median call of one turn. Calls in a row aren't independent, but turns nearly are."""
+    _wait_for_idle_threads()
+    _repeat(call, _LEAD_IN_S)  # Wakes the contender's threads and refills the caches.
+    return Sample(statistics.median(_repeat(call, _TURN_S)) * 1e6)
 
 
 def _aligned(shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
@@ -123,6 +129,9 @@ def _others_running() -> bool:
     own = str(threading.get_native_id())
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # The thread has ended.
-            if task.name != own and (task / "stat").read_text().rpartition(")")[2].split()[0] == "R":
+            if (
+                task.name != own
+                and (task / "stat").read_text().rpartition(")")[2].split()[0] == "R"
+            ):
                 return True
     return False

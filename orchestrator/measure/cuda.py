@@ -1,6 +1,5 @@
 """Memory and timer of an NVIDIA GPU."""
 
-import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +13,14 @@ from orchestrator.errors import StageError, Status
 from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.clocks import Clocks
 from orchestrator.measure.records import MeasureSettings
+from orchestrator.measure.trace import Activity, spans_between_markers
 from orchestrator.ops.base import Array, DType, Shape
 
 _FIRST_HOLD_CYCLES = 2**18
 _LONGEST_HOLD_CYCLES = 2**24
-_WARM_UP_STEP_S = 0.02
+_BATCH_S = 0.03
+# The profiler drops what seems to lie outside its window, and its two clocks differ a little.
+_TRACE_MARGIN_S = 0.002
 _LONGEST_WARM_UP_S = 2.0
 
 
@@ -41,7 +43,7 @@ class CudaBench(Bench):
         self._hold_cycles = _FIRST_HOLD_CYCLES
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
-        self._overhead_us = 0.0
+        self.timer = "trace" if settings.timer == "auto" else "events"
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
@@ -64,33 +66,57 @@ class CudaBench(Bench):
         torch.cuda.synchronize()
 
     def warm_up(self, calls: Sequence[Call]) -> None:
-        """Work as the samples will, until the clock stands still."""
+        """Find out whether tracing works here, then work until the clock stands still."""
+        if self.timer == "trace" and not any(self._traced(calls) for _ in range(3)):
+            self.timer = "events"
         deadline = time.monotonic() + _LONGEST_WARM_UP_S
         while not self._clocks.settled() and time.monotonic() < deadline:
-            step_end = time.monotonic() + _WARM_UP_STEP_S
-            while time.monotonic() < step_end:
-                for call in calls:
-                    self._between_events(call)
-        self._overhead_us = statistics.median(
-            self._between_events(lambda: None).time_us for _ in range(31)
+            self._batch(calls)
+
+    def rounds(self, calls: Sequence[Call]) -> list[list[Sample]]:
+        samples = self._batch(calls) if self.timer == "events" else self._traced(calls)
+        if samples is None:  # The trace lost records. Times from events mustn't mix in.
+            samples = [Sample(sample.time_us, valid=False) for sample in self._batch(calls)]
+        return [samples[start : start + len(calls)] for start in range(0, len(samples), len(calls))]
+
+    def _traced(self, calls: Sequence[Call]) -> list[Sample] | None:
+        """A batch, timed by the GPU's own timestamps of its kernels, through CUPTI."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            time.sleep(_TRACE_MARGIN_S)
+            samples = self._batch(calls)
+            time.sleep(_TRACE_MARGIN_S)
+        spans = spans_between_markers(
+            Activity(event.time_range.start, event.time_range.end, "spin_kernel" in event.name)
+            for event in profile.events()
+            if event.device_type == torch.autograd.DeviceType.CUDA
         )
+        if len(spans) != len(samples):
+            return None
+        return [Sample(span, sample.valid) for span, sample in zip(spans, samples, strict=True)]
 
-    def sample(self, call: Call) -> Sample:
-        raw = self._between_events(call)
-        return Sample(raw.time_us - self._overhead_us, raw.valid and not self._clocks.throttled())
+    def _batch(self, calls: Sequence[Call]) -> list[Sample]:
+        """Whole rounds for a short while, timed by events."""
+        samples: list[Sample] = []
+        end = time.monotonic() + _BATCH_S
+        while not samples or time.monotonic() < end:
+            samples += [self._once(call) for call in calls]
+        return samples
 
-    def _between_events(self, call: Call) -> Sample:
+    def _once(self, call: Call) -> Sample:
         if self._cold:
             self._flush.zero_()
         else:
             call()
-        # The GPU spins while the host queues the call, so it never waits for a launch.
+        # The GPU spins while the host queues the call, so it never waits for a launch. This
+        # spin and the short one after the call also mark the call in a trace.
         torch.cuda._sleep(self._hold_cycles)
         self._start.record()
         call()
         self._end.record()
         hidden = not self._start.query()
-        self._end.synchronize()
+        torch.cuda._sleep(1)
+        torch.cuda.synchronize()
         if not hidden:
             self._hold_cycles = min(2 * self._hold_cycles, _LONGEST_HOLD_CYCLES)
-        return Sample(self._start.elapsed_time(self._end) * 1e3, hidden)
+        valid = hidden and not self._clocks.throttled()
+        return Sample(self._start.elapsed_time(self._end) * 1e3, valid)

@@ -42,11 +42,12 @@ class _Entrant:
     valid: list[float] = field(default_factory=list)
     dropped: list[float] = field(default_factory=list)
 
-    def timing(self, settings: MeasureSettings) -> Timing:
+    def timing(self, timer: str, settings: MeasureSettings) -> Timing:
         samples = self.valid or self.dropped  # With nothing better, a time that is flagged noisy.
         return Timing(
             samples_us=tuple(samples),
             interval_us=median_interval(samples),
+            timer=timer,
             noisy=not is_precise(self.valid, settings),
             dropped=len(self.dropped),
             rel_error=self.rel_error,
@@ -71,7 +72,9 @@ def measure(
         id=uuid.uuid4().hex,
         host=platform.node(),
         taken_at=datetime.now(UTC).isoformat(timespec="seconds"),
-        outcomes=tuple(e.timing(settings) if isinstance(e, _Entrant) else e for e in entries),
+        outcomes=tuple(
+            e.timing(bench.timer, settings) if isinstance(e, _Entrant) else e for e in entries
+        ),
     )
 
 
@@ -100,11 +103,12 @@ def _admit(
 
 
 def _take_turns(bench: Bench, entrants: list[_Entrant], settings: MeasureSettings) -> None:
-    bench.warm_up([entrant.call for entrant in entrants])
+    calls = [entrant.call for entrant in entrants]
+    bench.warm_up(calls)
     series = [entrant.valid for entrant in entrants]
     started, rounds = time.monotonic(), 0
     while not should_stop(series, rounds, time.monotonic() - started, settings):
-        for entrant in entrants:
-            sample = bench.sample(entrant.call)
-            (entrant.valid if sample.valid else entrant.dropped).append(sample.time_us)
-        rounds += 1
+        for samples in bench.rounds(calls):
+            for entrant, sample in zip(entrants, samples, strict=True):
+                (entrant.valid if sample.valid else entrant.dropped).append(sample.time_us)
+            rounds += 1

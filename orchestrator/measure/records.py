@@ -18,6 +18,7 @@ class MeasureSettings(Settings):
     min_time: float = Field(ge=0)
     max_time: float = Field(gt=0)
     l2: Literal["cold", "warm"]
+    timer: Literal["auto", "events"]
     threads: int | None = Field(gt=0)
     seed: int = Field(ge=0, lt=2**63)
 
@@ -33,6 +34,7 @@ class Contender:
 class Timing:
     samples_us: tuple[float, ...]
     interval_us: tuple[float, float]  # The median's 95% confidence interval.
+    timer: str
     noisy: bool
     dropped: int  # Samples taken while the device was throttled or the launch showed.
     rel_error: float

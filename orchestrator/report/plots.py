@@ -17,6 +17,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter  # noqa: 
 
 _MOST_LABELS = 12
 _MOST_BARS = 40
+_FIELDS = {
+    "time": ("time_us", "time_ci_us"),
+    "baseline": ("baseline_time_us", "baseline_ci_us"),
+    "speedup": ("speedup", "speedup_ci"),
+}
 _LABELS = {"time": "time (µs)", "speedup": "speedup over the dense baseline"}
 
 
@@ -68,13 +73,8 @@ def _draw(quantity: str, x: str, lines: dict[str, list[Row]]) -> bytes:
 
 def _values(quantity: str, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:
     """Values and the reach of their intervals, with NaN where there is no baseline."""
-    time, time_ci, base, base_ci = (
-        np.array([row[key] for row in rows], dtype=float)
-        for key in ("time_us", "time_ci_us", "baseline_time_us", "baseline_ci_us")
-    )
-    if quantity == "speedup":
-        return base / time, base / time * np.hypot(time_ci / time, base_ci / base)
-    return (time, time_ci) if quantity == "time" else (base, base_ci)
+    value, reach = (np.array([row[key] for row in rows], dtype=float) for key in _FIELDS[quantity])
+    return value, reach
 
 
 def _lines(plot: Axes, quantity: str, x: str, lines: dict[str, list[Row]]) -> None:

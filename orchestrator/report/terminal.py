@@ -14,6 +14,7 @@ from orchestrator.result import Row
 from orchestrator.tuning.base import Trial
 
 _MOST_ROWS = 60
+_HEADERS = ("status", "sparsity", "time µs", "±", "dense µs", "speedup", "±")
 
 
 def _console(stderr: bool) -> Console:
@@ -58,7 +59,9 @@ class Terminal:
             f"{d.model}, {_count(d.units, 'thread')}" if d.kind == "cpu" else d.model
             for d in (point.device for point in points)
         )
-        self._out.print(f"{_count(len(points), 'point')}, {pending} to run, on {'; '.join(devices)}")
+        self._out.print(
+            f"{_count(len(points), 'point')}, {pending} to run, on {'; '.join(devices)}"
+        )
         if self._out.is_terminal:
             self._progress.start()
 
@@ -89,7 +92,7 @@ class Terminal:
         self._stop()
         axes = axes or ["op", "mask", "seq_len"]
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for header in (*axes, "status", "sparsity", "time µs", "±", "dense µs", "speedup", "TFLOP/s"):
+        for header in (*axes, *_HEADERS):
             table.add_column(header, justify="right")
         table.add_column("")
         for row in rows[:_MOST_ROWS]:
@@ -102,7 +105,7 @@ class Terminal:
                 f"{row['time_ci_us'] / time:.1%}" if time else "",
                 _time(row["baseline_time_us"]),
                 f"{speedup:.2f}x" if speedup else "",
-                f"{row['tflops']:.3g}" if time else "",
+                f"{row['speedup_ci'] / speedup:.1%}" if speedup else "",
                 _notes(row),
             )
         # A narrow window may wrap the table, but never cuts a figure.

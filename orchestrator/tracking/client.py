@@ -42,7 +42,9 @@ class Client:
             # A server chooses where its artifacts go.
             artifacts = None if self._is_server else (workdir / "mlartifacts").as_uri()
             self._experiment = (
-                found.experiment_id if found else self._mlflow.create_experiment(experiment, artifacts)
+                found.experiment_id
+                if found
+                else self._mlflow.create_experiment(experiment, artifacts)
             )
 
     @property
@@ -51,7 +53,11 @@ class Client:
         if self._is_server:
             return uri
         beside = Path(sys.executable).with_name("mlflow")
-        command = ["mlflow"] if shutil.which("mlflow") == str(beside) else [sys.executable, "-m", "mlflow"]
+        command = (
+            ["mlflow"]
+            if shutil.which("mlflow") == str(beside)
+            else [sys.executable, "-m", "mlflow"]
+        )
         return shlex.join([*command, "ui", "--backend-store-uri", uri])
 
     def find(self, tag: str, value: str) -> Iterator[Run]:

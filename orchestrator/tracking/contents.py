@@ -60,6 +60,7 @@ def point_tags(result: Result, row: Row) -> dict[str, Any]:
         "error": row["error"],
         "noisy": str(row["noisy"]).lower(),
         "cached": str(row["cached"]).lower(),
+        "timer": row["timer"],
         "host": winner.host,
         "measured_at": winner.taken_at,
         "device.arch": device.arch,

@@ -25,7 +25,9 @@ def _commit() -> dict[str, str]:
                 "git.dirty": str(bool(_git("status", "--porcelain"))).lower(),
             }
     with contextlib.suppress(metadata.PackageNotFoundError, KeyError):
-        origin = json.loads(metadata.distribution("kernelsweep").read_text("direct_url.json") or "{}")
+        origin = json.loads(
+            metadata.distribution("kernelsweep").read_text("direct_url.json") or "{}"
+        )
         return {"mlflow.source.git.commit": origin["vcs_info"]["commit_id"]}
     return {}
 

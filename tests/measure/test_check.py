@@ -40,7 +40,9 @@ def rejection(problem, device, entry):
 )
 def test_a_faulty_kernel_is_rejected(fault, cause, device):
     problem = support.problem(m=100)
-    assert cause in rejection(problem, device, support.contender(problem, device, Faulty(fault=fault)))
+    assert cause in rejection(
+        problem, device, support.contender(problem, device, Faulty(fault=fault))
+    )
 
 
 @pytest.mark.parametrize("which", [0, 7, -1])
@@ -61,7 +63,9 @@ def test_a_real_kernel_that_skips_one_block_is_rejected(which, device):
         tables["cols"][tile, place] = tables["cols"][tile, last]
     entry = dataclasses.replace(entry, plan=dataclasses.replace(entry.plan, tables=tables))
     message = rejection(problem, device, entry)
-    assert message == f"block ({row}, {column}) of matrix 0 holds NaN or infinity, or was not written"
+    assert (
+        message == f"block ({row}, {column}) of matrix 0 holds NaN or infinity, or was not written"
+    )
 
 
 @pytest.mark.gpu
@@ -69,7 +73,9 @@ def test_a_real_kernel_that_skips_one_block_is_rejected(which, device):
 @pytest.mark.parametrize("fault", ["zeros", "nan", "zero_block", "one_element"])
 def test_the_looser_tolerances_still_reject(fault, dtype):
     problem, device = support.problem(dtype=dtype), support.gpu()
-    assert "block" in rejection(problem, device, support.contender(problem, device, Faulty(fault=fault)))
+    assert "block" in rejection(
+        problem, device, support.contender(problem, device, Faulty(fault=fault))
+    )
 
 
 def test_a_dense_plan_must_be_right_outside_the_mask_too(device):
@@ -98,7 +104,11 @@ class Overrun(Library):
 
 @pytest.mark.parametrize(
     ("backend", "cause"),
-    [(Rounded(), "relative error"), (Overrun(offset=-4), "outside"), (Overrun(offset=0), "outside")],
+    [
+        (Rounded(), "relative error"),
+        (Overrun(offset=-4), "outside"),
+        (Overrun(offset=0), "outside"),
+    ],
 )
 def test_a_dense_output_is_held_to_the_same_rules(backend, cause):
     problem, device = support.problem(m=100), support.cpu()
@@ -108,7 +118,9 @@ def test_a_dense_output_is_held_to_the_same_rules(backend, cause):
 
 def test_cancellation_in_single_elements_is_no_error():
     problem, device = support.problem(m=200, k=256, block=1, pattern=Dense()), support.cpu()
-    assert isinstance(support.outcomes(problem, device, support.library(problem, device))[0], Timing)
+    assert isinstance(
+        support.outcomes(problem, device, support.library(problem, device))[0], Timing
+    )
 
 
 def test_an_output_that_cannot_fit_is_refused_and_the_rest_is_timed(device):

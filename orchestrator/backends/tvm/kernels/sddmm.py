@@ -1,5 +1,10 @@
 """SDDMM: which template a device gets, its parameters, and the tiles that they ask for."""
 
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+
 from orchestrator.backends.base import Params
 from orchestrator.backends.tvm.templates import ceil_div, render
 from orchestrator.devices import Device
@@ -31,7 +36,7 @@ def shortlist(problem: Problem, device: Device) -> list[Params]:
         return [{"reg_rows": rows, "reg_strips": strips} for rows, strips in shapes]
     if problem.dtype == "float32":
         return [{"thread_rows": rows} for rows in (4, 8, 16)]
-    return [{"warp_rows": rows, "span": span} for rows in (16, 32, 64) for span in (64, 256)]
+    return [{"warp_rows": rows, "span": span} for rows in (16, 32, 64) for span in (32, 64, 256)]
 
 
 def write(
@@ -85,9 +90,27 @@ def _cuda_float32(
 def _tensor_core(
     problem: Problem, device: Device, planner: Planner, given: Choice
 ) -> tuple[Plan, Choice]:
-    fixed = {"warps": 4, "mma_k": 16 if _capability(device) >= 80 else 8}
-    choice = fixed | {"warp_rows": 64, "span": 256} | given
-    return _tiles_of(problem, planner, choice["warp_rows"], choice["span"]), choice
+    """The constants here were fitted on an H100."""
+    matrices = problem.op.output_shape()[0]
+    bm, bn = problem.masks["output"].block
+    plan = functools.cache(functools.partial(_tiles_of, problem, planner))
+
+    def steps(rows: int, span: int) -> NDArray[np.int64]:
+        """For each warp that works on one matrix, its steps of 32 columns."""
+        tables = plan(rows, span).tables
+        bands = ceil_div(tables["rows"].shape[1] * bm, rows)
+        return np.repeat((tables["widths"].astype(np.int64) * bn + 31) // 32, bands)
+
+    # A step costs its 32 rows of I and the warp's rows of W, padding included. Up to a depth of
+    # 128, the warp's rows should be few enough to stay in registers from step to step.
+    heights = (32, 16) if 64 < problem.sizes["k"] <= 128 else (64, 32, 16)
+    rows = given.get("warp_rows") or min(heights, key=lambda r: steps(r, 256).sum() * (r + 32))
+    # Long walks reuse W, but first there must be enough warps for each multiprocessor.
+    enough = ((256, 24), (128, 24), (64, 4))
+    spans = (s for s, warps in enough if matrices * len(steps(rows, s)) >= warps * device.units)
+    span = given.get("span") or next(spans, 32)
+    mma_k = 16 if _capability(device) >= 80 else 8
+    return plan(rows, span), {"warp_rows": rows, "span": span, "warps": 2, "mma_k": mma_k} | given
 
 
 def _tiles_of(problem: Problem, planner: Planner, rows: int, columns: int) -> Plan:

@@ -1,0 +1,3 @@
+_target_: tests.faulty.Faulty
+fault: none
+others: ""

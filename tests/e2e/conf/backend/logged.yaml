@@ -1,0 +1,2 @@
+_target_: tests.faulty.Logged
+log: ???

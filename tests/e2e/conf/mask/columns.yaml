@@ -1,0 +1,2 @@
+_target_: my_masks.Columns
+columns: [0, 2]

@@ -1,0 +1,30 @@
+"""Loaded by every Python process of a tested command: it keeps them all on loopback.
+
+A look-up or a connection that would leave is refused before it happens, and written down.
+"""
+
+import os
+import sys
+
+LOOPBACK = ("127.", "::1", "localhost", "::ffff:127.")
+
+
+def note(line):
+    with open(os.environ["GUARD_LOG"], "a") as log:
+        log.write(line + "\n")
+
+
+def audit(event, args):
+    host = None
+    if event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        host = args[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = args[0]
+    elif event == "import" and args[0] in ("ray", "tvm"):
+        note(f"import {args[0]}")
+    if isinstance(host, str) and not host.startswith(LOOPBACK) and host != os.uname().nodename:
+        note(f"outside {host}")
+        raise OSError(f"the tests allow loopback only, not {host}")
+
+
+sys.addaudithook(audit)

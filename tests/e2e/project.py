@@ -1,0 +1,98 @@
+"""Runs the real command in a folder, as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+QUICK = ("measure.min_time=0", "measure.max_time=0.2", "measure.precision=0.5", "heads=3")
+
+
+@dataclass
+class Outcome:
+    code: int
+    stdout: str
+    stderr: str
+    rows: list
+    notes: list  # What the guard saw.
+
+    def column(self, name):
+        return [row[name] for row in self.rows]
+
+
+class Project:
+    def __init__(self, folder, command=(sys.executable, ROOT / "run.py"), path=ROOT):
+        self.folder, self.command, self.path = Path(folder), command, path
+        self.runs = 0
+
+    def start(self, *arguments, device="cpu", env=None):
+        self.runs += 1
+        self.out = self.folder / f"out{self.runs}"
+        self.guard_log = self.folder / f"guard{self.runs}.log"
+        self.guard_log.touch()
+        paths = [HERE / "guard", self.path, self.folder, os.environ.get("PYTHONPATH")]
+        return subprocess.Popen(
+            [
+                *self.command,
+                f"--config-dir={HERE / 'conf'}",
+                *(a for a in arguments if a == "-m"),
+                *QUICK,
+                f"device={device}",
+                f"hydra.sweep.dir={self.out.name}",
+                f"hydra.run.dir={self.out.name}",
+                *(a for a in arguments if a != "-m"),
+            ],
+            cwd=self.folder,
+            env=os.environ
+            | {"PYTHONPATH": os.pathsep.join(str(p) for p in paths if p)}
+            | {"GUARD_LOG": str(self.guard_log)}
+            | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def finish(self, process):
+        try:
+            stdout, stderr = process.communicate(timeout=300)
+        finally:
+            process.kill()
+        results = self.out / "results.jsonl"
+        lines = results.read_text().splitlines() if results.exists() else []
+        notes = self.guard_log.read_text().splitlines()
+        assert [note for note in notes if note.startswith("outside")] == []
+        assert "Traceback" not in stderr, stderr
+        return Outcome(process.returncode, stdout, stderr, list(map(json.loads, lines)), notes)
+
+    def run(self, *arguments, **options):
+        return self.finish(self.start(*arguments, **options))
+
+    def mlflow(self):
+        from mlflow import MlflowClient
+
+        return MlflowClient(f"sqlite:///{self.folder}/mlflow.db")
+
+    def parent_of(self, outcome):
+        client = self.mlflow()
+        runs = [client.get_run(run_id) for run_id in outcome.column("run_id")]
+        (parent,) = {run.data.tags["mlflow.parentRunId"] for run in runs}
+        return client.get_run(parent)
+
+    def children_of(self, parent):
+        query = f"tags.mlflow.parentRunId = '{parent.info.run_id}'"
+        return self.mlflow().search_runs([parent.info.experiment_id], query)
+
+    def artifacts(self, run_id):
+        return self.folder / "mlartifacts" / run_id / "artifacts"
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)

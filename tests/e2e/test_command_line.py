@@ -1,0 +1,84 @@
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import yaml
+
+from tests.e2e.project import ROOT, Project
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("seq_len=-1", "seq_len=-1: should be greater than 0"),
+        ("-m seq_len=128,abc", "seq_len=abc: should be a valid integer"),
+        ("-m block=16,0", "block=0: should be greater than 0"),
+        ("mask=nope", "mask=nope: choose from columns, dense, fixed, random, stride, window"),
+        ("-m mask=fixed,strid", "Did you mean stride?"),
+        ("device=cuda", "device=cuda: no NVIDIA GPU was found"),
+        ("device=tpu", "device=tpu: should be 'auto', 'cpu' or 'cuda'"),
+        ("seqlen=4", "Did you mean seq_len?"),
+        ("-m seqlen=4,8", "Did you mean seq_len?"),
+        ("-m mask=random,fixed mask.seed=0,1", "mask.seed: mask=fixed has local, global"),
+        ("-m mask=random mask.sparsity=0.5,50", "mask.sparsity=50: should be less than or equal"),
+        ("+mask.colour=red", "unknown key mask.colour"),
+        ("seq_len=1,2", "--multirun"),
+        ("-m seq_len=range(8,4)", "gives no values"),
+        ("-m seq_len=interval(1,9)", "does not support sweep type"),
+        ("-m cache=use,refresh", "cache holds for the whole sweep"),
+        ("seq_len=${nothing}", "nothing"),
+        ("seq_len=1000000 block=1", "the limit is 67,108,864"),
+        ("measure.threads=9999", "measure.threads=9999"),
+        ("mask._target_=no.Such", "mask._target_=no.Such: cannot be imported"),
+        ("mask._target_=os.system", "should be a complete Pattern class"),
+        ("workdir=/dev/null/x", "cannot make workdir"),
+        ("cluster=ray cluster.address=nonsense", "expected the head's HOST:PORT"),
+        ("nonsense", "nonsense"),
+    ],
+)
+def test_bad_input_gets_one_message_before_ray_starts(tmp_path, arguments, message):
+    outcome = Project(tmp_path).run(*arguments.split(), env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (outcome.code, outcome.stdout, outcome.notes) == (2, "", [])
+    assert outcome.stderr.startswith("error: ")
+    assert message in outcome.stderr
+    assert not (tmp_path / "mlflow.db").exists()
+
+
+def test_help_and_cfg(tmp_path):
+    project = Project(tmp_path)
+    assert "mask: columns, dense, fixed, random, stride, window" in project.run("--help").stdout
+    shown = project.run("mask=fixed", "seq_len=77", "--cfg", "job", "--resolve")
+    config = yaml.safe_load(shown.stdout)
+    assert (config["op"]["m"], config["mask"]["global"], shown.notes) == (77, 1, [])
+
+
+def test_the_sweep_grammar_with_values_that_need_no_device(tmp_path):
+    axes = ("mask=glob(*,exclude=[columns,random])", "seq_len=range(32,96,32)", "+k=choice(8,9)")
+    outcome = Project(tmp_path).run("-m", "dtype=float16", *axes, "op.k=${k}")
+    assert [(row["mask"], row["op.n"], row["op.k"]) for row in outcome.rows] == [
+        (mask, n, k)
+        for mask in ("dense", "fixed", "stride", "window")
+        for n in (32, 64)
+        for k in (8, 9)
+    ]
+
+
+def test_the_wheel_runs_an_experiment_from_an_empty_folder(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    site, folder = tmp_path / "site", tmp_path / "empty"
+    folder.mkdir()
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    (points,) = site.glob("*.dist-info/entry_points.txt")
+    assert "kernelsweep = orchestrator.cli:main" in points.read_text()
+    code = f"import orchestrator.cli as c; assert c.__file__.startswith('{site}'); c.main()"
+    script = tmp_path / "kernelsweep"
+    script.write_text(code)
+    project = Project(folder, command=(sys.executable, script), path=site)
+    outcome = project.run("+experiment=sparsity_curve", "seq_len=128", "block=16")
+    assert outcome.column("status") == ["ok"] * 6
+    assert outcome.column("sparsity")[:4] == [0, 0.25, 0.5, 0.75]
+    plots = project.artifacts(project.parent_of(outcome).info.run_id) / "plots"
+    assert (plots / "speedup_vs_sparsity.png").exists()
