@@ -4,24 +4,22 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import hydra
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from orchestrator.config.compose import Composed, compose_jobs, resolved
 from orchestrator.config.messages import of_hydra
 from orchestrator.errors import UsageError
-
-
-class _PointsFailedError(Exception):
-    """The results have said it all; only the exit code is left."""
 
 
 def main() -> None:
@@ -31,17 +29,23 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        hydra.main(config_path=str(conf), config_name="config", version_base="1.3")(_single)()
-    except _PointsFailedError:
-        sys.exit(1)
-    except (UsageError, HydraException, OmegaConfBaseException, YAMLError, OSError) as error:
-        print(f"error: {of_hydra(error)}", file=sys.stderr)
-        sys.exit(2)
+        with _reporting_errors():
+            hydra.main(config_path=str(conf), config_name="config", version_base="1.3")(_single)()
     except KeyboardInterrupt:
         print("interrupted: the same command goes on from here", file=sys.stderr)
         sys.exit(130)
     finally:
         gc.freeze()  # Collecting MLflow's modules at exit would take a second.
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, HydraException, OmegaConfBaseException, YAMLError, OSError) as error:
+        message = str(error) if isinstance(error, UsageError) else of_hydra(error)
+        print(f"error: {message}", file=sys.stderr)
+        sys.exit(2)
 
 
 def launch(loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]]) -> None:
@@ -50,6 +54,7 @@ def launch(loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str
     _run(compose_jobs(loader, master, jobs), master.hydra.sweep.dir)
 
 
+@_reporting_errors()  # Hydra would add a line of its own to an error that left a job.
 def _single(config: DictConfig) -> None:
     runtime = HydraConfig.get().runtime
     _run([Composed(resolved(config), dict(runtime.choices), {})], runtime.output_dir)
@@ -61,5 +66,6 @@ def _run(jobs: Iterable[Composed], folder: str) -> None:
     from orchestrator.sweep import run_sweep
 
     settings, requests = validate(jobs)
-    if not run_sweep(settings, requests, Path(folder), HydraConfig.get().overrides.task[:]):
-        raise _PointsFailedError
+    arguments = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
+    if not run_sweep(settings, requests, Path(folder), arguments):
+        sys.exit(1)

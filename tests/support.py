@@ -1,6 +1,9 @@
-"""Small builders that the tests share."""
+"""Small builders and helpers that the tests share."""
 
 import functools
+import time
+
+import psutil
 
 from orchestrator import devices
 from orchestrator.backends.library.backend import Library
@@ -58,3 +61,17 @@ def outcomes(problem, device, *contenders, settings=QUICK):
 
 def library(problem, device):
     return contender(problem, device, Library())
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

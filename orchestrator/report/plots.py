@@ -11,6 +11,7 @@ from orchestrator.result import Row
 
 logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It announces its font cache.
 
+from matplotlib import rc_context  # noqa: E402
 from matplotlib.axes import Axes  # noqa: E402
 from matplotlib.figure import Figure  # noqa: E402
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter  # noqa: E402
@@ -55,6 +56,7 @@ def curves(rows: list[Row], axes: list[str]) -> dict[str, dict[str, list[Row]]]:
     return result
 
 
+@rc_context({"text.parse_math": False})  # A $ in a label is the user's text.
 def _draw(quantity: str, x: str, lines: dict[str, list[Row]]) -> bytes:
     figure = Figure(figsize=(8, 4.8), dpi=110, layout="constrained")
     plot = figure.subplots()
@@ -65,7 +67,7 @@ def _draw(quantity: str, x: str, lines: dict[str, list[Row]]) -> bytes:
         _lines(plot, quantity, x, lines)
     shared = ("op", "mask", "seq_len", "block", "dtype", "device_model")
     title = [f"{key}={rows[0][key]}" for key in shared if len({row[key] for row in rows}) == 1]
-    figure.suptitle("  ".join(title).replace("device_model=", "\n"), fontsize=10, parse_math=False)
+    figure.suptitle("  ".join(title).replace("device_model=", "\n"), fontsize=10)
     content = io.BytesIO()
     figure.savefig(content, format="png")
     return content.getvalue()
@@ -115,7 +117,7 @@ def _bars(plot: Axes, quantity: str, lines: dict[str, list[Row]]) -> None:
     else:
         plot.axvline(1, color="black", linewidth=0.8, label="1x")
     if len(rows) <= _MOST_BARS:
-        plot.set_yticks(places, labels, parse_math=False)
+        plot.set_yticks(places, labels)
     plot.invert_yaxis()
     plot.set_xlabel(_LABELS[quantity])
     plot.legend(fontsize=8)

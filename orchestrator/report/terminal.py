@@ -108,9 +108,7 @@ class Terminal:
                 f"{row['speedup_ci'] / speedup:.1%}" if speedup else "",
                 _notes(row),
             )
-        # A narrow window may wrap the table, but never cuts a figure.
-        needed = self._out.measure(table, options=self._out.options.update_width(1000)).maximum
-        self._out.width = max(self._out.width, needed)
+        self._out.width = 10_000  # A narrow window may wrap the table, but no figure is cut.
         self._out.print(table)
         if len(rows) > _MOST_ROWS:
             self._out.print(f"{len(rows) - _MOST_ROWS} more rows are in results.csv.")

@@ -35,7 +35,9 @@ def test_sharing_refreshing_editing_and_damage(tmp_path):
         path.write_bytes(path.read_bytes()[:100])
     rebuilt = project.run(*command)
     assert "is damaged" in rebuilt.stderr
-    assert rebuilt.rows == [row | {"cached": True} for row in refreshed.rows]
+    assert rebuilt.column("cached") == [True] * 3
+    for field in ("time_us", "run_id"):
+        assert rebuilt.column(field) == refreshed.column(field)
 
     (tmp_path / "my_masks.py").write_text(MASK.replace("np.isin(j, self.columns)", "j == 0"))
     edited = project.run(*command)

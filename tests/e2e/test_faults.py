@@ -4,7 +4,8 @@ import signal
 import psutil
 import pytest
 
-from tests.e2e.project import Project, wait_for
+from tests.e2e.project import Project
+from tests.support import is_alive, wait_for
 
 FAULTY = ("backend=faulty", "seq_len=64")
 
@@ -64,13 +65,6 @@ def test_a_search_outlives_its_bad_candidates(tmp_path, device):
     assert samples["kernel"] == final[0]["outcome"]
 
 
-def alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
 def test_ray_stays_on_loopback_and_ends_with_the_driver(tmp_path, stop):
     project = Project(tmp_path)
@@ -93,7 +87,7 @@ def test_ray_stays_on_loopback_and_ends_with_the_driver(tmp_path, stop):
         outcome = project.finish(driver)
     assert listening
     assert listening <= {"127.0.0.1", "::1"}
-    wait_for(lambda: not any(map(alive, family)), seconds=60)
+    wait_for(lambda: not any(is_alive(process.pid) for process in family), seconds=60)
     if stop == signal.SIGINT:
         assert (outcome.code, outcome.stderr[:11]) == (130, "interrupted")
 

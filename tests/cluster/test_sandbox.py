@@ -1,0 +1,63 @@
+import functools
+import os
+import pickle
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from orchestrator.cluster.sandbox import Job, Sandbox
+from orchestrator.errors import Status
+from tests.support import is_alive, wait_for
+
+
+@pytest.fixture
+def run():
+    sandbox = Sandbox()
+
+    def call(function, *args, stage="measure", timeout=60, **environment):
+        work = pickle.dumps(functools.partial(function, *args))
+        return pickle.loads(sandbox.run(Job(stage, work, timeout, environment)))
+
+    yield call
+    sandbox.close()
+
+
+def test_the_process_is_kept_until_its_environment_changes(run):
+    first = run(os.getpid)
+    assert run(os.getpid) == first != os.getpid()
+    assert run(os.getenv, "THREADS", THREADS="3") == "3"
+    assert not psutil.pid_exists(first)
+
+
+@pytest.mark.parametrize(
+    ("work", "status", "transient", "words"),
+    [
+        ((os.abort,), Status.RUNTIME_ERROR, False, "Aborted"),
+        ((signal.raise_signal, signal.SIGSEGV), Status.RUNTIME_ERROR, False, "Segmentation"),
+        ((signal.raise_signal, signal.SIGKILL), Status.OUT_OF_MEMORY, True, "SIGKILL"),
+        ((signal.raise_signal, signal.SIGTERM), Status.RUNTIME_ERROR, True, "Terminated"),
+        ((os._exit, 3), Status.RUNTIME_ERROR, True, "code 3"),
+        ((int, "x"), Status.RUNTIME_ERROR, False, "ValueError"),
+        ((bytearray, 2**60), Status.OUT_OF_MEMORY, True, "MemoryError"),
+        ((open, "/no/such/file"), Status.RUNTIME_ERROR, True, "FileNotFoundError"),
+    ],
+)
+def test_every_death_is_a_value_and_the_next_job_runs(run, work, status, transient, words):
+    run(print, "from an earlier job")
+    failure = run(*work)
+    assert (failure.status, failure.transient) == (status, transient)
+    assert words in failure.message
+    assert "earlier job" not in failure.log
+    assert run(pow, 2, 5) == 32
+
+
+def test_a_hang_ends_with_what_it_started(run, tmp_path):
+    run(os.getpid)
+    pid_file = tmp_path / "pid"
+    compiler = ["sh", "-c", 'echo $$ > "$0"; echo compiling; exec sleep 600', pid_file]
+    failure = run(subprocess.call, compiler, stage="compile", timeout=2)
+    assert (failure.status, failure.transient, failure.log) == (Status.TIMEOUT, True, "compiling\n")
+    assert "timeout.compile" in failure.message
+    wait_for(lambda: not is_alive(int(pid_file.read_text())))

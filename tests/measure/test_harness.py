@@ -1,0 +1,56 @@
+import dataclasses
+import itertools
+
+from orchestrator.backends.library.backend import Library
+from orchestrator.errors import Status
+from tests import support
+
+CALLS = []
+
+
+class Named(Library):
+    name: str
+
+    def prepare(self, build, problem, device, buffers):
+        assert all(array.ctypes.data % 64 == 0 for array in buffers.values())
+        assert buffers["W"].min() < 0 < buffers["W"].max()
+        call = super().prepare(build, problem, device, buffers)
+        return lambda: (CALLS.append(self.name), call())
+
+
+class Broken(Library):
+    def prepare(self, build, problem, device, buffers):
+        raise ValueError("no such kernel")
+
+
+def measured(*backends, **settings):
+    problem, device = support.problem(m=33), support.cpu()
+    entries = [dataclasses.replace(support.library(problem, device), backend=b) for b in backends]
+    return support.outcomes(
+        problem, device, *entries, settings=support.QUICK.model_copy(update=settings)
+    )
+
+
+def test_contenders_take_turns():
+    CALLS.clear()
+    a, b = measured(Named(name="a"), Named(name="b"))
+    turns = "".join(name for name, _ in itertools.groupby(CALLS))
+    assert len(a.samples_us) == len(b.samples_us) >= 3
+    assert turns == "ab" * (2 + len(a.samples_us))  # The check, the warm-up, and the samples.
+
+
+def test_a_time_without_enough_evidence_is_flagged():
+    (timing,) = measured(Library(), min_samples=10_000)
+    assert timing.noisy
+    assert timing.interval_us[0] <= timing.median_us <= timing.interval_us[1]
+
+
+def test_the_seed_decides_the_inputs():
+    errors = [measured(Library(), seed=seed)[0].rel_error for seed in (1, 1, 2)]
+    assert errors[0] == errors[1] != errors[2]
+
+
+def test_a_contender_that_raises_fails_alone():
+    broken, fine = measured(Broken(), Library())
+    assert (broken.status, broken.message) == (Status.RUNTIME_ERROR, "ValueError: no such kernel")
+    assert fine.median_us > 0

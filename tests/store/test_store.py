@@ -1,0 +1,61 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from orchestrator.store.store import Store
+from tests.store import samples
+
+
+def test_records_come_back_as_they_were(tmp_path):
+    store = Store(tmp_path, pytest.fail)
+    assert store.build("aa") is store.measurement("aa") is store.verdict("aa") is None
+    samples.fill(store)
+    assert samples.is_whole(store)
+    assert [type(value) for value in store.verdict("dd").winner.params.values()] == [
+        int,
+        float,
+        str,
+    ]
+
+
+def test_format_1_opens():
+    assert samples.is_whole(Store(Path(__file__).parent, pytest.fail))
+
+
+def test_no_cut_and_no_flipped_bit_gives_a_wrong_record(tmp_path):
+    warnings = []
+    store = Store(tmp_path, warnings.append)
+    store.put_build("aa", samples.BUILD)
+    (path,) = tmp_path.rglob("*.zip")
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        flipped = bytearray(whole)
+        flipped[place] ^= 1 << place % 8
+        for content in (whole[:place], flipped):
+            path.write_bytes(content)
+            assert store.build("aa") in (None, samples.BUILD)
+    assert len(warnings) >= len(whole)
+
+
+def test_an_entry_under_another_key_is_a_miss(tmp_path):
+    store = Store(tmp_path, lambda message: None)
+    store.put_measurement("aa1", samples.MEASUREMENT)
+    (path,) = tmp_path.rglob("*.zip")
+    shutil.copy(path, path.with_stem("aa2"))
+    assert store.measurement("aa2") is None
+
+
+def test_a_failed_write_warns_and_keeps_the_old_entry(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    warnings = []
+    store = Store(tmp_path, warnings.append)
+    store.put_build("aa", samples.BUILD)
+    monkeypatch.setattr(os, "fsync", full)
+    store.put_build("aa", samples.FAILURE)
+    assert "No space left on device" in warnings[0]
+    assert store.build("aa") == samples.BUILD
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["aa.zip"]
