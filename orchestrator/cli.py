@@ -67,5 +67,8 @@ def _run(jobs: Iterable[Composed], folder: str) -> None:
 
     settings, requests = validate(jobs)
     arguments = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
+    # Relative to where the command was typed, also under hydra.job.chdir.
+    workdir = Path(HydraConfig.get().runtime.cwd, os.path.expanduser(settings.workdir))
+    settings = settings.model_copy(update={"workdir": str(workdir)})
     if not run_sweep(settings, requests, Path(folder), arguments):
         sys.exit(1)

@@ -1,8 +1,13 @@
 """The two ways in which things go wrong: bad input ends the command, a failure is a value."""
 
+import re
 import traceback
 from dataclasses import dataclass
 from enum import StrEnum
+
+# Libraries and compilers report these as ordinary errors.
+_NO_MEMORY = re.compile("out.of.memory|cannot allocate memory|bad_alloc|alloc_failed", re.I)
+_NO_DISK = re.compile("no space left|disk quota", re.I)
 
 
 class UsageError(Exception):
@@ -43,6 +48,7 @@ def failure_of(error: Exception, status: Status) -> Failure:
     text = str(error).strip()
     summary = f"{type(error).__name__}: {text.splitlines()[0] if text else 'no message'}"
     log = "".join(traceback.format_exception(error))
-    if isinstance(error, MemoryError) or "out of memory" in text.lower():
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
         return Failure(Status.OUT_OF_MEMORY, summary, log, transient=True)
-    return Failure(status, summary, log, transient=isinstance(error, OSError | ImportError))
+    transient = isinstance(error, OSError | ImportError) or bool(_NO_DISK.search(text))
+    return Failure(status, summary, log, transient)

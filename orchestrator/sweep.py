@@ -90,7 +90,7 @@ async def _solve(
 
 
 def _writable(path: Path, what: str) -> Path:
-    path = path.expanduser().absolute()
+    path = path.absolute()
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:

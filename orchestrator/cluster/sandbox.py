@@ -1,4 +1,4 @@
-"""A child process in which untrusted work may crash or hang.
+"""A child process in which work may crash or hang without harm.
 
 Ray would report a crashed worker without its signal or its output, and has no time limit for a
 task. So each Ray worker only supervises one of these, which stays alive from call to call to

@@ -58,7 +58,7 @@ def curves(rows: list[Row], axes: list[str]) -> dict[str, dict[str, list[Row]]]:
 
 @rc_context({"text.parse_math": False})  # A $ in a label is the user's text.
 def _draw(quantity: str, x: str, lines: dict[str, list[Row]]) -> bytes:
-    figure = Figure(figsize=(8, 4.8), dpi=110, layout="constrained")
+    figure = Figure(figsize=(9, 4.8), dpi=110, layout="constrained")
     plot = figure.subplots()
     rows = [row for line in lines.values() for row in line]
     if x == "point":
@@ -68,6 +68,7 @@ def _draw(quantity: str, x: str, lines: dict[str, list[Row]]) -> bytes:
     shared = ("op", "mask", "seq_len", "block", "dtype", "device_model")
     title = [f"{key}={rows[0][key]}" for key in shared if len({row[key] for row in rows}) == 1]
     figure.suptitle("  ".join(title).replace("device_model=", "\n"), fontsize=10)
+    figure.legend(loc="outside right center", fontsize=8)
     content = io.BytesIO()
     figure.savefig(content, format="png")
     return content.getvalue()
@@ -103,7 +104,6 @@ def _lines(plot: Axes, quantity: str, x: str, lines: dict[str, list[Row]]) -> No
     plot.yaxis.set_minor_formatter(NullFormatter())
     plot.set(xlabel=x, ylabel=_LABELS[quantity])
     plot.grid(alpha=0.3)
-    plot.legend(fontsize=8)
 
 
 def _bars(plot: Axes, quantity: str, lines: dict[str, list[Row]]) -> None:
@@ -120,4 +120,3 @@ def _bars(plot: Axes, quantity: str, lines: dict[str, list[Row]]) -> None:
         plot.set_yticks(places, labels)
     plot.invert_yaxis()
     plot.set_xlabel(_LABELS[quantity])
-    plot.legend(fontsize=8)

@@ -75,7 +75,7 @@ class Terminal:
 
     def result(self, row: Row) -> None:
         self._done += 1
-        self._progress.advance(self._bar)
+        self._progress.update(self._bar, advance=1, refresh=not row["cached"])
         ok = row["status"] == Status.OK
         text = f"{_time(row['time_us'])} µs" if ok else row["status"]
         if row["speedup"]:
