@@ -85,6 +85,9 @@ class Backend(Component):
     def compile(self, candidate: Candidate) -> Build:
         """Needs no device."""
 
+    def import_runtime(self, device: Device) -> None:
+        """Do the slow imports of `prepare`, so that they don't count as a kernel's set-up."""
+
     @abstractmethod
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]

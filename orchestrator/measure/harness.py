@@ -90,6 +90,7 @@ def _admit(
     bench: Bench, problem: Problem, device: Device, inputs: Inputs, contender: Contender
 ) -> _Entrant:
     output = Output(bench, contender.plan.output_shape(problem), problem.dtype)
+    contender.backend.import_runtime(device)
     started = time.perf_counter()
     tables = {name: bench.upload(table) for name, table in contender.plan.tables.items()}
     buffers = {**inputs.arrays, **tables, "O": output.array}

@@ -1,8 +1,11 @@
 import dataclasses
 import itertools
+import subprocess
+import sys
 
 from orchestrator.backends.library.backend import Library
 from orchestrator.errors import Status
+from orchestrator.keys import PACKAGE
 from tests import support
 
 CALLS = []
@@ -37,6 +40,14 @@ def test_contenders_take_turns():
     turns = "".join(name for name, _ in itertools.groupby(CALLS))
     assert len(a.samples_us) == len(b.samples_us) >= 3
     assert turns == "ab" * (2 + len(a.samples_us))  # The check, the warm-up, and the samples.
+
+
+def test_a_kernels_set_up_time_has_no_import_of_tvm_in_it():
+    code = (
+        "import sys; from tests import support as s; s.Tvm().import_runtime(s.cpu());"
+        "print('tvm' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent) == b"True\n"
 
 
 def test_a_time_without_enough_evidence_is_flagged():

@@ -42,6 +42,10 @@ class Tvm(Backend):
         build: Build = target.build(candidate.source, candidate.arch)
         return build
 
+    def import_runtime(self, device: Device) -> None:
+        module = "cuda.launch" if device.kind == "cuda" else "tvm.cpu"
+        importlib.import_module(f"orchestrator.backends.{module}")
+
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
