@@ -44,7 +44,7 @@ class SweepRun:
     def log_point(self, result: Result, row: Row) -> str:
         """The id of the point's run."""
         if old := self._children.get(result.point.index):
-            if _VERDICT in old.data.tags:
+            if old.data.tags.get(_VERDICT) == result.verdict.id:
                 return str(old.info.run_id)
             self._client.delete(old.info.run_id)
         self._reopen()
@@ -95,6 +95,10 @@ class SweepRun:
         # If the cache was cleared, or refreshed by another sweep, the parent's figures are no
         # longer this sweep's. They stay as they are, and the new ones get a new parent.
         known = {result.point.index: result.verdict.id for result in self._sweep.known}
+        for point in self._sweep.points:
+            # A point that lost only its build is built again, and keeps its measurement.
+            if point.index not in known and (verdict := self._store.verdict(point.key)):
+                known[point.index] = verdict.id
         for index, child in children.items():
             if _VERDICT in child.data.tags and child.data.tags[_VERDICT] != known.get(index):
                 return None
