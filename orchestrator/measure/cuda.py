@@ -67,7 +67,7 @@ class CudaBench(Bench):
 
     def warm_up(self, calls: Sequence[Call]) -> None:
         """Find out whether tracing works here, then work until the clock stands still."""
-        if self.timer == "trace" and not any(self._traced(calls) for _ in range(3)):
+        if self.timer == "trace" and not self._can_trace(calls):
             self.timer = "events"
         deadline = time.monotonic() + _LONGEST_WARM_UP_S
         while not self._clocks.settled() and time.monotonic() < deadline:
@@ -78,6 +78,12 @@ class CudaBench(Bench):
         if samples is None:  # The trace lost records. Times from events mustn't mix in.
             samples = [Sample(sample.time_us, valid=False) for sample in self._batch(calls)]
         return [samples[start : start + len(calls)] for start in range(0, len(samples), len(calls))]
+
+    def _can_trace(self, calls: Sequence[Call]) -> bool:
+        try:
+            return any(self._traced(calls) for _ in range(3))
+        except RuntimeError:  # No CUPTI. If a kernel raised it, the warm-up raises it again.
+            return False
 
     def _traced(self, calls: Sequence[Call]) -> list[Sample] | None:
         """A batch, timed by the GPU's own timestamps of its kernels, through CUPTI."""
