@@ -54,7 +54,9 @@ def test_float32_is_right(shape, device):
 @shapes
 @pytest.mark.parametrize(("dtype", "limit"), [("float16", 5e-4), ("bfloat16", 4e-3)])
 def test_tensor_cores_are_right(shape, dtype, limit):
-    assert passes(support.problem(**shape, dtype=dtype), support.gpu()).rel_error < limit
+    problem = support.problem(**shape, dtype=dtype)
+    for params in ({}, {"warp_rows": 64, "span": 256}):  # The latter is what large sizes get.
+        assert passes(problem, support.gpu(), **params).rel_error < limit
 
 
 @pytest.mark.gpu
@@ -152,6 +154,16 @@ def test_cuda_compiles_without_a_gpu(arch, dtype, name, instruction):
     assert resources["registers"] > 16
     assert resources["spill_store_bytes"] == resources["stack_bytes"] == 0
     assert (resources["shared_bytes"] > 0) == (dtype == "float32")
+
+
+def test_a_warps_share_grows_with_the_problem():
+    shares = []
+    for m in (128, 512, 1024, 2048, 8192):
+        problem = support.problem(m=m, heads=8, dtype="float16")
+        params = Tvm().generate(problem, gpu_model("sm_90"), planners.Tiles(), {}).params
+        shares.append(params["warp_rows"] * params["span"])
+    assert shares == sorted(shares)
+    assert (shares[0], shares[-1]) == (16 * 32, 64 * 256)
 
 
 def test_an_empty_mask_compiles_to_one_bare_launch():

@@ -15,6 +15,8 @@ Choice = dict[str, int]
 
 _LANES = {"x86-64-v4": 16, "x86-64-v3": 8}  # float32 lanes; SSE and NEON have 4.
 _THIRTY_TWO_REGISTERS = {"x86-64-v4", "aarch64"}
+_WARPS = 2  # In a block of the tensor-core kernel.
+_WAVE = 12  # Its warps that one multiprocessor holds at once.
 
 
 def unsupported(problem: Problem, device: Device) -> str | None:
@@ -36,7 +38,8 @@ def shortlist(problem: Problem, device: Device) -> list[Params]:
         return [{"reg_rows": rows, "reg_strips": strips} for rows, strips in shapes]
     if problem.dtype == "float32":
         return [{"thread_rows": rows} for rows in (4, 8, 16)]
-    return [{"warp_rows": rows, "span": span} for rows in (16, 32, 64) for span in (32, 64, 256)]
+    spans = (32, 64, 128, 256)
+    return [{"warp_rows": rows, "span": span} for rows in (16, 32, 64) for span in spans]
 
 
 def write(
@@ -91,7 +94,7 @@ def _tensor_core(
     problem: Problem, device: Device, planner: Planner, given: Choice
 ) -> tuple[Plan, Choice]:
     """The constants here were fitted on an H100."""
-    matrices = problem.op.output_shape()[0]
+    matrices, k = problem.op.output_shape()[0], problem.sizes["k"]
     bm, bn = problem.masks["output"].block
     plan = functools.cache(functools.partial(_tiles_of, problem, planner))
 
@@ -101,16 +104,35 @@ def _tensor_core(
         bands = ceil_div(tables["rows"].shape[1] * bm, rows)
         return np.repeat((tables["widths"].astype(np.int64) * bn + 31) // 32, bands)
 
+    def warps_per_sm(shape: tuple[int, int]) -> float:
+        return matrices * len(steps(*shape)) / device.units
+
     # A step costs its 32 rows of I and the warp's rows of W, padding included. Up to a depth of
     # 128, the warp's rows should be few enough to stay in registers from step to step.
-    heights = (32, 16) if 64 < problem.sizes["k"] <= 128 else (64, 32, 16)
-    rows = given.get("warp_rows") or min(heights, key=lambda r: steps(r, 256).sum() * (r + 32))
-    # Long walks reuse W, but first there must be enough warps for each multiprocessor.
-    enough = ((256, 24), (128, 24), (64, 4))
-    spans = (s for s, warps in enough if matrices * len(steps(rows, s)) >= warps * device.units)
-    span = given.get("span") or next(spans, 32)
-    mma_k = 16 if _capability(device) >= 80 else 8
-    return plan(rows, span), {"warp_rows": rows, "span": span, "warps": 2, "mma_k": mma_k} | given
+    heights = (32, 16) if 64 < k <= 128 else (64, 32, 16)
+    best = min(heights, key=lambda r: steps(r, 256).sum() * (r + 32))
+    # A small problem takes as long as one warp, so it gets the finest cut that runs all at once.
+    # A large one gets long walks, which reuse W.
+    cuts = ((16, 32), (32, 32), (best, 64), (best, 128))
+    walk = best, (256 if warps_per_sm((best, 256)) >= 2 * _WAVE else 128)
+    rows, span = next((cut for cut in cuts if warps_per_sm(cut) <= _WAVE), walk)
+    rows, span = given.get("warp_rows", rows), given.get("span", span)
+
+    # Left alone, ptxas saves registers by issuing some loads after the first mma, and each such
+    # load is one more wait for memory. That pays only for many waves of the lightest warps.
+    resident = rows * ceil_div(k, 32) <= 128
+    if rows == 16 and warps_per_sm((rows, span)) > _WAVE:
+        min_blocks = 0
+    else:  # A whole wave has 168 registers a thread. Narrow loads and stores need more.
+        min_blocks = _WAVE // _WARPS if resident and k % 8 == bm % 8 == bn % 8 == 0 else 1
+    return plan(rows, span), {
+        "warp_rows": rows,
+        "span": span,
+        "warps": _WARPS,
+        "resident": int(resident),
+        "min_blocks": min_blocks,
+        "mma_k": 16 if _capability(device) >= 80 else 8,
+    } | given
 
 
 def _tiles_of(problem: Problem, planner: Planner, rows: int, columns: int) -> Plan:
