@@ -105,10 +105,14 @@ def gpu() -> dict[str, bool]:
             for row, us in compared
         ),
     )
+    worst = max(
+        abs(row["baseline_time_us"] / us - 1)
+        for row, us in compared
+        if row.get("measure.timer") != "events"
+    )
     return {
         "stride, block 64: at least 1.5x cuBLAS": stride["speedup"] >= 1.5,
-        "cuBLAS within 5% of the profiler": abs(stride["baseline_time_us"] / compared[-1][1] - 1)
-        <= 0.05,
+        "cuBLAS within 5% of the profiler": worst <= 0.05,
     }
 
 

@@ -91,11 +91,12 @@ class CudaBench(Bench):
             time.sleep(_TRACE_MARGIN_S)
             samples = self._batch(calls)
             time.sleep(_TRACE_MARGIN_S)
-        spans = spans_between_markers(
-            Activity(event.time_range.start, event.time_range.end, "spin_kernel" in event.name)
+        activities = (
+            Activity(event.time_range.start, event.time_range.end, event.name)
             for event in profile.events()
             if event.device_type == torch.autograd.DeviceType.CUDA
         )
+        spans = spans_between_markers(activities, marker="spin_kernel")
         if len(spans) != len(samples):
             return None
         return [Sample(span, sample.valid) for span, sample in zip(spans, samples, strict=True)]

@@ -8,25 +8,35 @@ from orchestrator.measure.records import Timing
 from orchestrator.measure.trace import Activity, spans_between_markers
 from tests import support
 
-FLUSH, HOLD, END = Activity(0, 30, False), Activity(31, 100, True), Activity(120, 121, True)
+FLUSH, HOLD, END = Activity(0, 30, "fill"), Activity(31, 100, "spin"), Activity(120, 121, "spin")
+GEMM, MEMSET = "gemm", "Memset (Device)"
 
 
-def later(activities, by):
-    return [Activity(a.start_us + by, a.end_us + by, a.is_marker) for a in activities]
+def two_calls(*work):
+    call = [FLUSH, HOLD, *(Activity(*activity) for activity in work), END]
+    return call + [Activity(a.start_us + 200, a.end_us + 200, a.name) for a in call]
 
 
-def test_a_span_covers_all_launches_and_their_gaps_but_not_the_flush():
-    call = [FLUSH, HOLD, Activity(102, 105, False), Activity(107, 112, False), END]
-    overlapping = [FLUSH, HOLD, Activity(102, 118, False), Activity(104, 106, False), END]
-    assert spans_between_markers(reversed(call + later(overlapping, 200))) == [10, 16]
+@pytest.mark.parametrize(
+    ("work", "span"),
+    [
+        ([(102, 105, GEMM), (107, 112, GEMM)], 10),
+        ([(102, 118, GEMM), (104, 106, GEMM)], 16),
+        ([(102, 103, MEMSET), (105, 112, GEMM), (113, 115, GEMM)], 11),
+        ([(102, 110, GEMM), (103, 104, MEMSET), (111, 112, GEMM)], 10),
+        ([(102, 106, MEMSET), (104, 112, GEMM)], 10),
+    ],
+    ids=["gap", "overlap", "gap after a memset", "hidden memset", "overlapping memset"],
+)
+def test_a_span_covers_all_launches_but_not_the_flush(work, span):
+    assert spans_between_markers(reversed(two_calls(*work)), "spin") == [span, span]
 
 
 @pytest.mark.parametrize("lost", [1, 2, 3, 5, 6, 7])
 def test_a_trace_that_lost_a_record_gives_too_few_spans(lost):
-    call = [FLUSH, HOLD, Activity(102, 105, False), END]
-    trace = call + later(call, 200)
+    trace = two_calls((102, 105, GEMM))
     del trace[lost]
-    assert len(spans_between_markers(trace)) < 2
+    assert len(spans_between_markers(trace, "spin")) < 2
 
 
 def test_the_clock_must_stand_still_for_a_while():
