@@ -107,16 +107,20 @@ def _tensor_core(
     def warps_per_sm(shape: tuple[int, int]) -> float:
         return matrices * len(steps(*shape)) / device.units
 
-    # A step costs its 32 rows of I and the warp's rows of W, padding included. Up to a depth of
-    # 128, the warp's rows should be few enough to stay in registers from step to step.
-    heights = (32, 16) if 64 < k <= 128 else (64, 32, 16)
-    best = min(heights, key=lambda r: steps(r, 256).sum() * (r + 32))
-    # A small problem takes as long as one warp, so it gets the finest cut that runs all at once.
-    # A large one gets long walks, which reuse W.
-    cuts = ((16, 32), (32, 32), (best, 64), (best, 128))
-    walk = best, (256 if warps_per_sm((best, 256)) >= 2 * _WAVE else 128)
-    rows, span = next((cut for cut in cuts if warps_per_sm(cut) <= _WAVE), walk)
-    rows, span = given.get("warp_rows", rows), given.get("span", span)
+    def likely_cut() -> tuple[int, int]:
+        """A warp's rows and span. This plans several cuts, so it runs only where one is needed."""
+        # A step costs its 32 rows of I and the warp's rows of W, padding included. Up to a depth
+        # of 128, the warp's rows should be few enough to stay in registers from step to step.
+        heights = (32, 16) if 64 < k <= 128 else (64, 32, 16)
+        best = min(heights, key=lambda r: steps(r, 256).sum() * (r + 32))
+        # A small problem takes as long as one warp, so it gets the finest cut that runs all at
+        # once. A large one gets long walks, which reuse W.
+        cuts = ((16, 32), (32, 32), (best, 64), (best, 128))
+        walk = best, (256 if warps_per_sm((best, 256)) >= 2 * _WAVE else 128)
+        return next((cut for cut in cuts if warps_per_sm(cut) <= _WAVE), walk)
+
+    rows = given.get("warp_rows") or likely_cut()[0]
+    span = given.get("span") or likely_cut()[1]
 
     # Left alone, ptxas saves registers by issuing some loads after the first mma, and each such
     # load is one more wait for memory. That pays only for many waves of the lightest warps.
