@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import cast
 
@@ -65,10 +65,10 @@ def _run(jobs: Iterable[Composed], folder: str) -> None:
     from orchestrator.config.validate import validate
     from orchestrator.sweep import run_sweep
 
-    settings, requests = validate(jobs)
     arguments = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
-    # Relative to where the command was typed, also under hydra.job.chdir.
-    workdir = Path(HydraConfig.get().runtime.cwd, os.path.expanduser(settings.workdir))
-    settings = settings.model_copy(update={"workdir": str(workdir)})
-    if not run_sweep(settings, requests, Path(folder), arguments):
-        sys.exit(1)
+    # Paths are relative to where the command was typed, also under hydra.job.chdir.
+    with chdir(HydraConfig.get().runtime.cwd):
+        settings, requests = validate(jobs)
+        settings = settings.model_copy(update={"workdir": os.path.expanduser(settings.workdir)})
+        if not run_sweep(settings, requests, Path(folder), arguments):
+            sys.exit(1)

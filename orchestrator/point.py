@@ -11,11 +11,12 @@ from orchestrator.backends.library.backend import Library
 from orchestrator.component import Settings
 from orchestrator.devices import Device
 from orchestrator.keys import digest
-from orchestrator.masks.base import Pattern
+from orchestrator.masks.base import MaskSource
 from orchestrator.measure.harness import conditions_key
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.ops.base import BlockSide, DType, Op, Problem, Size
 from orchestrator.planning.base import Planner
+from orchestrator.strategies.base import Strategy
 from orchestrator.tuning.base import Tuner
 
 
@@ -44,13 +45,20 @@ class Options(Settings):
 class Request:
     options: Options
     op: Op
-    mask: Pattern
+    fitted: dict[str, int]  # The sizes of the op that mask files have set.
+    masks: dict[str, MaskSource]  # By config group.
     backend: Backend
-    plan: Planner
+    plan: Planner | Strategy
     tuning: Tuner
     choices: dict[str, str]  # The option taken from each config group.
     swept: dict[str, Any]  # This point's values of the keys that vary in the sweep.
     config: dict[str, Any]  # All of it, resolved, for the record.
+
+    @property
+    def mask_choices(self) -> dict[str, str]:
+        """The option of each mask, and of each part of one, by its key in the config."""
+        options = {key.rpartition("@")[2]: choice for key, choice in self.choices.items()}
+        return {key: c for key, c in options.items() if key.partition(".")[0] in self.masks}
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +72,7 @@ class Point:
         """What is computed, then what sets the point apart within its sweep."""
         request = self.request
         words = [request.choices[group] for group in ("op", "mask") if group not in request.swept]
-        shown = request.swept or {"seq_len": request.options.seq_len}
+        shown = request.swept or request.fitted or {"seq_len": request.options.seq_len}
         return " ".join([*words, *(f"{key}={value}" for key, value in shown.items())])
 
     @property
@@ -76,7 +84,7 @@ class Point:
 
     @property
     def problem(self) -> Problem:
-        return _problem(self.request.op, self.request.mask, self.dtype)
+        return _problem(self.request.op, self.dtype, **self.request.masks)
 
     @property
     def baseline(self) -> Backend:
@@ -93,5 +101,5 @@ class Point:
 
 # A sweep's masks need not fit in memory together.
 @functools.lru_cache(maxsize=8)
-def _problem(op: Op, pattern: Pattern, dtype: DType) -> Problem:
-    return op.problem(pattern, dtype)
+def _problem(op: Op, dtype: DType, mask: MaskSource, **others: MaskSource) -> Problem:
+    return op.problem(mask, dtype, **others)

@@ -1,11 +1,13 @@
 """What became of a point, and its row in the results."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.errors import Failure, Status
 from orchestrator.keys import digest
+from orchestrator.masks.dense import Dense
 from orchestrator.measure.records import Timing
 from orchestrator.point import Point
 from orchestrator.tuning.base import Trial
@@ -13,6 +15,19 @@ from orchestrator.tuning.base import Trial
 ROW_FORMAT = 1
 Row = dict[str, Any]
 
+PLAN_FIGURES = (
+    "tiles",
+    "tile_fill",
+    "boxes",
+    "boxes_before_merging",
+    "boxes_after_merging",
+    "padding",
+    "builds",
+    "split_ms",
+    "merge_ms",
+    "pricing_ms",
+    "build_ms",
+)
 # A row's figures, which are null where there is nothing to report.
 FIGURES = (
     "time_us",
@@ -26,11 +41,13 @@ FIGURES = (
     "gbps",
     "sparsity",
     "block_sparsity",
+    "skipped_work",
     "rel_error",
     "samples",
     "trials",
     "generate_ms",
     "prepare_ms",
+    *PLAN_FIGURES,
 )
 
 
@@ -80,6 +97,7 @@ class Result:
             "name": point.name,
             "op": request.choices["op"],
             **options.model_dump(include={"seq_len", "batch", "heads", "head_dim", "block"}),
+            **self._sizes_from_files(),
             **{group: request.choices[group] for group in ("mask", "backend", "plan", "tuning")},
             "device": point.device.kind,
             "device_model": point.device.model,
@@ -88,6 +106,7 @@ class Result:
             "baseline": options.baseline,
             "status": str(failure.status if failure else Status.OK),
             "error": remark.message if remark else None,
+            "note": "; ".join(self._notes()) or None,
             **dict.fromkeys(FIGURES),
             **self._figures(),
             "noisy": any(timing.noisy for timing in timings),
@@ -98,10 +117,36 @@ class Result:
             "run_id": None,
             "format_version": ROW_FORMAT,
         }
-        for group, component in (("op", request.op), ("mask", request.mask)):
-            fields = component.model_dump(mode="json", by_alias=True)
-            row |= {f"{group}.{name}": value for name, value in fields.items()}
+        for group, component in {"op": request.op, **request.masks}.items():
+            fields = component.model_dump(mode="json", by_alias=True, exclude_unset=group == "op")
+            row |= dict(flattened(fields, f"{group}."))
+        row |= request.mask_choices
         return row | {key: value for key, value in request.swept.items() if key not in row}
+
+    def _sizes_from_files(self) -> dict[str, int | None]:
+        """Where files set the sizes, `seq_len` is their side if they are square, and else null."""
+        request = self.point.request
+        sizes: dict[str, int | None] = {}
+        sides = {size for axis, size in request.fitted.items() if axis != "heads"}
+        if sides and "seq_len" not in request.swept:
+            sizes["seq_len"] = sides.pop() if len(sides) == 1 else None
+        if "heads" in request.fitted and "heads" not in request.swept:
+            sizes["heads"] = request.fitted["heads"]
+        return sizes
+
+    def _notes(self) -> Iterator[str]:
+        request = self.point.request
+        if request.fitted:
+            sizes = " ".join(f"op.{axis}={size}" for axis, size in request.fitted.items())
+            yield f"the mask's file sets {sizes}"
+        for group, source in request.masks.items():
+            if not isinstance(source, Dense):
+                mask = self.point.problem.masks[request.op.roles[group]]
+                if mask.block_density == 1:
+                    yield (
+                        f"{group} has no empty {mask.block[0]} x {mask.block[1]} block, "
+                        "so it lets no work be skipped"
+                    )
 
     def _figures(self) -> dict[str, float]:
         problem, winner = self.point.problem, self.verdict.winner
@@ -109,8 +154,12 @@ class Result:
         figures: dict[str, float] = {
             "sparsity": 1 - problem.density,
             "block_sparsity": 1 - problem.block_density,
+            "skipped_work": 1 - problem.useful_share,
             "trials": len({t.candidate_key or i for i, t in enumerate(self.verdict.trials)}),
         }
+        for name, value in winner.plan_stats.items():
+            if name in PLAN_FIGURES:  # The cache turns counts into floats.
+                figures[name] = int(value) if float(value).is_integer() else value
         if self.verdict.failure or not isinstance(kernel, Timing):
             return figures
         time = kernel.median_us
@@ -135,6 +184,14 @@ class Result:
                 "time_saved": 1 - time / baseline.median_us,
             }
         return figures
+
+
+def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        elif key != "_target_":
+            yield f"{prefix}{key}", value
 
 
 def succeeded(rows: list[Row]) -> bool:

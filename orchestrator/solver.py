@@ -1,49 +1,23 @@
-"""Drives a point's search through generate, compile and measure, and skips what is stored."""
+"""Drives a point's search: does what it asks for, until it names a winner."""
 
 import asyncio
 import dataclasses
-import time
-import uuid
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol, TypeVar
 
-from orchestrator.backends.base import Backend, Build, Candidate
-from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status
-from orchestrator.measure import harness
-from orchestrator.measure.records import Contender, Measurement, Timing
+from orchestrator.measure.records import MeasureSettings, Timing
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Dense
 from orchestrator.point import Point
 from orchestrator.result import Result, Verdict
+from orchestrator.runner import Entry, Runner, Shelf, Workers
 from orchestrator.store.store import Store
-from orchestrator.tuning.base import Heat, Proposal, Trial
+from orchestrator.strategies.base import Contest, Strategy
+from orchestrator.tuning.base import Errand, Heat, Pricing, Proposal, Trial
 
-T = TypeVar("T")
-
-
-class Workers(Protocol):
-    """Runs a function somewhere else. Whatever goes wrong there comes back as a failure."""
-
-    async def build(self, stage: str, work: Callable[[], T], timeout: float) -> T | Failure: ...
-
-    async def measure(
-        self, device: Device, work: Callable[[], Measurement], timeout: float
-    ) -> Measurement | Failure: ...
-
-
-@dataclass(frozen=True)
-class _Entry:
-    """A proposal that has got as far as the device."""
-
-    candidate: Candidate
-    build: Build
-    generate_ms: float
-
-    def trial(self, outcome: Timing | Failure) -> Trial:
-        return _trial(self.candidate, self.generate_ms, outcome)
+# How the cost of a box is taken, whatever patience a sweep has, so that sweeps share the costs.
+# Its operands have just been sliced, and so they are in L2.
+_BRIEF = {"precision": 0.03, "min_samples": 9, "min_time": 0.0, "max_time": 0.25, "l2": "warm"}
 
 
 def settled(point: Point, store: Store, refresh: bool) -> Result | None:
@@ -65,25 +39,33 @@ class Solver:
         refresh: bool,
         on_failure: Callable[[Point, Trial], None],
     ) -> None:
-        self._workers, self._store, self._refresh = workers, store, refresh
-        self._on_failure = on_failure
-        self._running: dict[str, asyncio.Task[Any]] = {}
-        self._fresh: set[str] = set()  # Keys and measurement ids that this sweep made.
+        self._runner = Runner(workers, store, refresh)
+        self._store, self._on_failure = store, on_failure
 
     async def solve(self, point: Point) -> Result:
         request, problem = point.request, point.problem
-        search = request.tuning.search(problem, point.device, request.backend, request.plan)
+        contest = Contest(problem, point.device, request.backend, request.tuning)
+        plan = request.plan
+        search = plan.search(contest) if isinstance(plan, Strategy) else contest.among(plan)
         baseline = asyncio.create_task(
-            self._enter(point, problem, point.baseline, Proposal(Dense(), {}))
+            self._runner.enter(point, problem, point.baseline, Proposal(Dense(), {}), draw=False)
         )
+        settings = request.options.measure
         trials: list[Trial] = []
+        reply: object = None
         try:
-            heats = next(search)
             while True:
-                runs = (self._heat(point, problem, heat, baseline) for heat in heats)
-                batch = [trial for run in await asyncio.gather(*runs) for trial in run]
-                trials += batch
-                heats = search.send(batch)
+                step = search.send(reply)
+                if isinstance(step, Errand):
+                    reply = await self._runner.errand(point, step.work)
+                    trials += [Trial(reply)] if isinstance(reply, Failure) else []
+                elif isinstance(step, Pricing):
+                    reply = prices = await self._price(point, step)
+                    trials += [trial for trial in prices if isinstance(trial.outcome, Failure)]
+                else:
+                    runs = (self._heat(point, problem, heat, settings, baseline) for heat in step)
+                    reply = batch = [trial for run in await asyncio.gather(*runs) for trial in run]
+                    trials += batch
         except StopIteration as end:
             verdict = Verdict(end.value, tuple(trials))
         await baseline
@@ -92,130 +74,65 @@ class Solver:
         else:
             self._store.drop_verdict(point.key)  # Its measurements may just have been replaced.
         origin = verdict.winner.measurement_id or verdict.winner.build_key
-        return Result(point, verdict, cached=bool(origin) and origin not in self._fresh)
+        return Result(point, verdict, cached=bool(origin) and origin not in self._runner.fresh)
+
+    async def _price(self, point: Point, pricing: Pricing) -> list[Trial]:
+        settings = point.request.options.measure.model_copy(update=_BRIEF if pricing.brief else {})
+        shelf: Shelf = "costs" if pricing.database else None
+        runs = (
+            self._heat(point, problem, heat, settings, None, shelf, draw=not pricing.brief)
+            for problem, heat in pricing.heats
+        )
+        return [trial for run in await asyncio.gather(*runs) for trial in run]
 
     async def _heat(
-        self, point: Point, problem: Problem, heat: Heat, baseline: Awaitable[_Entry | Trial]
+        self,
+        point: Point,
+        problem: Problem,
+        heat: Heat,
+        settings: MeasureSettings,
+        baseline: Awaitable[Entry | Trial] | None,
+        shelf: Shelf = "measurements",
+        draw: bool = True,
     ) -> list[Trial]:
-        async def enter(proposal: Proposal) -> _Entry | Trial:
-            entry = await self._enter(point, problem, point.request.backend, proposal)
+        async def enter(proposal: Proposal) -> Entry | Trial:
+            entry = await self._runner.enter(point, problem, point.request.backend, proposal, draw)
             if isinstance(entry, Trial):
                 self._on_failure(point, entry)
             return entry
 
         entries = await asyncio.gather(*map(enter, heat))
-        built = [entry for entry in entries if isinstance(entry, _Entry)]
-        timed = await self._time(point, problem, built, await baseline) if built else []
+        built = [entry for entry in entries if isinstance(entry, Entry)]
+        dense = await baseline if baseline and built else None
+        timed = await self._time(point, problem, built, settings, dense, shelf) if built else []
         for trial in timed:
             if isinstance(trial.outcome, Failure):
                 self._on_failure(point, trial)
-        return [timed.pop(0) if isinstance(entry, _Entry) else entry for entry in entries]
-
-    async def _enter(
-        self, point: Point, problem: Problem, backend: Backend, proposal: Proposal
-    ) -> _Entry | Trial:
-        timeout = point.request.options.timeout
-        work = partial(_generate, backend, problem, point.device, proposal)
-        generated = await self._workers.build("generate", work, timeout.generate)
-        if isinstance(generated, Failure):
-            return Trial(generated, params=proposal.params)
-        candidate, generate_ms = generated
-        build = await self._once(
-            candidate.build_key, partial(self._compile, candidate, timeout.compile)
-        )
-        if isinstance(build, Failure):
-            return _trial(candidate, generate_ms, build)
-        return _Entry(candidate, build, generate_ms)
-
-    async def _compile(self, candidate: Candidate, timeout: float) -> Build | Failure:
-        key = candidate.build_key
-        stored = self._store.build(key)
-        if isinstance(stored, Build) or (stored and self._trusts(key)):
-            return stored
-        work = partial(candidate.backend.compile, candidate)
-        build = await self._workers.build("compile", work, timeout)
-        self._fresh.add(key)
-        if isinstance(build, Build) or not build.transient:
-            self._store.put_build(key, build)
-        return build
+        return [timed.pop(0) if isinstance(entry, Entry) else entry for entry in entries]
 
     async def _time(
-        self, point: Point, problem: Problem, entries: list[_Entry], baseline: _Entry | Trial
+        self,
+        point: Point,
+        problem: Problem,
+        entries: list[Entry],
+        settings: MeasureSettings,
+        baseline: Entry | Trial | None,
+        shelf: Shelf,
     ) -> list[Trial]:
         if isinstance(baseline, Trial):
             return [entry.trial(_of_baseline(baseline.outcome)) for entry in entries]
-        everyone = [*entries, baseline]
-        candidates = [entry.candidate for entry in everyone]
-        settings = point.request.options.measure
-        key = harness.measurement_key(problem, point.device, settings, candidates)
-        measurement = await self._once(key, partial(self._measure, key, point, problem, everyone))
-        *outcomes, dense = measurement.outcomes
+        everyone = [*entries, baseline] if baseline else entries
+        measurement = await self._runner.measure(point, problem, everyone, settings, shelf)
         return [
             dataclasses.replace(
                 entry.trial(outcome),
-                baseline=_of_baseline(dense),
+                baseline=_of_baseline(measurement.outcomes[-1]) if baseline else None,
                 measurement_id=measurement.id,
                 host=measurement.host,
                 taken_at=measurement.taken_at,
             )
-            for entry, outcome in zip(entries, outcomes, strict=True)
+            for entry, outcome in zip(entries, measurement.outcomes, strict=False)
         ]
-
-    async def _measure(
-        self, key: str, point: Point, problem: Problem, entries: list[_Entry]
-    ) -> Measurement:
-        if self._trusts(key) and (stored := self._store.measurement(key)):
-            return stored
-        options = point.request.options
-        contenders = [Contender(e.candidate.backend, e.candidate.plan, e.build) for e in entries]
-        work = partial(harness.measure, problem, point.device, options.measure, contenders)
-        # The time that the user grants for sampling doesn't count against the limit.
-        timeout = options.timeout.measure + options.measure.max_time
-        measurement = await self._workers.measure(point.device, work, timeout)
-        if isinstance(measurement, Failure):
-            measurement = Measurement(uuid.uuid4().hex, "", "", (measurement,) * len(entries))
-        self._fresh.add(measurement.id)
-        if not any(isinstance(o, Failure) and o.transient for o in measurement.outcomes):
-            self._store.put_measurement(key, measurement)
-            self._fresh.add(key)
-        return measurement
-
-    def _trusts(self, key: str) -> bool:
-        return not self._refresh or key in self._fresh
-
-    async def _once(self, key: str, make: Callable[[], Awaitable[T]]) -> T:
-        """Points that need the same thing at the same time share one making of it."""
-
-        async def run() -> T:
-            try:
-                return await make()
-            finally:
-                del self._running[key]
-
-        if key not in self._running:
-            self._running[key] = asyncio.create_task(run())
-        value: T = await self._running[key]
-        return value
-
-
-def _generate(
-    backend: Backend, problem: Problem, device: Device, proposal: Proposal
-) -> tuple[Candidate, float]:
-    started = time.perf_counter()
-    candidate = backend.generate(problem, device, proposal.planner, proposal.params)
-    return candidate, (time.perf_counter() - started) * 1e3
-
-
-def _trial(candidate: Candidate, generate_ms: float, outcome: Timing | Failure) -> Trial:
-    return Trial(
-        outcome,
-        params=candidate.params,
-        plan=candidate.plan.name,
-        plan_stats=candidate.plan.stats,
-        generate_ms=generate_ms,
-        candidate_key=candidate.key,
-        build_key=candidate.build_key,
-    )
 
 
 def _of_baseline(outcome: Timing | Failure) -> Timing | Failure:

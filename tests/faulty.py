@@ -17,7 +17,7 @@ class Faulty(Tvm):
     fault: str = "none"
     others: str = ""
 
-    def shortlist(self, problem, device):
+    def shortlist(self, problem, device, planner):
         return [{"fault": fault} for fault in self.others.split("+") if fault]
 
     def generate(self, problem, device, planner, params):
@@ -99,6 +99,7 @@ FAULTS = {
     "zeros": assign("O", ..., 0),
     "nan": assign("O", (-1, -1, 0, 0), float("nan")),
     "infinity": assign("O", (0, 0, 0, 0), float("inf")),
+    "dropped_block": assign("O", (1, 2, 0, 0), 1e-9),
     "zero_block": assign("O", (1, 2), 0),
     "one_element": assign("O", (2, 3, 1, 1), 100),
     "dirty_padding": assign("O", (0, -1, -1, -1), 1),

@@ -7,6 +7,7 @@ import psutil
 
 from orchestrator import devices
 from orchestrator.backends.library.backend import Library
+from orchestrator.backends.link import link
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.masks.stride import Stride
 from orchestrator.measure import harness
@@ -49,10 +50,23 @@ def problem(m=128, n=None, k=64, block=16, pattern=STRIDE, dtype="float32", head
     return op.problem(pattern, dtype)
 
 
+BUILDS = {}
+
+
+def built(candidate):
+    if not candidate.assembly:
+        return candidate.backend.compile(candidate)
+    parts = candidate.assembly.parts
+    for part in parts.values():
+        if part.build_key not in BUILDS:
+            BUILDS[part.build_key] = built(part)
+    return link(candidate.assembly, {name: BUILDS[part.build_key] for name, part in parts.items()})
+
+
 def contender(problem, device, backend=None, planner=None, **params):
     backend = backend or Tvm()
     candidate = backend.generate(problem, device, planner or Tiles(), params)
-    return Contender(backend, candidate.plan, backend.compile(candidate))
+    return Contender(backend, candidate.plan, built(candidate))
 
 
 def outcomes(problem, device, *contenders, settings=QUICK):

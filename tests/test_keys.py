@@ -51,7 +51,7 @@ def test_code_counts_by_content_and_not_by_place(tmp_path):
     folder = PACKAGE / "backends" / "tvm"
     for name in ("copy", "edited"):
         shutil.copytree(folder, tmp_path / name)
-    with (tmp_path / "edited/kernels/sddmm_cpu.py.j2").open("a") as template:
+    with (tmp_path / "edited/kernels/product_cpu.py.j2").open("a") as template:
         template.write("# edited\n")
     assert folder in Tvm().files()
     assert code_digest([tmp_path / "copy"]) == code_digest([folder])

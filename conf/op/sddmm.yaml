@@ -6,3 +6,5 @@ n: ${seq_len}
 k: ${head_dim}
 block_m: ${block}
 block_n: ${block}
+shared_w: false
+shared_i: false

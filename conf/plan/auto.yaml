@@ -1,2 +1,3 @@
-# Tiles are the only sparse plan, and never compute more than the dense one.
-_target_: orchestrator.planning.planners.Tiles
+_target_: orchestrator.strategies.auto.Auto
+boxes: auto
+max_boxes: 64

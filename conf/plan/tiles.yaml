@@ -1,1 +1,3 @@
 _target_: orchestrator.planning.planners.Tiles
+rows: null
+columns: null

@@ -17,10 +17,20 @@ from omegaconf import DictConfig
 
 
 class KernelSweeper(Sweeper):
-    """Hydra's grid sweep in one batch, without first composing every job just to check it."""
+    """Hydra's grid sweep in one batch, without first composing every job just to check it.
 
-    def __init__(self, params: dict[str, str] | None = None) -> None:
-        self._params = [f"{key}={value}" for key, value in (params or {}).items()]
+    Each of `grids` adds its keys to `params`, and the sweep has the points of all of them.
+    """
+
+    def __init__(
+        self, params: dict[str, str] | None = None, grids: list[dict[str, str]] | None = None
+    ) -> None:
+        if len({frozenset(grid) for grid in grids or ()}) > 1:
+            raise ConfigCompositionException("hydra.sweeper.grids should all have the same keys")
+        self._grids = [
+            [f"{key}={value}" for key, value in {**(params or {}), **grid}.items()]
+            for grid in grids or [{}]
+        ]
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
@@ -32,11 +42,16 @@ class KernelSweeper(Sweeper):
 
     def sweep(self, arguments: list[str]) -> None:
         parser = OverridesParser.create(config_loader=self._loader)
-        overrides = parser.parse_overrides([*self._params, *arguments])
-        for override in overrides:
-            if override.is_discrete_sweep() and not any(True for _ in override.sweep_iterator()):
-                raise ConfigCompositionException(f"{override.input_line} gives no values")
-        (jobs,) = BasicSweeper.split_arguments(overrides, None)
+        jobs: list[list[str]] = []
+        earlier: set[tuple[str, ...]] = set()
+        for grid in self._grids:
+            overrides = parser.parse_overrides([*grid, *arguments])
+            for override in overrides:
+                if override.is_discrete_sweep() and not list(override.sweep_iterator()):
+                    raise ConfigCompositionException(f"{override.input_line} gives no values")
+            (batch,) = BasicSweeper.split_arguments(overrides, None)
+            jobs += [job for job in batch if tuple(job) not in earlier]
+            earlier |= set(map(tuple, batch))
         for job in self._launcher.launch(jobs, initial_job_idx=0):
             _ = job.return_value  # Raises a job's error, under another launcher than ours.
 

@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.component import Component
@@ -15,9 +15,41 @@ Params = dict[str, int | float | str]
 Call = Callable[[], object]
 
 
+def in_order(calls: Sequence[Call]) -> Call:
+    def call() -> None:
+        for one in calls:
+            one()
+
+    return calls[0] if len(calls) == 1 else call
+
+
+@dataclass(frozen=True)
+class Span:
+    """A buffer inside the workspace, in bytes. Spans may lie inside each other."""
+
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Step:
+    part: str
+    args: dict[str, str]  # Buffers, where their names differ from the kernel's for them.
+    once: bool = False  # It prepares a static operand, and is not part of a call.
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """Kernels that are compiled one by one, so that other candidates can share them."""
+
+    parts: dict[str, "Candidate"]
+    steps: tuple[Step, ...]
+    workspace: dict[str, Span]
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """One way of solving a problem, as source."""
+    """One way of solving a problem, as source or as an assembly."""
 
     backend: "Backend"
     plan: Plan
@@ -25,10 +57,12 @@ class Candidate:
     params: Params
     arch: str
     toolchain: dict[str, str]  # Compilers' versions and flags.
+    assembly: Assembly | None = None
 
     @functools.cached_property
     def build_key(self) -> str:
-        return digest(self.backend, self.source, self.params, self.arch, self.toolchain)
+        code = self.assembly or self.source
+        return digest(self.backend, code, self.params, self.arch, self.toolchain)
 
     @property
     def key(self) -> str:
@@ -42,6 +76,7 @@ class Launch:
     grid: tuple[int, int, int] | None = None  # A CPU kernel has no grid and no block.
     block: tuple[int, int, int] | None = None
     dynamic_shared_bytes: int = 0
+    binary: str = ""  # The file that has the kernel, if not the manifest's.
 
 
 @dataclass(frozen=True)
@@ -50,6 +85,9 @@ class Manifest:
     launches: tuple[Launch, ...] = ()  # One call runs these in order.
     # For each kernel: registers, spills and shared memory.
     resources: dict[str, dict[str, int]] = field(default_factory=dict)
+    setup: tuple[Launch, ...] = ()  # These run once, before the first call.
+    workspace: dict[str, Span] = field(default_factory=dict)
+    compile_ms: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -71,7 +109,7 @@ class Backend(Component):
         """Why this problem can't run on this device, if it can't."""
         return None
 
-    def shortlist(self, problem: Problem, device: Device) -> list[Params]:
+    def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
         """Changes to the heuristic's parameters that are worth trying."""
         return []
 
@@ -83,7 +121,7 @@ class Backend(Component):
 
     @abstractmethod
     def compile(self, candidate: Candidate) -> Build:
-        """Needs no device."""
+        """Needs no device. Of an assembly, it is given each part."""
 
     def import_runtime(self, device: Device) -> None:
         """Do the slow imports of `prepare`, so that they don't count as a kernel's set-up."""
@@ -94,6 +132,7 @@ class Backend(Component):
     ) -> Call:
         """Load the build on the device, untimed, and return what is timed.
 
-        `buffers` holds the op's inputs, the plan's tables and the output "O", all aligned to 64
-        bytes. Nothing may be computed here from an input that the op doesn't declare static.
+        `buffers` holds the op's inputs, the plan's tables, the workspace's spans and the output
+        "O", all aligned to 64 bytes. Nothing may be computed here from an input that the op
+        doesn't declare static.
         """

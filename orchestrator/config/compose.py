@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,7 +11,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
 from orchestrator.config.messages import unknown_key
 from orchestrator.errors import UsageError
@@ -52,6 +53,11 @@ def compose_jobs(
         return config, choices
 
     everywhere = set.intersection(*map(set, jobs))
+    # An option that can't run without a value of the user's is not one that a glob asks for.
+    params = master.hydra.sweeper.get("params") or {}
+    typed = [*(f"{key}={value}" for key, value in params.items()), *master.hydra.overrides.task]
+    globbed = {text.partition("=")[0] for text in typed if "=glob(" in text}
+    skipped: dict[str, None] = {}
     for job in jobs:
         shared, choices = base(tuple(text for text in job if not is_plain(parse(text))))
         config = copy.deepcopy(shared)
@@ -62,8 +68,18 @@ def compose_jobs(
                 message = unknown_key(override.key_or_group, shared, choices)
                 raise UsageError(message) from error
         varying = (parse(text) for text in job if text not in everywhere)
-        swept = {override.key_or_group: _scalar(override) for override in varying}
-        yield Composed(resolved(config), choices, swept)
+        swept = {
+            override.package or override.key_or_group: _scalar(override) for override in varying
+        }
+        try:
+            yield Composed(resolved(config), choices, swept)
+        except MissingMandatoryValue as error:
+            group = str(error.full_key).partition(".")[0]
+            if group not in globbed or group not in swept:
+                raise
+            skipped[f"{group}={choices[group]} (needs {error.full_key})"] = None
+    if skipped:
+        print(f"glob leaves out {', '.join(skipped)}", file=sys.stderr)
 
 
 def _scalar(override: Override) -> object:

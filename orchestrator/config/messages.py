@@ -1,11 +1,12 @@
 """Turns the complaints of Hydra and pydantic into one line in the user's terms."""
 
 import difflib
+import re
 from collections.abc import Mapping
 
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 from pydantic import ValidationError
 
 
@@ -30,7 +31,15 @@ def _options(wanted: str, names: list[str], otherwise: str) -> str:
 
 def of_validation(error: ValidationError, prefix: str = "") -> str:
     first = error.errors()[0]
-    key = prefix + ".".join(map(str, first["loc"]))
+    # Of a key that takes several forms, pydantic reports each, and adds the form to its place.
+    forms = [e for e in error.errors() if len(e["loc"]) > 1 and e["loc"][0] == first["loc"][0]]
+    if len(forms) > 1 and not any(re.fullmatch(r"\w+", str(e["loc"][1])) for e in forms[-1:]):
+        given = next((e["input"] for e in forms if len(e["loc"]) == 2), first["input"])
+        wishes = dict.fromkeys(e["msg"].removeprefix("Input should ") for e in forms)
+        return f"{prefix}{first['loc'][0]}={given}: should {', or '.join(wishes)}"
+    key = (prefix + ".".join(map(str, first["loc"]))).rstrip(".")
+    if first["type"] == "value_error":
+        return f"{key}: {first['ctx']['error']}"
     if first["type"] == "extra_forbidden":
         return f"unknown key {key}"
     if first["type"] == "missing":
@@ -42,6 +51,8 @@ def of_hydra(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return f"{group}={name}: choose from {_options(name, list(error.options), 'nothing')}"
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} needs a value"
     cause = error.__cause__
     if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.parent_node is not None:
         root = cause.parent_node._get_root()

@@ -1,6 +1,7 @@
 import numpy as np
 
-from orchestrator.masks.base import Grid, Indices, Pattern
+from orchestrator.masks.base import Indices, Pattern
+from orchestrator.masks.mask import Grid
 
 
 class Dense(Pattern):

@@ -1,6 +1,7 @@
 from pydantic import Field
 
-from orchestrator.masks.base import Grid, Indices, Pattern, Reach
+from orchestrator.masks.base import Indices, Pattern, Reach
+from orchestrator.masks.mask import Grid
 
 
 class Fixed(Pattern):

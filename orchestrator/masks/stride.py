@@ -1,7 +1,8 @@
 import numpy as np
 from pydantic import Field
 
-from orchestrator.masks.base import Grid, Indices, Pattern, Reach
+from orchestrator.masks.base import Indices, Pattern, Reach
+from orchestrator.masks.mask import Grid
 
 
 class Stride(Pattern):

@@ -1,4 +1,5 @@
-from orchestrator.masks.base import Grid, Indices, Pattern, Reach
+from orchestrator.masks.base import Indices, Pattern, Reach
+from orchestrator.masks.mask import Grid
 
 
 class Window(Pattern):

@@ -2,9 +2,10 @@
 
 import math
 
+from orchestrator.backends.base import Span
 from orchestrator.errors import StageError, Status
 from orchestrator.measure.bench import Bench
-from orchestrator.ops.base import ITEM_BYTES, DType, Problem, Shape
+from orchestrator.ops.base import ITEM_BYTES, Array, DType, Problem, Shape
 
 _GUARD_ELEMENTS = 1024
 _GUARD_VALUE = -12288.0  # Exact in every dtype.
@@ -12,14 +13,26 @@ _CHECK_BYTES = 2**28  # Room for the check's temporaries.
 
 
 class Inputs:
-    """Seeded values of both signs, and a float64 copy that no kernel sees."""
+    """Seeded values of both signs, and float64 copies that no kernel sees.
+
+    What a mask drops has values too, so a kernel that reads it fails the check.
+    """
 
     def __init__(self, bench: Bench, problem: Problem) -> None:
         shapes = problem.op.input_shapes()
         elements = sum(math.prod(shape) for shape in shapes.values())
-        _require(bench, "the inputs", elements * (ITEM_BYTES[problem.dtype] + 8))
+        masks = problem.op.input_masks(problem)
+        copied = sum(
+            max(math.prod(shapes[n]), m.heads * math.prod(m.shape)) for n, m in masks.items()
+        )
+        _require(bench, "the inputs", elements * (ITEM_BYTES[problem.dtype] + 8) + copied * 12)
         self.arrays = {name: bench.normal(shape, problem.dtype) for name, shape in shapes.items()}
         self.exact = {name: bench.float64(array) for name, array in self.arrays.items()}
+        self.masked = {name: x.reshape(-1, *x.shape[-2:]) for name, x in self.exact.items()}
+        for name, mask in masks.items():
+            stack = self.masked[name]
+            by_layout = stack.reshape(-1, min(len(stack), mask.heads), *mask.shape)
+            self.masked[name] = (by_layout * bench.upload(mask.dense())).reshape(-1, *mask.shape)
 
     def verify_unchanged(self) -> None:
         changed = [name for name, array in self.arrays.items() if (array != self.exact[name]).any()]
@@ -32,9 +45,9 @@ class Inputs:
 class Output:
     """NaN everywhere, so that what isn't written shows, between two guard zones."""
 
-    def __init__(self, bench: Bench, shape: Shape, dtype: DType) -> None:
-        size = math.prod(shape)
-        _require(bench, "the output", size * ITEM_BYTES[dtype])
+    def __init__(self, bench: Bench, shape: Shape, dtype: DType, what: str = "output") -> None:
+        size, self._what = math.prod(shape), what
+        _require(bench, f"the {what}", size * ITEM_BYTES[dtype])
         memory = bench.full(size + 2 * _GUARD_ELEMENTS, math.nan, dtype)
         self._guards = memory[:_GUARD_ELEMENTS], memory[-_GUARD_ELEMENTS:]
         for guard in self._guards:
@@ -43,7 +56,19 @@ class Output:
 
     def verify_guards(self) -> None:
         if any((guard != _GUARD_VALUE).any() for guard in self._guards):
-            raise StageError(Status.WRONG_RESULT, "the kernel wrote outside its output")
+            raise StageError(Status.WRONG_RESULT, f"the kernel wrote outside its {self._what}")
+
+
+class Workspace(Output):
+    """What passes between the launches of a call. Its spans are float32, whatever they hold."""
+
+    def __init__(self, bench: Bench, spans: dict[str, Span]) -> None:
+        words = {
+            name: slice(s.start // 4, -(-(s.start + s.size) // 4)) for name, s in spans.items()
+        }
+        size = max((span.stop for span in words.values()), default=0)
+        super().__init__(bench, (size,), "float32", "workspace")
+        self.spans: dict[str, Array] = {name: self.array[span] for name, span in words.items()}
 
 
 def _require(bench: Bench, what: str, size: int) -> None:

@@ -1,5 +1,6 @@
 """Compares a whole output with the op's float64 reference."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.errors import StageError, Status
+from orchestrator.masks.mask import Mask
 from orchestrator.measure.bench import Bench
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Layout
@@ -26,10 +28,10 @@ _PIECE_ELEMENTS = 2**22
 class _Piece:
     """Some blocks of some matrices, as (matrices, blocks, block rows, block columns)."""
 
-    first_matrix: int
+    matrices: range
     rows: NDArray[np.intp]
     columns: NDArray[np.intp]
-    areas: Array  # Each block's elements inside the matrix.
+    areas: Array  # How many elements of each block count. The others must be zero.
     expected: Array
     actual: Array
 
@@ -39,7 +41,7 @@ def relative_error(
 ) -> float:
     """The relative norm error. Raises `wrong_result` if it, or any one block's, is too large."""
     tolerance = TOLERANCE[problem.dtype]
-    floor = (_SMALLEST_NORM * problem.op.output_scale()) ** 2
+    floor = (_SMALLEST_NORM * problem.op.output_scale(problem)) ** 2
     total_error = total_norm = 0.0
     for piece in _pieces(bench, problem, layout, inputs, output):
         with np.errstate(invalid="ignore", over="ignore"):
@@ -48,14 +50,17 @@ def relative_error(
         good = errors <= (2 * tolerance) ** 2 * norms  # False for NaN.
         if not good.all():
             matrix, block = divmod(int((good * 1).argmin()), good.shape[1])
-            error = math.sqrt(float(errors[matrix, block] / norms[matrix, block]))
+            worst, norm = float(errors[matrix, block]), float(norms[matrix, block])
             fault = (
-                f"has a relative error of {error:.2g}, over the limit of {2 * tolerance:.2g}"
-                if math.isfinite(error)
-                else "holds NaN or infinity, or was not written"
+                "holds NaN or infinity, or was not written"
+                if not math.isfinite(worst)
+                else f"has a relative error of {math.sqrt(worst / norm):.2g}, "
+                f"over the limit of {2 * tolerance:.2g}"
+                if norm
+                else "should be zero"
             )
             place = f"({piece.rows[block]}, {piece.columns[block]})"
-            message = f"block {place} of matrix {piece.first_matrix + matrix} {fault}"
+            message = f"block {place} of matrix {piece.matrices[matrix]} {fault}"
             raise StageError(Status.WRONG_RESULT, message)
         total_error += float(errors.sum())
         total_norm += float(norms.sum())
@@ -71,12 +76,12 @@ def _pieces(
 ) -> Iterator[_Piece]:
     """Walk strips of rows, with only the columns that they use, so memory stays bounded."""
     matrices, m, n = problem.op.output_shape()
-    mask = problem.masks["output"]
-    bm, bn = mask.block
-    grid = mask.blocks[0] if layout is Layout.KEPT_BLOCKS else np.ones_like(mask.blocks[0])
+    bm, bn, layouts = problem.block["m"], problem.block["n"], problem.layouts
+    grid = layout.stored(problem)
+    mask = Mask((m, n), (bm, bn), grid) if layout is Layout.MATRIX else problem.masks["output"]
     step, slot = max(1, _STRIP_ROWS // bm), 0
-    for top in range(0, len(grid), step):
-        strip = grid[top : top + step]
+    for head, top in itertools.product(range(layouts), range(0, grid.shape[1], step)):
+        strip = grid[head, top : top + step]
         used = np.flatnonzero(strip.any(axis=0))
         if not used.size:
             continue
@@ -84,20 +89,22 @@ def _pieces(
         rows = np.arange(top * bm, min(m, (top + len(strip)) * bm))
         columns = (used[:, None] * bn + np.arange(bn)).ravel()
         columns = columns[columns < n]
-        areas = np.minimum(bm, m - (top + i) * bm) * np.minimum(bn, n - used[j] * bn)
-        on_device = [bench.upload(array) for array in (rows, columns, i, j, areas)]
+        kept = mask.at(np.ravel_multi_index((head % mask.heads, top + i, used[j]), grid.shape))
+        areas = np.count_nonzero(kept, axis=(1, 2))
+        on_device = [bench.upload(array) for array in (rows, columns, i, j, areas, kept)]
         padded = (len(strip), bm, len(used), bn)
         batch = max(1, _PIECE_ELEMENTS // math.prod(padded))
-        for first in range(0, matrices, batch):
-            some = slice(first, first + batch)
+        for first in range(0, problem.repeats, batch):
+            some = slice(first * layouts + head, (first + batch) * layouts, layouts)
             expected = problem.op.reference(inputs, some, *on_device[:2])
             if layout is Layout.MATRIX:
                 dense = bench.float64(output[some, top * bm : top * bm + len(rows)])
                 actual = _blocks(bench, dense, padded, *on_device[2:4])
             else:
-                actual = bench.float64(output[some, slot : slot + len(i)])
+                actual = bench.float64(output[first : first + batch, slot : slot + len(i)])
             expected = _blocks(bench, expected, padded, *on_device[2:4])
-            yield _Piece(first, top + i, used[j], on_device[4], expected, actual)
+            expected *= on_device[5]
+            yield _Piece(range(matrices)[some], top + i, used[j], on_device[4], expected, actual)
         slot += len(i)
 
 

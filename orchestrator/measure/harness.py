@@ -13,7 +13,7 @@ from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status, failure_of
 from orchestrator.keys import code_digest, digest
 from orchestrator.measure.bench import Bench
-from orchestrator.measure.buffers import Inputs, Output
+from orchestrator.measure.buffers import Inputs, Output, Workspace
 from orchestrator.measure.check import relative_error
 from orchestrator.measure.cpu import CpuBench
 from orchestrator.measure.records import Contender, Measurement, MeasureSettings, Timing
@@ -89,17 +89,19 @@ def open_bench(device: Device, settings: MeasureSettings) -> Bench:
 def _admit(
     bench: Bench, problem: Problem, device: Device, inputs: Inputs, contender: Contender
 ) -> _Entrant:
-    output = Output(bench, contender.plan.output_shape(problem), problem.dtype)
+    output = Output(bench, contender.plan.output_shape(problem), problem.output_dtype)
+    workspace = Workspace(bench, contender.build.manifest.workspace)
     contender.backend.import_runtime(device)
     started = time.perf_counter()
     tables = {name: bench.upload(table) for name, table in contender.plan.tables.items()}
-    buffers = {**inputs.arrays, **tables, "O": output.array}
+    buffers = {**inputs.arrays, **tables, **workspace.spans, "O": output.array}
     call = contender.backend.prepare(contender.build, problem, device, buffers)
     prepare_ms = (time.perf_counter() - started) * 1e3
     bench.run(call)
     inputs.verify_unchanged()
     output.verify_guards()
-    error = relative_error(bench, problem, contender.plan.layout, inputs.exact, output.array)
+    workspace.verify_guards()
+    error = relative_error(bench, problem, contender.plan.layout, inputs.masked, output.array)
     return _Entrant(call, error, prepare_ms)
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,12 +11,17 @@ from pydantic import Field
 
 from orchestrator.component import Component
 from orchestrator.keys import digest
-from orchestrator.masks.base import Mask, Pattern
+from orchestrator.masks.base import MaskSource
+from orchestrator.masks.joint import joint_density
+from orchestrator.masks.mask import Mask
 
 Array = Any  # A NumPy array or a torch tensor; ops use only what the two have in common.
 Shape = tuple[int, ...]
 DType = Literal["float32", "float16", "bfloat16"]
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+Role = Literal["weight", "input", "output"]
+AXES: dict[Role, str] = {"weight": "mk", "input": "kn", "output": "mn"}
 
 Size = Annotated[int, Field(gt=0, le=2**30)]
 BlockSide = Annotated[int, Field(gt=0, le=4096)]
@@ -27,47 +33,92 @@ class Problem:
     dtype: DType
     sizes: dict[str, int]  # By axis. Queries and keys are the axes m and n.
     block: dict[str, int]  # By axis.
-    masks: dict[Literal["weight", "input", "output"], Mask]
+    masks: dict[Role, Mask]
 
     @functools.cached_property
     def key(self) -> str:
         return digest(self.op, self.dtype, self.sizes, self.block, self.masks)
 
     @property
+    def output_dtype(self) -> DType:
+        return self.op.output_dtype(self.dtype)
+
+    @property
+    def layouts(self) -> int:
+        """Matrix b of the batch has layout b % layouts."""
+        return max((mask.heads for mask in self.masks.values()), default=1)
+
+    @property
+    def repeats(self) -> int:
+        """How many matrices have each layout."""
+        return self.op.output_shape()[0] // self.layouts
+
+    @property
     def density(self) -> float:
-        return math.prod(mask.density for mask in self.masks.values())
+        return math.prod((mask.density for mask in self.masks.values()), start=1.0)
 
     @property
     def block_density(self) -> float:
-        return math.prod(mask.block_density for mask in self.masks.values())
+        return math.prod((mask.block_density for mask in self.masks.values()), start=1.0)
+
+    @functools.cached_property
+    def useful_share(self) -> float:
+        """Of the dense work. It differs from `density` where the masks are correlated."""
+        return joint_density({AXES[role]: mask for role, mask in self.masks.items()})
+
+    def grid(self, axis: str) -> int:
+        """The number of blocks along an axis."""
+        return -(-self.sizes[axis] // self.block[axis])
 
 
 class Op(Component):
     """An op at one size. Its output is a stack of matrices."""
 
-    # Back ends find their kernels by this name.
+    # Its kernels bear its name, and back ends find them by its family.
     name: ClassVar[str]
-    # Operands that stay the same from call to call. Only these may be packed outside the timer.
-    static_operands: ClassVar[frozenset[str]] = frozenset()
+    family: ClassVar[str]
+    # The config groups that it takes masks from.
+    roles: ClassVar[dict[str, Role]]
+
+    @property
+    def static_operands(self) -> frozenset[str]:
+        """Those that stay the same from call to call. Only these may be prepared untimed."""
+        return frozenset()
 
     @abstractmethod
-    def problem(self, pattern: Pattern, dtype: DType) -> Problem: ...
+    def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
+        """The values that masks of a fixed size demand of its fields."""
+
+    @abstractmethod
+    def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
+        """Masks are named by their config groups."""
 
     @abstractmethod
     def input_shapes(self) -> dict[str, Shape]: ...
 
     @abstractmethod
+    def input_masks(self, problem: Problem) -> dict[str, Mask]:
+        """For each input that loses elements, a mask that lies as its matrices do."""
+
+    @abstractmethod
     def output_shape(self) -> tuple[int, int, int]:
         """Matrices, rows and columns of the output, were it dense."""
+
+    def output_dtype(self, dtype: DType) -> DType:
+        return dtype
 
     @abstractmethod
     def reference(
         self, inputs: dict[str, Array], matrices: slice, rows: Array, columns: Array
     ) -> Array:
-        """The dense output at the given rows and columns, from float64 inputs."""
+        """The dense output at the given rows and columns, for matrices of one layout.
+
+        The inputs are float64 and masked. One that the batch shares has a matrix for each layout
+        of its mask.
+        """
 
     @abstractmethod
-    def output_scale(self) -> float:
+    def output_scale(self, problem: Problem) -> float:
         """The typical magnitude of an output element, for inputs of unit variance."""
 
     @abstractmethod
@@ -76,4 +127,4 @@ class Op(Component):
 
     @abstractmethod
     def bytes_moved(self, problem: Problem) -> float:
-        """The bytes of the inputs and of the useful output."""
+        """The bytes of the inputs and of the output that the masks keep."""

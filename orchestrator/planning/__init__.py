@@ -1,1 +1,1 @@
-"""From a mask to the tables that a kernel walks. NumPy only."""
+"""From masks to tiles and boxes. NumPy only."""

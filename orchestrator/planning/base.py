@@ -1,56 +1,67 @@
 """The plan record, and the interface of a planner."""
 
 import functools
-from abc import abstractmethod
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.component import Component
 from orchestrator.keys import digest
-from orchestrator.masks.base import Indices, Mask
-from orchestrator.ops.base import Problem, Shape
+from orchestrator.ops.base import Problem, Role, Shape
+from orchestrator.planning.faces import Face
+
+Tables = dict[str, NDArray[Any]]
 
 
 class Layout(StrEnum):
     """How a kernel stores its output.
 
-    Packed blocks are (matrices, blocks, block rows, block columns), with the blocks in row-major
-    order and zeros where one sticks out of the matrix.
+    Packed blocks are (matrices / layouts, blocks, block rows, block columns). The blocks are in
+    row-major order, one layout after the other, with zeros at the elements that the mask drops
+    and where a block sticks out of the matrix. A matrix has no output mask applied to it.
     """
 
     KEPT_BLOCKS = "kept_blocks"
     ALL_BLOCKS = "all_blocks"
     MATRIX = "matrix"
 
+    def stored(self, problem: Problem) -> NDArray[np.bool_]:
+        """The blocks of each layout that the output holds."""
+        grid = problem.masks["output"].blocks if self is Layout.KEPT_BLOCKS else True
+        return np.broadcast_to(grid, (problem.layouts, problem.grid("m"), problem.grid("n")))
+
+    def shape(self, problem: Problem) -> Shape:
+        if self is Layout.MATRIX:
+            return problem.op.output_shape()
+        blocks = int(np.count_nonzero(self.stored(problem)))
+        return problem.repeats, blocks, problem.block["m"], problem.block["n"]
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     name: str
     layout: Layout
-    tables: dict[str, Indices] = field(default_factory=dict)
+    tables: Tables = field(default_factory=dict)
     stats: dict[str, float] = field(default_factory=dict)
+    faces: dict[Role, Face] = field(default_factory=dict)
 
     @functools.cached_property
     def key(self) -> str:
         return digest(self.layout, self.tables)
 
     def output_shape(self, problem: Problem) -> Shape:
-        dense = problem.op.output_shape()
-        if self.layout is Layout.MATRIX:
-            return dense
-        mask = problem.masks["output"]
-        kept = np.count_nonzero(mask.blocks[0])
-        blocks = kept if self.layout is Layout.KEPT_BLOCKS else mask.blocks[0].size
-        return dense[0], int(blocks), *mask.block
+        return self.layout.shape(problem)
 
 
 class Planner(Component):
-    @abstractmethod
-    def plan(self, mask: Mask, tile: tuple[int, int]) -> Plan:
-        """Cover the output with tiles of at most `tile` block rows and block columns."""
+    """Tells a back end how to cover the work."""
+
+    def layout(self, problem: Problem) -> Layout:
+        return Layout.KEPT_BLOCKS if "output" in problem.masks else Layout.MATRIX
 
     def files(self) -> list[Path]:
         return [*super().files(), Path(__file__).parent]

@@ -1,32 +1,81 @@
-"""The values of the `plan` key."""
+"""The ways of covering the work that a back end can be asked for."""
+
+from typing import Annotated, ClassVar
 
 import numpy as np
+from pydantic import Field
 
-from orchestrator.masks.base import Grid, Mask
-from orchestrator.planning.base import Layout, Plan, Planner
-from orchestrator.planning.tiles import cover
+from orchestrator.ops.base import Problem
+from orchestrator.planning import faces
+from orchestrator.planning.base import Layout, Plan, Planner, Tables
+from orchestrator.planning.boxes import BoxArray, volumes
+from orchestrator.planning.tiles import Tiling
+from orchestrator.planning.work import Work
+
+TileSide = Annotated[int, Field(gt=0, le=4096)]
 
 
 class Tiles(Planner):
-    """Gathered tiles over the blocks that the mask keeps."""
+    """One launch over gathered tiles, whose shape the back end chooses unless it is given here."""
 
-    def plan(self, mask: Mask, tile: tuple[int, int]) -> Plan:
-        return _tiled("tiles", Layout.KEPT_BLOCKS, mask.blocks[0], tile)
+    name: ClassVar[str] = "tiles"
+
+    rows: TileSide | None = None
+    columns: TileSide | None = None
+
+    def work(self, problem: Problem) -> Work:
+        return Work.of(problem)
+
+    def shape(self, work: Work, rows: int, columns: int) -> tuple[int, int]:
+        """As many blocks as fit in rows x columns elements. A larger block is a tile."""
+        height = (self.rows or rows) // work.block[0]
+        return max(1, height), max(1, (self.columns or columns) // work.block[1])
+
+    def plan(self, problem: Problem, tiling: Tiling, tables: Tables, split_ms: float) -> Plan:
+        work, covered = Work.of(problem), int(tiling.widths.sum()) * tiling.height
+        # A back end may walk K in steps of several blocks.
+        computed = tiling.computed * (tiling.work.block[2] // work.block[2])
+        stats = {
+            "tiles": len(tiling),
+            "tile_fill": int(np.count_nonzero(tiling.work.output)) / covered if covered else 1.0,
+            "padding": _padding(work, computed),
+            "split_ms": split_ms,
+        }
+        return Plan(self.name, self.layout(problem), tables, stats, faces.of_tiles(problem, tiling))
 
 
-class Dense(Planner):
-    """Computes and stores every block, whatever the mask says."""
+class Dense(Tiles):
+    """Computes and stores every block, whatever the masks say."""
 
-    def plan(self, mask: Mask, tile: tuple[int, int]) -> Plan:
-        return _tiled("dense", Layout.ALL_BLOCKS, np.ones_like(mask.blocks[0]), tile)
+    name: ClassVar[str] = "dense"
+
+    def work(self, problem: Problem) -> Work:
+        return Work.of(problem).dense()
+
+    def layout(self, problem: Problem) -> Layout:
+        return Layout.ALL_BLOCKS if "output" in problem.masks else Layout.MATRIX
 
 
-def _tiled(name: str, layout: Layout, grid: Grid, tile: tuple[int, int]) -> Plan:
-    tables = cover(grid, *tile)
-    widths = tables["widths"]
-    computed = int(widths.sum()) * tile[0]
-    stats: dict[str, float] = {
-        "tiles": int(np.count_nonzero(widths)),
-        "tile_fill": int(np.count_nonzero(grid)) / computed if computed else 1.0,
-    }
-    return Plan(name, layout, tables, stats)
+class Boxes(Planner):
+    """A dense batched matmul for each of the given boxes."""
+
+    name: str
+    corners: tuple[int, ...]
+
+    @classmethod
+    def of(cls, name: str, boxes: BoxArray) -> "Boxes":
+        return cls(name=name, corners=tuple(boxes.ravel().tolist()))
+
+    @property
+    def boxes(self) -> BoxArray:
+        return np.array(self.corners, dtype=np.int64).reshape(-1, 2, 4)
+
+    def plan(self, problem: Problem, tables: Tables) -> Plan:
+        boxes = self.boxes
+        stats = {"boxes": len(boxes), "padding": _padding(Work.of(problem), volumes(boxes).sum())}
+        return Plan(self.name, self.layout(problem), tables, stats, faces.of_boxes(problem, boxes))
+
+
+def _padding(work: Work, computed: int) -> float:
+    """The share of the computed blocks that the masks would let a kernel skip."""
+    return float(1 - work.needed / computed) if computed else 0.0

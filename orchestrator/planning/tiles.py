@@ -1,69 +1,187 @@
-"""Covers a grid of blocks with gathered tiles.
+"""Covers the work with gathered tiles.
 
-A tile is any few block rows crossed with any few block columns; they need not be neighbours.
+A tile is any few block rows crossed with any few block columns, which need not be neighbours. It
+walks the blocks of K that one of its rows and one of its columns both keep.
 """
 
-from collections.abc import Iterator
+import dataclasses
+import functools
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.masks.base import Grid, Indices
+from orchestrator.errors import StageError, Status
+from orchestrator.masks.base import Indices
+from orchestrator.masks.mask import Grid
+from orchestrator.planning import similarity
+from orchestrator.planning.similarity import Bits, Order
+from orchestrator.planning.work import Work
 
-# Rows look for partners among this many neighbours, which keeps planning linear in the grid.
-_NEIGHBOURHOOD = 512
-
-
-def cover(grid: Grid, height: int, width: int) -> dict[str, Indices]:
-    """Tables of tiles that hold every true block of `grid` exactly once.
-
-    `rows` (tiles, height) and `cols` (tiles, width) are block indices. Unused places hold 0, so
-    that they are safe to load from. `slots` (tiles, height, width) is each block's place in the
-    packed output, or -1 for padding. `widths` (tiles) counts the columns in use, which come
-    first. An empty grid gets one tile of padding.
-    """
-    counts = grid.sum(axis=1)
-    first_slots = np.cumsum(counts) - counts
-    parts = [_cut(grid, group, first_slots, height, width) for group in _groups(grid, height)]
-    parts = parts or [_cut(grid, np.empty(0, dtype=np.intp), first_slots, height, width)]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+_MOST_TABLE_ENTRIES = 2**28
+_TILES_AT_ONCE = 2**12
+_DEEP = 256  # Values of k.
 
 
-def _groups(grid: Grid, height: int) -> Iterator[NDArray[np.intp]]:
-    """Group each non-empty row with the rows that differ from it in the fewest columns."""
-    occupied = np.flatnonzero(grid.any(axis=1))
-    if height == 1:
-        yield from occupied[:, None]
-        return
-    for start in range(0, len(occupied), _NEIGHBOURHOOD):
-        rows = occupied[start : start + _NEIGHBOURHOOD]
-        patterns = grid[rows].astype(np.float32)
-        shared = patterns @ patterns.T
-        distance = shared.diagonal()[:, None] + shared.diagonal() - 2 * shared
-        free = np.arange(len(rows))
-        while free.size:
-            nearest = np.argsort(distance[free[0], free], kind="stable")[:height]
-            yield rows[np.sort(free[nearest])]
-            free = np.delete(free, nearest)
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """Each array has an entry for each tile. Places in use come first, and the others hold -1."""
+
+    work: Work
+    layouts: Indices
+    rows: Indices  # (tiles, height)
+    cols: Indices  # (tiles, width)
+    depths: Indices  # How many blocks of K it walks.
+
+    def __len__(self) -> int:
+        return len(self.layouts)
+
+    @property
+    def height(self) -> int:
+        return int(self.rows.shape[1])
+
+    @property
+    def width(self) -> int:
+        return int(self.cols.shape[1])
+
+    @functools.cached_property
+    def widths(self) -> NDArray[np.int64]:
+        return np.count_nonzero(self.cols >= 0, axis=1)  # type: ignore[no-any-return]
+
+    @property
+    def computed(self) -> int:
+        """Blocks of M x N x K. A kernel stops at a tile's last column, but not at its last row."""
+        return int(self.widths @ self.depths) * self.height
+
+    def walks(self, tiles: NDArray[np.integer]) -> Grid:
+        """For some tiles, whether they walk each block of K."""
+        if not self.work.skips_k:
+            return np.ones((len(tiles), self.work.depth), dtype=bool)
+        bits = _walked(self.work, self.layouts[tiles], self.rows[tiles], self.cols[tiles])
+        return similarity.unpacked(bits, self.work.depth)
+
+    def ordered(self, order: Order) -> "Tiling":
+        arrays = {
+            name: getattr(self, name)[order] for name in ("layouts", "rows", "cols", "depths")
+        }
+        return dataclasses.replace(self, **arrays)
+
+    def tables(self) -> dict[str, Indices]:
+        """What a kernel reads. Unused places hold 0, so that they are safe to load from.
+
+        `slots` (tiles, height, width) is each block's place in the packed output, or -1 for
+        padding. A tile's blocks of K are `depths` entries of `ks`, from its entry in `starts`.
+        """
+        _within_limit(self.rows.size * self.width)
+        output = self.work.output
+        rows, cols = self.rows.clip(min=0), self.cols.clip(min=0)
+        places = self.layouts[:, None, None], rows[:, :, None], cols[:, None, :]
+        kept = output[places] & (self.rows >= 0)[:, :, None] & (self.cols >= 0)[:, None, :]
+        counts = np.cumsum(output, dtype=np.int32).reshape(output.shape)
+        tables = {
+            "rows": rows,
+            "cols": cols,
+            "slots": np.where(kept, counts[places] - 1, -1),
+            "widths": self.widths,
+        }
+        if len(output) > 1:
+            tables["layouts"] = self.layouts
+        if self.work.skips_k:
+            tables |= self._k_lists()
+        return {name: np.ascontiguousarray(table, np.int32) for name, table in tables.items()}
+
+    def _k_lists(self) -> dict[str, NDArray[np.int64]]:
+        owners = which = np.arange(len(self))
+        if self.work.input is None:  # Tiles of the same rows share one list.
+            groups = self.layouts.astype(np.int64) * self.work.shape[1] + self.rows[:, 0]
+            _, owners, which = np.unique(groups, return_index=True, return_inverse=True)
+        lengths = self.depths[owners].astype(np.int64)
+        _within_limit(int(lengths.sum()))
+        lists = [np.zeros(0, dtype=np.int32)]
+        for at in range(0, len(owners), _TILES_AT_ONCE):
+            walks = self.walks(owners[at : at + _TILES_AT_ONCE])
+            lists.append(np.nonzero(walks)[1].astype(np.int32))
+        starts = np.cumsum(lengths) - lengths
+        # The last entry is for a tile that walks nothing, and still looks at its list.
+        return {"starts": starts[which], "depths": self.depths, "ks": np.concatenate([*lists, [0]])}
 
 
-def _cut(
-    grid: Grid, group: NDArray[np.intp], first_slots: NDArray[np.intp], height: int, width: int
-) -> dict[str, Indices]:
-    """Cut the columns that any row of the group needs into tiles."""
-    used = np.flatnonzero(grid[group].any(axis=0))
-    kept = grid[np.ix_(group, used)]
-    tiles = max(1, -(-len(used) // width))
-    rows = np.zeros((tiles, height), dtype=np.int32)
-    rows[:, : len(group)] = group
-    cols = np.zeros(tiles * width, dtype=np.int32)
-    cols[: len(used)] = used
-    slots = np.full((height, tiles * width), -1, dtype=np.int32)
-    places = first_slots[group, None] + np.cumsum(kept, axis=1) - 1
-    slots[: len(group), : len(used)] = np.where(kept, places, -1)
-    return {
-        "rows": rows,
-        "cols": cols.reshape(tiles, width),
-        "slots": np.ascontiguousarray(slots.reshape(height, tiles, width).swapaxes(0, 1)),
-        "widths": np.minimum(width, len(used) - width * np.arange(tiles)).astype(np.int32),
-    }
+class Tiler:
+    """Tilings of one work in any shape. They share the search for similar rows."""
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self._groups = functools.cache(self._find_groups)
+        self._chains = functools.cache(self._find_chains)
+        self._column_order = functools.cache(self._find_column_order)
+        self.tiling = functools.cache(self._tiling)
+
+    def _tiling(self, height: int, width: int) -> Tiling:
+        """Tiles of at most `height` block rows and `width` block columns."""
+        parts = [self._cut(layout, height, width) for layout in range(self.work.shape[0])]
+        layouts = np.repeat(np.arange(len(parts), dtype=np.int32), [len(rows) for rows, _ in parts])
+        rows, cols = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        depths = np.full(len(rows), self.work.depth, dtype=np.int32)
+        for at in range(0, len(rows) if self.work.skips_k else 0, _TILES_AT_ONCE):
+            some = slice(at, at + _TILES_AT_ONCE)
+            depths[some] = similarity.count(
+                _walked(self.work, layouts[some], rows[some], cols[some])
+            )
+        return Tiling(self.work, layouts, rows, cols, depths)
+
+    def _cut(self, layout: int, height: int, width: int) -> tuple[Indices, Indices]:
+        """Cut the columns that each group of rows uses into tiles."""
+        groups, used, counts = self._groups(layout, height)
+        tiles = -(-counts // width)
+        _within_limit(int(tiles.sum()) * max(height, width))
+        firsts = np.cumsum(tiles) - tiles
+        cols = np.full((int(tiles.sum()), width), -1, dtype=np.int32)
+        shift = firsts * width - (np.cumsum(counts) - counts)
+        cols.ravel()[np.arange(len(used)) + np.repeat(shift, counts)] = used
+        rows = np.repeat(groups, tiles, axis=0)
+        if self.work.block[2] * self.work.depth > _DEEP:
+            # I is then what fills the caches, so tiles of the same columns follow each other.
+            order = np.argsort(np.arange(len(rows)) - np.repeat(firsts, tiles), kind="stable")
+            return rows[order], cols[order]
+        return rows, cols
+
+    def _find_groups(self, layout: int, height: int) -> tuple[Indices, Order, Order]:
+        """Groups of rows, the columns that they use one after the other, and how many each."""
+        output = self.work.output[layout]
+        groups = np.flatnonzero(output.any(axis=1)).astype(np.int32)[:, None]
+        if height > 1:
+            members = sorted(similarity.cut(*self._chains(layout), height), key=lambda g: g[0])
+            groups = np.full((len(members), height), -1, dtype=np.int32)
+            for group, rows in zip(groups, members, strict=True):
+                group[: len(rows)] = rows
+        order = self._column_order(layout)
+        used = output[np.where(groups < 0, groups[:, :1], groups)].any(axis=1)
+        places = np.flatnonzero(used if self.work.input is None else used[:, order])
+        return groups, order[places % len(order)], np.count_nonzero(used, axis=1)
+
+    def _find_chains(self, layout: int) -> tuple[Order, list[Bits]]:
+        grids = (self.work.output, self.work.weight)
+        features = [similarity.packed(grid[layout]) for grid in grids if grid is not None]
+        occupied = np.flatnonzero(features[0].any(axis=1))
+        return occupied[similarity.chain(np.hstack(features)[occupied])], features
+
+    def _find_column_order(self, layout: int) -> Order:
+        if self.work.input is None:
+            return np.arange(self.work.shape[2])
+        return similarity.chain(similarity.packed(self.work.input[layout]))
+
+
+def _walked(work: Work, layouts: Indices, *lines: Indices) -> Bits:
+    """The blocks of K that tiles walk, from their layouts, rows and columns."""
+    unions: list[Bits] = [
+        np.bitwise_or.reduce(bits[layouts[:, None], np.where(at < 0, at[:, :1], at)], axis=1)
+        for bits, at in zip(work.packed_operands, lines, strict=True)
+        if bits is not None
+    ]
+    return unions[0] & unions[-1]
+
+
+def _within_limit(entries: int) -> None:
+    if entries > _MOST_TABLE_ENTRIES:
+        message = f"a table of tiles would have over {_MOST_TABLE_ENTRIES:,} entries"
+        raise StageError(Status.UNSUPPORTED, f"{message}: use larger blocks")

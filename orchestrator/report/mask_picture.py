@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image, ImageOps
 
-from orchestrator.masks.base import Mask
+from orchestrator.masks.mask import Mask
 
 _SIDE = 512
 

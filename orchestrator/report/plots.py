@@ -1,9 +1,10 @@
-"""Plots of time and speedup against what was swept."""
+"""Plots of time, speedup and the planner's figures against what was swept."""
 
 import io
 import logging
 import re
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,15 @@ _FIELDS = {
     "baseline": ("baseline_time_us", "baseline_ci_us"),
     "speedup": ("speedup", "speedup_ci"),
 }
+# Each panel shows the first of its fields that a row has.
+_PLAN_PANELS = {
+    "boxes or tiles": ("boxes", "tiles"),
+    "builds": ("builds",),
+    "padding's share": ("padding",),
+    "time to split (ms)": ("split_ms",),
+    "time to merge (ms)": ("merge_ms",),
+    "time to build (ms)": ("build_ms",),
+}
 _LABELS = {"time": "time (µs)", "speedup": "speedup over the dense baseline"}
 
 
@@ -31,10 +41,11 @@ def plots(rows: list[Row], axes: list[str]) -> dict[str, bytes]:
     rows = [row for row in rows if row["time_us"] is not None]
     if not rows:
         return {}
+    planned = any(a.startswith("plan") for a in axes) or any(row.get("boxes") for row in rows)
     return {
         re.sub(r"[^\w.]", "_", f"{figure}_vs_{x}.png"): _draw(figure, x, lines)
         for x, lines in curves(rows, axes).items()
-        for figure in _LABELS
+        for figure in (*_LABELS, *(["plan"] if planned else []))
     }
 
 
@@ -53,25 +64,56 @@ def curves(rows: list[Row], axes: list[str]) -> dict[str, dict[str, list[Row]]]:
         for row in sorted(rows, key=lambda row: row[x]):
             lines[" ".join(f"{axis}={row[axis]}" for axis in axes if axis != key)].append(row)
         result[x] = dict(lines)
-    return result
+    # Of several grids, one may have a key that no line runs along.
+    marks = {x for x, lines in result.items() if len(lines) == len(rows) and x != "sparsity"}
+    return {x: lines for x, lines in result.items() if x not in marks} or result
 
 
 @rc_context({"text.parse_math": False})  # A $ in a label is the user's text.
 def _draw(quantity: str, x: str, lines: dict[str, list[Row]]) -> bytes:
-    figure = Figure(figsize=(9, 4.8), dpi=110, layout="constrained")
-    plot = figure.subplots()
+    figure = Figure(
+        figsize=(13, 7) if quantity == "plan" else (9, 4.8), dpi=110, layout="constrained"
+    )
     rows = [row for line in lines.values() for row in line]
-    if x == "point":
-        _bars(plot, quantity, lines)
+    if quantity == "plan":
+        _plans(figure, x, lines)
+    elif x == "point":
+        _bars(figure.subplots(), quantity, lines)
     else:
-        _lines(plot, quantity, x, lines)
+        _lines(figure.subplots(), quantity, x, lines)
     shared = ("op", "mask", "seq_len", "block", "dtype", "device_model")
-    title = [f"{key}={rows[0][key]}" for key in shared if len({row[key] for row in rows}) == 1]
+    title = [f"{key}={rows[0][key]}" for key in shared if _constant(rows, key)]
     figure.suptitle("  ".join(title).replace("device_model=", "\n"), fontsize=10)
     figure.legend(loc="outside right center", fontsize=8)
     content = io.BytesIO()
     figure.savefig(content, format="png")
     return content.getvalue()
+
+
+def _constant(rows: list[Row], key: str) -> bool:
+    return rows[0][key] is not None and len({row[key] for row in rows}) == 1
+
+
+def _plans(figure: Figure, x: str, lines: dict[str, list[Row]]) -> None:
+    plots = figure.subplots(2, 3, sharex=True).flat
+    for panel, (plot, (title, keys)) in enumerate(zip(plots, _PLAN_PANELS.items(), strict=True)):
+        for number, (label, rows) in enumerate(lines.items()):
+            values = [
+                next((row[k] for k in keys if row.get(k) is not None), np.nan) for row in rows
+            ]
+            name = (label or "plan") if panel == 0 and len(lines) <= _MOST_LABELS else None
+            style: dict[str, Any] = {"color": f"C{number}", "label": name}
+            if x == "point":
+                plot.bar([row[x] for row in rows], values, **style)
+            else:
+                marker = "osD^v"[number % 5]
+                plot.plot([row[x] for row in rows], values, marker=marker, mfc="none", **style)
+        if plot.get_ylim()[1] > 20:
+            plot.set_yscale("symlog", linthresh=1)
+            plot.yaxis.set_major_formatter("{x:,g}")
+        plot.set_ylim(0, plot.get_ylim()[1] * 1.1)
+        plot.set(title=title, xlabel=x if panel > 2 else "")
+        plot.grid(alpha=0.3)
 
 
 def _values(quantity: str, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:

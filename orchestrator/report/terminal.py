@@ -1,5 +1,6 @@
 """Progress, failures and the closing table. Results go to stdout, warnings to stderr."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +15,23 @@ from orchestrator.result import Row
 from orchestrator.tuning.base import Trial
 
 _MOST_ROWS = 60
-_HEADERS = ("status", "sparsity", "time µs", "±", "dense µs", "speedup", "±")
+_TIMES = ("time µs", "±", "dense µs", "speedup", "±")
+# Columns that appear once a row has something to say in them: the cell, and whether it has.
+_EXTRAS: dict[str, tuple[Callable[[Row], str], Callable[[Row], bool]]] = {
+    "by block": (
+        lambda row: f"{row['block_sparsity']:.1%}",
+        lambda row: abs(row["block_sparsity"] - row["sparsity"]) >= 5e-4,
+    ),
+    "skipped": (
+        lambda row: f"{row['skipped_work']:.1%}",
+        lambda row: abs(row["skipped_work"] - row["sparsity"]) >= 5e-4,
+    ),
+    "ran as": (
+        lambda row: row["plan_used"] or "",
+        lambda row: row["plan_used"] not in (None, "tiles", row["plan"]),
+    ),
+    "boxes": (lambda row: str(row["boxes"] or ""), lambda row: bool(row["boxes"])),
+}
 
 
 def _console(stderr: bool) -> Console:
@@ -90,9 +107,14 @@ class Terminal:
 
     def summary(self, rows: list[Row], axes: list[str], folder: Path, ui: str | None) -> None:
         self._stop()
-        axes = axes or ["op", "mask", "seq_len"]
+        axes = axes or ["op", "mask", *(["seq_len"] if rows[0]["seq_len"] else [])]
+        extras = {
+            header: cell
+            for header, (cell, matters) in _EXTRAS.items()
+            if any(matters(row) for row in rows)
+        }
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for header in (*axes, *_HEADERS):
+        for header in (*axes, "status", "sparsity", *extras, *_TIMES):
             table.add_column(header, justify="right")
         table.add_column("")
         for row in rows[:_MOST_ROWS]:
@@ -101,6 +123,7 @@ class Terminal:
                 *(str(row[axis]) for axis in axes),
                 row["status"],
                 f"{row['sparsity']:.1%}",
+                *(cell(row) for cell in extras.values()),
                 _time(time),
                 f"{row['time_ci_us'] / time:.1%}" if time else "",
                 _time(row["baseline_time_us"]),
@@ -114,6 +137,10 @@ class Terminal:
             self._out.print(f"{len(rows) - _MOST_ROWS} more rows are in results.csv.")
         if any(row["noisy"] for row in rows):
             self._out.print("noisy: measure.max_time ran out before measure.precision was reached.")
+        for note in dict.fromkeys(n for row in rows for n in (row["note"] or "").split("; ") if n):
+            points = sum(note in (row["note"] or "") for row in rows)
+            where = "" if points == len(rows) else f" (at {_count(points, 'point')})"
+            self._out.print(f"note: {note}{where}.")
         self._out.print(f"Results: {folder / 'results.csv'} and .jsonl")
         if ui:
             self._out.print(f"MLflow:  {ui}")

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _BUILD: TypeAdapter[Manifest | Failure] = TypeAdapter(Manifest | Failure)
 _MEASUREMENT = TypeAdapter(Measurement)
 _VERDICT = TypeAdapter(Verdict)
+_NOTHING: TypeAdapter[None] = TypeAdapter(None)
 # What zipfile, json and pydantic raise for a damaged entry.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueError, RuntimeError)
 
@@ -44,11 +45,18 @@ class Store:
         else:
             self._write("builds", key, _BUILD, build, {})
 
-    def measurement(self, key: str) -> Measurement | None:
-        return self._read("measurements", key, _MEASUREMENT)[0]
+    def measurement(self, key: str, kind: str = "measurements") -> Measurement | None:
+        """The database of costs is the kind `costs`."""
+        return self._read(kind, key, _MEASUREMENT)[0]
 
-    def put_measurement(self, key: str, measurement: Measurement) -> None:
-        self._write("measurements", key, _MEASUREMENT, measurement, {})
+    def put_measurement(self, key: str, found: Measurement, kind: str = "measurements") -> None:
+        self._write(kind, key, _MEASUREMENT, found, {})
+
+    def picture(self, key: str) -> bytes | None:
+        return self._read("plans", key, _NOTHING)[1].get("plan.png")
+
+    def put_picture(self, key: str, png: bytes) -> None:
+        self._write("plans", key, _NOTHING, None, {"plan.png": png})
 
     def verdict(self, key: str) -> Verdict | None:
         return self._read("verdicts", key, _VERDICT)[0]

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -15,7 +14,8 @@ from orchestrator.measure.records import Timing
 from orchestrator.point import Point
 from orchestrator.report.mask_picture import mask_png
 from orchestrator.report.tables import ResultFiles
-from orchestrator.result import FIGURES, Result, Row
+from orchestrator.result import FIGURES, Result, Row, flattened
+from orchestrator.store.store import Store
 
 # These say where and how patiently a point ran, and not what it is.
 _CIRCUMSTANCES = {"cluster", "cache", "workdir", "mlflow_experiment", "timeout"}
@@ -27,26 +27,21 @@ def identity(point: Point) -> dict[str, Any]:
     request = point.request
     config = {key: value for key, value in request.config.items() if key not in _CIRCUMSTANCES}
     groups = {key: choice for key, choice in request.choices.items() if key in config}
-    return dict(_flat(config)) | groups | {"device": point.device.kind, "dtype": point.dtype}
-
-
-def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        elif key != "_target_" and value is not None:
-            yield f"{prefix}{key}", value
+    values = {key: value for key, value in flattened(config) if value is not None}
+    values |= {f"op.{axis}": size for axis, size in request.fitted.items()}
+    settled = {"device": point.device.kind, "dtype": point.dtype}
+    return values | groups | request.mask_choices | settled
 
 
 def point_params(result: Result, row: Row) -> dict[str, Any]:
     kernel = {f"kernel.{name}": value for name, value in result.verdict.winner.params.items()}
-    known = {key: row[key] for key in ("device_model", "threads", "plan_used") if row[key]}
+    settled = ("seq_len", "heads", "device_model", "threads", "plan_used")
+    known = {key: row[key] for key in settled if row[key]}
     return identity(result.point) | known | kernel
 
 
 def point_metrics(result: Result, row: Row, build: Build | None) -> dict[str, float]:
     metrics = {name: row[name] for name in FIGURES if row[name] is not None}
-    metrics |= result.verdict.winner.plan_stats
     for resources in build.manifest.resources.values() if build else ():
         # Of several kernels, the hungriest.
         metrics |= {name: max(value, metrics.get(name, 0)) for name, value in resources.items()}
@@ -58,6 +53,7 @@ def point_tags(result: Result, row: Row) -> dict[str, Any]:
     tags = {
         "status": row["status"],
         "error": row["error"],
+        "note": row["note"],
         "noisy": str(row["noisy"]).lower(),
         "cached": str(row["cached"]).lower(),
         "timer": row["timer"],
@@ -69,14 +65,18 @@ def point_tags(result: Result, row: Row) -> dict[str, Any]:
     return {key: value for key, value in tags.items() if value}
 
 
-def point_files(result: Result, build: Build | None) -> dict[str, bytes]:
+def point_files(result: Result, build: Build | None, store: Store) -> dict[str, bytes]:
     point, verdict = result.point, result.verdict
     files = {
         "config.yaml": yaml.safe_dump(point.request.config, sort_keys=False).encode(),
         "device.json": _json(point.device),
     }
+    groups = {role: group for group, role in point.request.op.roles.items()}
     for role, mask in point.problem.masks.items():
-        files["mask.png" if role == "output" else f"{role}_mask.png"] = mask_png(mask)
+        files[f"{groups[role]}.png"] = mask_png(mask)
+    for name, key in ({"plan": ""} | verdict.winner.pictures).items():
+        if picture := store.picture(key or verdict.winner.candidate_key):
+            files[f"{name}.png"] = picture
     sides = {"kernel": verdict.winner.outcome, "baseline": verdict.winner.baseline}
     if timings := {side: t for side, t in sides.items() if isinstance(t, Timing)}:
         files["samples.json"] = _json(timings)

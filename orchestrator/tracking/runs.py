@@ -55,7 +55,7 @@ class SweepRun:
             params=contents.point_params(result, row),
             metrics=contents.point_metrics(result, row, build := self._build(result)),
             tags=contents.point_tags(result, row),
-            files=contents.point_files(result, build),
+            files=contents.point_files(result, build, self._store),
         )
         fine = row["status"] in (Status.OK, Status.UNSUPPORTED)
         self._client.set_status(run_id, "FINISHED" if fine else "FAILED")

@@ -2,14 +2,13 @@ from orchestrator.backends.base import Backend
 from orchestrator.devices import Device
 from orchestrator.ops.base import Problem
 from orchestrator.planning.base import Planner
-from orchestrator.tuning.base import Proposal, Search, Tuner
+from orchestrator.tuning.base import Proposal, Search, Tuner, preferred
 
 
 class Heuristic(Tuner):
     """No tuning: the one kernel that the back end would choose."""
 
     def search(
-        self, problem: Problem, device: Device, backend: Backend, planner: Planner
+        self, problem: Problem, device: Device, backend: Backend, *planners: Planner
     ) -> Search:
-        (trial,) = yield [[Proposal(planner, {})]]
-        return trial
+        return preferred((yield [[Proposal(planner, {}) for planner in planners]]))

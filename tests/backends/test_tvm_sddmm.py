@@ -70,7 +70,7 @@ def test_every_warp_tile_is_right(name, rows, mma_k):
 
 def test_the_short_list_is_right(device):
     problem = support.problem(**SHAPES["ragged"])
-    shortlist = Tvm().shortlist(problem, device)
+    shortlist = Tvm().shortlist(problem, device, planners.Tiles())
     assert len(shortlist) > 1
     for params in shortlist:
         passes(problem, device, **params)
@@ -154,6 +154,7 @@ def test_cuda_compiles_without_a_gpu(arch, dtype, name, instruction):
     assert resources["registers"] > 16
     assert resources["spill_store_bytes"] == resources["stack_bytes"] == 0
     assert (resources["shared_bytes"] > 0) == (dtype == "float32")
+    assert (launch.dynamic_shared_bytes > 0) == (name == "deep")
 
 
 def test_a_warps_share_grows_with_the_problem():
@@ -181,8 +182,3 @@ def test_offsets_hold_past_two_to_the_31():
 def test_what_cannot_run_says_why():
     assert "float32 only" in Tvm().unsupported(support.problem(dtype="float16"), support.cpu())
     assert "sm_80" in Tvm().unsupported(support.problem(dtype="bfloat16"), gpu_model("sm_75"))
-    problem = support.problem()
-    mask = problem.masks["output"]
-    per_head = dataclasses.replace(mask, blocks=np.repeat(mask.blocks, 3, axis=0))
-    problem = dataclasses.replace(problem, masks={"output": per_head})
-    assert "all heads share" in Tvm().unsupported(problem, support.cpu())

@@ -14,7 +14,7 @@ from tests.e2e.project import ROOT, Project
         ("seq_len=-1", "seq_len=-1: should be greater than 0"),
         ("-m seq_len=128,abc", "seq_len=abc: should be a valid integer"),
         ("-m block=16,0", "block=0: should be greater than 0"),
-        ("mask=nope", "mask=nope: choose from columns, dense, fixed, random, stride, window"),
+        ("mask=nope", "mask=nope: choose from bigbird, causal, columns, deepspeed, dense,"),
         ("-m mask=fixed,strid", "Did you mean stride?"),
         ("device=cuda", "device=cuda: no NVIDIA GPU was found"),
         ("device=tpu", "device=tpu: should be 'auto', 'cpu' or 'cuda'"),
@@ -31,10 +31,14 @@ from tests.e2e.project import ROOT, Project
         ("seq_len=1000000 block=1", "the limit is 67,108,864"),
         ("measure.threads=9999", "measure.threads=9999"),
         ("mask._target_=no.Such", "mask._target_=no.Such: cannot be imported"),
-        ("mask._target_=os.system", "should be a complete Pattern class"),
+        ("mask._target_=os.system", "should be a complete MaskSource class"),
         ("workdir=/dev/null/x", "cannot make workdir"),
         ("cluster=ray cluster.address=nonsense", "expected the head's HOST:PORT"),
         ("nonsense", "nonsense"),
+        ("-m mask=file,fixed", "mask.path needs a value"),
+        ("mask=file mask.path=no.npy", "mask file no.npy: cannot read"),
+        ("weight_mask=random", "op=sddmm has no weight_mask: use op=masked_matmul"),
+        ("plan=cubes plan.granularity=0", "plan.granularity=0: should be 'auto' or 'search', or"),
     ],
 )
 def test_bad_input_gets_one_message_before_ray_starts(tmp_path, arguments, message):
@@ -47,18 +51,20 @@ def test_bad_input_gets_one_message_before_ray_starts(tmp_path, arguments, messa
 
 def test_help_and_cfg(tmp_path):
     project = Project(tmp_path)
-    assert "mask: columns, dense, fixed, random, stride, window" in project.run("--help").stdout
+    assert "mask: bigbird, causal, columns, deepspeed, dense," in project.run("--help").stdout
     shown = project.run("mask=fixed", "seq_len=77", "--cfg", "job", "--resolve")
     config = yaml.safe_load(shown.stdout)
     assert (config["op"]["m"], config["mask"]["global"], shown.notes) == (77, 1, [])
 
 
 def test_the_sweep_grammar_with_values_that_need_no_device(tmp_path):
-    axes = ("mask=glob(*,exclude=[columns,random])", "seq_len=range(32,96,32)", "+k=choice(8,9)")
+    axes = ("mask=glob(*,exclude=[columns])", "seq_len=range(32,96,32)", "+k=choice(8,9)")
     outcome = Project(tmp_path).run("-m", "dtype=float16", *axes, "op.k=${k}")
+    needs_a_value = {"deepspeed", "file", "function"}
+    assert "glob leaves out mask=deepspeed (needs mask.path), mask=file" in outcome.stderr
     assert [(row["mask"], row["op.n"], row["op.k"]) for row in outcome.rows] == [
         (mask, n, k)
-        for mask in ("dense", "fixed", "stride", "window")
+        for mask in sorted({path.stem for path in (ROOT / "conf/mask").iterdir()} - needs_a_value)
         for n in (32, 64)
         for k in (8, 9)
     ]
@@ -77,7 +83,7 @@ def test_the_wheel_runs_an_experiment_from_an_empty_folder(tmp_path):
     script = tmp_path / "kernelsweep"
     script.write_text(code)
     project = Project(folder, command=(sys.executable, script), path=site)
-    outcome = project.run("+experiment=sparsity_curve", "seq_len=128", "block=16")
+    outcome = project.run("+experiment=sparsity_curve", "seq_len=128", "block=16", "plan=tiles")
     assert outcome.column("status") == ["ok"] * 6
     assert outcome.column("sparsity")[:4] == [0, 0.25, 0.5, 0.75]
     plots = project.artifacts(project.parent_of(outcome).info.run_id) / "plots"

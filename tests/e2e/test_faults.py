@@ -7,7 +7,7 @@ import pytest
 from tests.e2e.project import Project
 from tests.support import is_alive, wait_for
 
-FAULTY = ("backend=faulty", "seq_len=64")
+FAULTY = ("backend=faulty", "seq_len=64", "plan=tiles")
 
 
 def test_each_fault_costs_its_own_point_and_only_lasting_ones_are_cached(tmp_path):

@@ -33,7 +33,7 @@ def test_rows_are_whole_and_agree_with_themselves(project, first):
     assert first.column("sparsity") == [1 - 55 / 64, 1 - 157 / 256, 1 - 457 / 1024]
     for row in first.rows:
         assert set(CONTRACT.split()) <= row.keys()
-        assert (row["status"], row["error"], row["cached"], row["trials"]) == ("ok", None, False, 1)
+        assert (row["status"], row["error"], row["cached"], row["trials"]) == ("ok", None, False, 2)
         assert (row["op"], row["device"], row["dtype"]) == ("sddmm", "cpu", "float32")
         assert row["speedup"] == pytest.approx(row["baseline_time_us"] / row["time_us"])
         assert row["time_saved"] == pytest.approx(1 - 1 / row["speedup"])
@@ -84,7 +84,8 @@ def test_a_child_run_holds_the_point(project, first):
     assert json.loads((files / "kernel/launch.json").read_text())["launches"][0]["args"][0] == "W"
     assert yaml.safe_load((files / "config.yaml").read_text())["op"]["m"] == 256
     assert json.loads((files / "device.json").read_text())["model"] == row["device_model"]
-    assert (files / "mask.png").read_bytes().startswith(b"\x89PNG")
+    for picture in ("mask.png", "plan.png"):
+        assert (files / picture).read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_parent_run_holds_the_table_and_the_plots(project, first):

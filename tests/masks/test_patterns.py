@@ -3,9 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.masks.base import Mask
+from orchestrator.masks.bigbird import BigBird
+from orchestrator.masks.causal import Causal
 from orchestrator.masks.dense import Dense
+from orchestrator.masks.document import Document
 from orchestrator.masks.fixed import Fixed
+from orchestrator.masks.longformer import Longformer
 from orchestrator.masks.random import Random
 from orchestrator.masks.stride import Stride
 from orchestrator.masks.window import Window
@@ -59,9 +62,34 @@ def test_density_counts_elements_inside_the_matrix(shape, block, sparsity):
     assert mask.density == pytest.approx(elements.mean())
 
 
-def test_a_mask_may_differ_by_head_and_be_exact_by_element():
-    layout = np.array([[[True, False]], [[True, True]]])
-    whole = Mask((2, 4), (2, 2), layout)
-    exact = Mask((2, 4), (2, 2), layout, elements=np.tile(np.tri(2, dtype=bool), (3, 1, 1)))
-    assert (whole.density, exact.block_density, exact.density) == (0.75, 0.75, 9 / 16)
-    assert whole.key != exact.key
+def test_the_long_document_patterns_by_sight():
+    longformer = Longformer(**{"local": 2, "global": 1, "dilation": 2})
+    assert drawn(longformer) == "###### ##.#.. #.#.#. ##.#.# #.#.#. #..#.#"
+    assert drawn(Causal(offset=0), 3) == "#.. ##. ###"
+    assert drawn(Causal(offset=-1), 3) == "... #.. ##."
+    documents = {"lengths": [2, 1], "count": 1, "seed": 0}
+    assert drawn(Document(**documents, causal=False), 5) == "##... ##... ..#.. ...## ...##"
+    assert drawn(Document(**documents, causal=True), 4) == "#... ##.. ..#. ...#"
+
+
+def test_bigbird_adds_its_random_blocks_to_each_row():
+    fixed = {"local": 2, "global": 1}
+    mask = BigBird(**fixed, random=3, seed=0, per_head=True).mask((30, 30), (1, 1), heads=2)
+    rest = Longformer(**fixed, dilation=1).mask((30, 30), (1, 1)).blocks
+    assert (mask.blocks >= rest).all()
+    assert (mask.blocks & ~rest).sum(axis=2).tolist() == [[0] + [3] * 29] * 2
+    assert (mask.blocks[0] != mask.blocks[1]).any()
+
+
+@given(st.integers(1, 60), st.integers(1, 80), blocks)
+def test_documents_of_random_lengths_fill_the_sequence(tokens, count, block):
+    source = Document(lengths=None, count=count, seed=1, causal=False)
+    (kept,) = source.mask((tokens, tokens), block).dense()
+    assert (kept == kept.T).all()
+    assert len(np.unique(kept, axis=0)) == min(count, tokens)
+
+
+@given(sides, blocks, st.integers(-80, 80))
+def test_causal_is_exact(shape, block, offset):
+    mask = Causal(offset=offset).mask(shape, block)
+    assert (mask.dense()[0] == np.tri(*shape, offset, dtype=bool)).all()

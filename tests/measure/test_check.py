@@ -6,11 +6,12 @@ import pytest
 
 from orchestrator.backends.library.backend import Library
 from orchestrator.errors import Failure, Status
+from orchestrator.masks.causal import Causal
 from orchestrator.masks.dense import Dense
 from orchestrator.masks.window import Window
 from orchestrator.measure.records import Contender, Timing
 from orchestrator.planning import planners
-from tests import support
+from tests import products, support
 from tests.faulty import Faulty
 
 
@@ -78,11 +79,36 @@ def test_the_looser_tolerances_still_reject(fault, dtype):
     )
 
 
-def test_a_dense_plan_must_be_right_outside_the_mask_too(device):
+def test_a_dense_plan_must_be_zero_outside_the_mask(device):
     problem = support.problem(m=100)
     assert not problem.masks["output"].blocks[0, 0, 2]
-    entry = support.contender(problem, device, Faulty(fault="zero_block"), planners.Dense())
-    assert "block (0, 2) of matrix 1" in rejection(problem, device, entry)
+    entry = support.contender(problem, device, Faulty(fault="dropped_block"), planners.Dense())
+    assert "block (0, 2) of matrix 1 should be zero" in rejection(problem, device, entry)
+
+
+class Careless(Library):
+    """Forgets one of the masks."""
+
+    role: str
+
+    def prepare(self, build, problem, device, buffers):
+        masks = {role: mask for role, mask in problem.masks.items() if role != self.role}
+        return super().prepare(build, dataclasses.replace(problem, masks=masks), device, buffers)
+
+
+@pytest.mark.parametrize("role", ["weight", "input"])
+def test_a_kernel_that_ignores_an_operands_mask_is_rejected(role, device):
+    problem = products.CASES["three exact masks, 12"].problem()
+    entry = dataclasses.replace(support.library(problem, device), backend=Careless(role=role))
+    assert "relative error" in rejection(problem, device, entry)
+
+
+def test_a_kernel_that_keeps_whole_blocks_of_an_exact_mask_is_rejected(device):
+    problem = support.problem(m=40, pattern=Causal(offset=0))
+    entry = support.contender(problem, device)
+    tables = entry.plan.tables | {"kinds": entry.plan.tables["kinds"] * 0}
+    entry = dataclasses.replace(entry, plan=dataclasses.replace(entry.plan, tables=tables))
+    assert "block (0, 0) of matrix 0" in rejection(problem, device, entry)
 
 
 class Rounded(Library):

@@ -1,41 +1,108 @@
+import tracemalloc
+
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.masks.causal import Causal
+from orchestrator.masks.compound import Intersection
 from orchestrator.masks.fixed import Fixed
 from orchestrator.masks.stride import Stride
+from orchestrator.masks.window import Window
+from orchestrator.planning import balance, similarity
 from orchestrator.planning.planners import Tiles
-from orchestrator.planning.tiles import cover
+from orchestrator.planning.tiles import Tiler
+from orchestrator.planning.work import Work
+from tests import products, support
 
 
-@given(
-    st.integers(1, 40), st.integers(1, 40), st.floats(0, 1), st.integers(1, 9), st.integers(1, 9)
-)
-@example(1100, 7, 0.6, 3, 2)  # More rows than one neighbourhood.
-@example(5, 5, 0.0, 2, 2)
-def test_each_kept_block_is_covered_once_in_its_slot(height, width, density, rows, columns):
-    grid = np.random.default_rng(height).random((height, width)) < density
-    tables = cover(grid, rows, columns)
-    tile, i, j = np.nonzero(tables["slots"] >= 0)
-    slots = tables["slots"][tile, i, j]
-    places = np.stack([tables["rows"][tile, i], tables["cols"][tile, j]], axis=1)
-    assert sorted(slots) == list(range(grid.sum()))
-    assert places[np.argsort(slots)].tolist() == np.argwhere(grid).tolist()
-
-    # What the kernels rely on.
-    assert (j < tables["widths"][tile]).all()
-    assert (tables["widths"] > 0).all() == grid.any()
-    assert 0 <= tables["rows"].min() <= tables["rows"].max() < height
-    assert 0 <= tables["cols"].min() <= tables["cols"].max() < width
+@settings(max_examples=150)
+@given(products.cases, st.integers(1, 9), st.integers(1, 9), st.booleans())
+def test_the_tables_cover_each_needed_block_once(case, height, width, dense):
+    work = Work.of(case.problem())
+    needed = products.needed(work)
+    planned = work.dense() if dense else work
+    tiling = Tiler(planned).tiling(height, width)
+    tables = tiling.tables()
+    covered, places = np.zeros(work.shape, dtype=int), {}
+    for tile, i, j in np.argwhere(tables["slots"] >= 0):
+        layout = tables["layouts"][tile] if "layouts" in tables else 0
+        place = layout, tables["rows"][tile, i], tables["cols"][tile, j]
+        ks = np.arange(work.depth)
+        if "ks" in tables:
+            ks = tables["ks"][tables["starts"][tile] :][: tables["depths"][tile]]
+        np.add.at(covered[place], ks, 1)
+        places[tables["slots"][tile, i, j]] = list(place)
+        assert j < tables["widths"][tile]
+    assert (covered[needed] == 1).all()
+    assert covered.max() <= 1
+    assert [places[slot] for slot in range(len(places))] == np.argwhere(planned.output).tolist()
+    assert work.needed == needed.sum() <= tiling.computed
+    if (height, width, dense) == (1, 1, False):
+        assert tiling.computed == work.needed
     assert all(t.dtype == np.int32 and t.flags.c_contiguous for t in tables.values())
-    if rows == 1:
-        assert tables["widths"].sum() == grid.sum()
+    assert all((tables[name] >= 0).all() for name in ("rows", "cols"))
 
 
+def shuffled(grid, seed):
+    random = np.random.default_rng(seed)
+    return grid[np.ix_(random.permutation(len(grid)), random.permutation(len(grid)))]
+
+
+@pytest.mark.parametrize("seed", [None, 0, 1, 2])
 @pytest.mark.parametrize(
     "pattern",
-    [Stride(**{"local": 4, "global": 1, "stride": 4}), Fixed(**{"local": 4, "global": 1})],
+    [
+        Stride(**{"local": 4, "global": 1, "stride": 4}),
+        Fixed(**{"local": 4, "global": 1}),
+        Window(local=17),
+    ],
+    ids=["stride", "fixed", "window"],
 )
-def test_rows_that_share_columns_are_gathered(pattern):
-    assert Tiles().plan(pattern.mask((4096, 4096), (16, 16)), (4, 16)).stats["tile_fill"] > 0.8
+def test_tiles_of_64_by_64_are_well_filled_however_the_mask_is_ordered(pattern, seed):
+    grid = pattern.mask((4096, 4096), (16, 16)).blocks[0]
+    grid = grid if seed is None else shuffled(grid, seed)
+    tiling = Tiler(Work((16, 16, 64), 1, grid[None])).tiling(4, 4)
+    assert grid.sum() / (len(tiling) * 16) >= 0.85
+
+
+def test_rows_and_columns_are_gathered_by_their_operands_masks():
+    lines = np.arange(24)
+    weight, input_ = ((lines[:, None] % n == lines % n)[None] for n in (3, 2))
+    work = Work((16, 16, 16), 24, np.ones((1, 24, 24), dtype=bool), weight, input_)
+    assert Tiler(work).tiling(4, 4).computed == work.needed == 24**3 / 6
+
+
+def test_a_chain_in_sections_still_has_every_row(monkeypatch):
+    monkeypatch.setattr(similarity, "_SECTION", (7, 7))
+    bits = similarity.packed(np.random.default_rng(0).random((50, 5)) < 0.5)
+    assert sorted(similarity.chain(bits)) == list(range(50))
+
+
+@given(st.lists(st.integers(0, 1000), max_size=200), st.integers(1, 8))
+def test_threads_get_even_shares(costs, units):
+    costs = np.array(costs, dtype=float)
+    order = balance.for_shares(costs, units)
+    assert sorted(order) == sorted(balance.for_queue(costs)) == list(range(len(costs)))
+    length = max(1, -(-len(costs) // units))
+    loads = np.bincount(np.arange(len(costs)) // length, costs[order], minlength=1)
+    assert loads.max() <= 1.02 * costs.sum() / units + 2 * costs.max(initial=0)
+
+
+def test_a_queue_starts_with_the_heavy_and_keeps_the_rest_in_order():
+    assert balance.for_queue(np.array([10, 1, 11, 9, 60, 12, 10])).tolist() == [4, 0, 2, 3, 5, 6, 1]
+
+
+def test_a_band_at_65536_tokens_is_planned_without_an_array_of_all_elements():
+    tracemalloc.start()
+    try:
+        band = Intersection(a=Window(local=16), b=Causal(offset=0))
+        problem = support.problem(m=65536, pattern=band)
+        plan = Tvm().generate(problem, support.cpu(), Tiles(), {}).plan
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (plan.tables["slots"] >= 0).sum() == 16 * 4096 - 120
+    assert peak < 65536**2 / 8  # Not even with one bit for each.

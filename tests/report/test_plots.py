@@ -45,7 +45,8 @@ def test_a_sparsity_curve_joins_only_points_of_one_shape():
     ],
 )
 def test_any_sweep_gets_its_plots(axes, x):
-    assert plots(grid(axes), list(axes)).keys() == {f"time_vs_{x}.png", f"speedup_vs_{x}.png"}
+    figures = ("time", "speedup", "plan") if "plan" in axes else ("time", "speedup")
+    assert plots(grid(axes), list(axes)).keys() == {f"{figure}_vs_{x}.png" for figure in figures}
 
 
 def test_points_without_a_time_or_a_baseline():

@@ -1,2 +1,3 @@
 _target_: hydra_plugins.kernelsweep.KernelSweeper
 params: null
+grids: null

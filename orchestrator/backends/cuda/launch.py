@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from orchestrator.backends.base import Build
+from orchestrator.backends.base import Call, Launch
 from orchestrator.ops.base import Array
 
 
@@ -18,25 +18,30 @@ def _checked(reply: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-class CubinCall:
-    def __init__(self, build: Build, buffers: dict[str, Array]) -> None:
-        self._buffers = buffers  # The launches hold only their addresses.
-        module = _checked(driver.cuModuleLoadData(build.files[build.manifest.binary]))
-        weakref.finalize(self, driver.cuModuleUnload, module)
-        self._launches = []
-        for launch in build.manifest.launches:
-            assert launch.grid
-            assert launch.block
-            function = _checked(driver.cuModuleGetFunction(module, launch.kernel.encode()))
-            shared = launch.dynamic_shared_bytes
-            if shared:
-                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _checked(driver.cuFuncSetAttribute(function, limit, shared))
-            pointers = tuple(buffers[name].data_ptr() for name in launch.args)
-            args = (pointers, (ctypes.c_void_p,) * len(pointers)) if pointers else 0
-            self._launches.append(((function, *launch.grid, *launch.block, shared), args))
+class Binary:
+    def __init__(self, name: str, content: bytes) -> None:
+        self._module = _checked(driver.cuModuleLoadData(content))
+        weakref.finalize(self, driver.cuModuleUnload, self._module)
 
-    def __call__(self) -> None:
-        stream = torch.cuda.current_stream().cuda_stream
-        for config, args in self._launches:
+    def bind(self, launch: Launch, buffers: dict[str, Array]) -> Call:
+        assert launch.grid
+        assert launch.block
+        function = _checked(driver.cuModuleGetFunction(self._module, launch.kernel.encode()))
+        shared = launch.dynamic_shared_bytes
+        if shared:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(function, limit, shared))
+        arrays = [buffers[name] for name in launch.args]
+        pointers = tuple(array.data_ptr() for array in arrays)
+        args = (pointers, (ctypes.c_void_p,) * len(pointers)) if pointers else 0
+        config = function, *launch.grid, *launch.block, shared
+
+        def call(alive: object = (self, arrays)) -> None:  # The launch has only their addresses.
+            stream = torch.cuda.current_stream().cuda_stream
             _checked(driver.cuLaunchKernel(*config, stream, args, 0))
+
+        return call
+
+
+def wait() -> None:
+    torch.cuda.synchronize()

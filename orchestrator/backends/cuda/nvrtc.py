@@ -13,7 +13,8 @@ from cuda.bindings import nvrtc
 from orchestrator.errors import StageError, Status
 
 # No fast math: it would flush denormals. Generated code leaves variables unused (177, 550).
-FLAGS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550")
+# Where there is a driver, NVRTC has a cache, and a hit in it comes without ptxas's report.
+FLAGS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550", "--no-cache")
 
 _RESOURCES = {
     "registers": r"Used (\d+) registers",

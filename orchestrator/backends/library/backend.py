@@ -11,14 +11,14 @@ from orchestrator.planning.base import Layout, Plan, Planner
 class Library(Backend):
     """The baseline: BLAS through NumPy on a CPU, cuBLAS through torch on a GPU.
 
-    Each op has a module beside this one, whose `bind` returns the library call.
+    Each family of ops has a module beside this one, whose `bind` returns the library call.
     """
 
     def files(self) -> list[Path]:
         return [*super().files(), Path(__file__).parent]
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
-        if not importlib.util.find_spec(f"{__package__}.{problem.op.name}"):
+        if not importlib.util.find_spec(f"{__package__}.{problem.op.family}"):
             return f"there is no library baseline for {problem.op.name}; use baseline=own"
         if device.kind == "cpu" and problem.dtype != "float32":
             return f"NumPy's BLAS has no {problem.dtype}"
@@ -36,6 +36,6 @@ class Library(Backend):
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
         library = importlib.import_module("numpy" if device.kind == "cpu" else "torch")
-        module = importlib.import_module(f"{__package__}.{problem.op.name}")
-        call: Call = module.bind(library, buffers)
+        module = importlib.import_module(f"{__package__}.{problem.op.family}")
+        call: Call = module.bind(library, problem, buffers)
         return call

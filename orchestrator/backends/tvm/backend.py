@@ -1,36 +1,45 @@
+import functools
 import importlib
 import importlib.util
 from pathlib import Path
 from types import ModuleType
 
-from orchestrator.backends.base import Backend, Build, Call, Candidate, Params
+from orchestrator.backends.base import Assembly, Backend, Build, Call, Candidate, Params, in_order
 from orchestrator.devices import Device, version
 from orchestrator.errors import StageError, Status
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.base import Planner
+from orchestrator.planning.base import Layout, Plan, Planner
 
 
 class Tvm(Backend):
-    """Each op has a module in `kernels`, with `unsupported`, `shortlist` and `write`."""
+    """Each family of ops has a module in `kernels`, with `unsupported`, `shortlist` and `write`."""
 
     def files(self) -> list[Path]:
         folder = Path(__file__).parent
         return [*super().files(), folder, folder.parent / "cuda"]
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
-        if not importlib.util.find_spec(f"{__package__}.kernels.{problem.op.name}"):
+        if not importlib.util.find_spec(f"{__package__}.kernels.{problem.op.family}"):
             return f"backend tvm has no kernel for {problem.op.name}"
         reason: str | None = _kernels(problem).unsupported(problem, device)
         return reason
 
-    def shortlist(self, problem: Problem, device: Device) -> list[Params]:
-        return list(_kernels(problem).shortlist(problem, device))
+    def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
+        return list(_kernels(problem).shortlist(problem, device, planner))
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
-        plan, source, chosen = _kernels(problem).write(problem, device, planner, params)
-        return Candidate(self, plan, source, chosen, device.arch, _toolchain(device.arch))
+        plan, program, chosen = _kernels(problem).write(problem, device, planner, params)
+        target = device.arch, _toolchain(device.arch)
+        if len(program.steps) == 1 and not program.spans:
+            return Candidate(self, plan, program.kernels["product"].source, chosen, *target)
+        parts = {
+            name: Candidate(self, Plan(name, Layout.MATRIX), kernel.source, kernel.params, *target)
+            for name, kernel in program.kernels.items()
+        }
+        assembly = Assembly(parts, tuple(program.steps), program.spans)
+        return Candidate(self, plan, "", chosen, *target, assembly)
 
     def compile(self, candidate: Candidate) -> Build:
         if (here := _toolchain(candidate.arch)) != candidate.toolchain:
@@ -43,23 +52,29 @@ class Tvm(Backend):
         return build
 
     def import_runtime(self, device: Device) -> None:
-        module = "cuda.launch" if device.kind == "cuda" else "tvm.cpu"
-        importlib.import_module(f"orchestrator.backends.{module}")
+        _runtime(device)
 
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
-        if device.kind == "cuda":
-            from orchestrator.backends.cuda.launch import CubinCall
+        runtime, manifest = _runtime(device), build.manifest
+        load = functools.cache(lambda name: runtime.Binary(name, build.files[name]))
+        setup, calls = (
+            [load(launch.binary or manifest.binary).bind(launch, buffers) for launch in launches]
+            for launches in (manifest.setup, manifest.launches)
+        )
+        in_order(setup)()
+        runtime.wait()  # The binaries of the set-up are unloaded next.
+        return in_order(calls)
 
-            return CubinCall(build, buffers)
-        from orchestrator.backends.tvm import cpu
 
-        return cpu.load(build, buffers)
+def _runtime(device: Device) -> ModuleType:
+    module = "cuda.launch" if device.kind == "cuda" else "tvm.cpu"
+    return importlib.import_module(f"orchestrator.backends.{module}")
 
 
 def _kernels(problem: Problem) -> ModuleType:
-    return importlib.import_module(f"{__package__}.kernels.{problem.op.name}")
+    return importlib.import_module(f"{__package__}.kernels.{problem.op.family}")
 
 
 def _is_cuda(arch: str) -> bool:

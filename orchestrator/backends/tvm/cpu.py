@@ -32,14 +32,22 @@ def build(source: str, arch: str) -> Build:
     return Build(Manifest(binary, (launch,), {name: _resources(assembly)}), files)
 
 
-def load(build: Build, buffers: dict[str, Array]) -> Call:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, build.manifest.binary)
-        path.write_bytes(build.files[path.name])
-        module = tvm.runtime.load_module(str(path))
-    (launch,) = build.manifest.launches  # One function, which calls whatever else there is.
-    tensors = [tvm.runtime.from_dlpack(buffers[name]) for name in launch.args]
-    return functools.partial(module[launch.kernel], *tensors)
+class Binary:
+    def __init__(self, name: str, content: bytes) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, Path(name).name)
+            path.write_bytes(content)
+            self._module = tvm.runtime.load_module(str(path))
+
+    def bind(self, launch: Launch, buffers: dict[str, Array]) -> Call:
+        arrays = (buffers[name] for name in launch.args)
+        # Kernels declare their operands flat, and their tables as they are.
+        shaped = (array.reshape(-1) if array.dtype.kind == "f" else array for array in arrays)
+        return functools.partial(self._module[launch.kernel], *map(tvm.runtime.from_dlpack, shaped))
+
+
+def wait() -> None:
+    """A call on a CPU has ended when it returns."""
 
 
 def _target(arch: str) -> dict[str, object]:

@@ -1,0 +1,6 @@
+_target_: orchestrator.masks.bigbird.BigBird
+local: 2
+global: 2
+random: 3
+seed: 0
+per_head: false

@@ -1,0 +1,2 @@
+_target_: orchestrator.masks.causal.Causal
+offset: 0

@@ -1,0 +1,3 @@
+_target_: orchestrator.masks.deepspeed.DeepSpeed
+path: ???
+seed: 0

@@ -1,0 +1,5 @@
+_target_: orchestrator.masks.document.Document
+lengths: null
+count: 4
+seed: 0
+causal: false

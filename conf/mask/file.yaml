@@ -1,0 +1,7 @@
+_target_: orchestrator.masks.file.File
+path: ???
+invert: false
+unit: element
+array: null
+index: null
+shape: null

@@ -1,0 +1,4 @@
+_target_: orchestrator.masks.function.Function
+function: ???
+unit: element
+args: {}

@@ -1,0 +1,4 @@
+_target_: orchestrator.masks.longformer.Longformer
+local: 4
+global: 1
+dilation: 1

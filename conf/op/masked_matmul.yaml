@@ -1,0 +1,12 @@
+_target_: orchestrator.ops.masked_matmul.MaskedMatmul
+batch: ${batch}
+heads: ${heads}
+m: ${seq_len}
+n: ${seq_len}
+k: ${head_dim}
+block_m: ${block}
+block_n: ${block}
+block_k: ${block}
+shared_w: false
+shared_i: false
+static_w: false

@@ -1,0 +1,11 @@
+_target_: orchestrator.ops.spmm.Spmm
+batch: ${batch}
+heads: ${heads}
+m: ${seq_len}
+n: ${head_dim}
+k: ${seq_len}
+block_m: ${block}
+block_k: ${block}
+shared_w: false
+shared_i: false
+static_w: true

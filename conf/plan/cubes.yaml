@@ -1,0 +1,3 @@
+_target_: orchestrator.strategies.cubes.Cubes
+granularity: auto
+max_boxes: 512

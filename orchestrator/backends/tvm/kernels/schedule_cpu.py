@@ -1,0 +1,60 @@
+"""Chooses a CPU's register tile, and the tiles that go with it."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.backends.base import Params
+from orchestrator.backends.tvm.kernels.schedule import Choice, Cut, Schedule
+from orchestrator.backends.tvm.templates import ceil_div
+from orchestrator.devices import Device
+from orchestrator.planning import balance
+from orchestrator.planning.tiles import Tiling
+from orchestrator.planning.work import Work
+
+_LANES = {"x86-64-v4": 16, "x86-64-v3": 8}  # float32 lanes; SSE and NEON have 4.
+_THIRTY_TWO_REGISTERS = {"x86-64-v4", "aarch64"}
+_ROWS = 4
+_STORE_STEPS = 8  # Storing a register tile takes about as long as so many values of k.
+
+
+def shortlist(device: Device) -> list[Params]:
+    shapes = [(4, 2), (4, 3), (8, 1)]
+    if device.arch in _THIRTY_TWO_REGISTERS:
+        shapes = [(8, 2), (8, 3), (4, 4), (16, 1)]
+    return [{"reg_rows": rows, "reg_strips": strips} for rows, strips in shapes]
+
+
+def choose(work: Work, cut: Cut, device: Device, given: Choice) -> Schedule:
+    bm, bn, bk = work.block
+    lanes = given.get("lanes") or min(_LANES.get(device.arch, 4), 1 << (bn - 1).bit_length())
+    per_block = ceil_div(bn, lanes)
+    accumulators = 16 if device.arch in _THIRTY_TWO_REGISTERS else 12
+
+    options = []
+    for height in dict.fromkeys((bm, max(bm, _ROWS // bm * bm))):
+        rows = ceil_div(height, ceil_div(height, _ROWS))
+        most = min(8, accumulators // rows)
+        # Narrower tiles leave fewer strips over, and skip more of what an input mask drops.
+        for strips in dict.fromkeys((most, 2, *([1] if work.input is not None else []))):
+            choice = {"lanes": lanes, "reg_rows": rows, "reg_strips": strips} | given
+            width = choice["reg_strips"] // math.gcd(choice["reg_strips"], per_block)
+            if work.input is None and work.depth * bk <= 256:
+                width = 2 * choice["reg_strips"]
+            tiling = cut(max(height, given.get("reg_rows", 0)), width * bn)
+            options.append((_cycles(tiling, choice), tiling, choice))
+    costs, tiling, choice = min(options, key=lambda option: option[0].sum())
+    return Schedule("product_cpu", tiling.ordered(balance.for_shares(costs, device.units)), choice)
+
+
+def _cycles(tiling: Tiling, choice: Choice) -> NDArray[np.float64]:
+    """For each tile, on a core with two FMA and two load ports, and four cycles of latency."""
+    (bm, bn, bk), rows, strips = tiling.work.block, choice["reg_rows"], choice["reg_strips"]
+
+    def step(wide: int) -> float:
+        return max(4.5, rows * wide / 2, (rows + wide) / 2)
+
+    full, rest = np.divmod(tiling.widths * ceil_div(bn, choice["lanes"]), strips)
+    band = (full * step(strips) + rest * step(1)) * (tiling.depths * float(bk) + _STORE_STEPS)
+    return band * ceil_div(tiling.height * bm, rows)

@@ -1,0 +1,61 @@
+"""Collects the kernels of one call, their tables, and the workspace between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.backends.base import Params, Span, Step
+from orchestrator.planning.base import Tables
+
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Kernel:
+    source: str
+    params: Params
+    tables: dict[str, str]  # From its names for them to the plan's.
+
+
+@dataclass
+class Program:
+    kernels: dict[str, Kernel] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    tables: Tables = field(default_factory=dict)
+    spans: dict[str, Span] = field(default_factory=dict)
+
+    def add(
+        self,
+        name: str,
+        source: str,
+        params: Params | None = None,
+        tables: Tables | None = None,
+        args: dict[str, str] | None = None,
+        once: bool = False,
+    ) -> None:
+        """A kernel, and one run of it."""
+        self._define(name, source, params or {}, tables or {})
+        self.run(name, args or {}, once)
+
+    def define(self, name: str, other: "Program") -> None:
+        """Take over the only kernel of another program."""
+        (kernel,) = other.kernels.values()
+        self._define(name, kernel.source, kernel.params, other.tables)
+
+    def run(self, name: str, args: dict[str, str], once: bool = False) -> None:
+        self.steps.append(Step(name, self.kernels[name].tables | args, once))
+
+    def reserve(
+        self, name: str, size: int, item_bytes: int, parts: Sequence[tuple[int, int]]
+    ) -> list[str]:
+        """A buffer of `size` elements. Returns names for its parts, given by start and size."""
+        used = max((span.start + span.size for span in self.spans.values()), default=0)
+        start = -(-used // _ALIGNMENT) * _ALIGNMENT
+        self.spans[name] = Span(start, size * item_bytes)
+        for at, length in parts:
+            self.spans[f"{name}.{at}"] = Span(start + at * item_bytes, length * item_bytes)
+        return [f"{name}.{at}" for at, _ in parts]
+
+    def _define(self, name: str, source: str, params: Params, tables: Tables) -> None:
+        names = {table: table if name == "product" else f"{name}.{table}" for table in tables}
+        self.tables |= {names[table]: array for table, array in tables.items()}
+        self.kernels[name] = Kernel(source, params, names)

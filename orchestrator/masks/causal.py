@@ -1,0 +1,14 @@
+from pydantic import Field
+
+from orchestrator.masks.base import MaskSource
+from orchestrator.masks.build import from_intervals
+from orchestrator.masks.mask import Mask, Pair
+
+
+class Causal(MaskSource):
+    """Row i keeps the columns up to i + offset, exactly."""
+
+    offset: int = Field(ge=-(2**30), le=2**30)
+
+    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        return from_intervals(shape, block, lambda rows: (0, rows + self.offset + 1))

@@ -1,0 +1,55 @@
+"""Masks that are made of other masks."""
+
+from typing import Self
+
+import numpy as np
+from pydantic import ConfigDict, Field, SerializeAsAny, model_validator
+
+from orchestrator.errors import UsageError
+from orchestrator.masks.base import Extent, MaskSource
+from orchestrator.masks.build import by_head, combined
+from orchestrator.masks.mask import Mask, Pair
+
+
+class _Compound(MaskSource):
+    """Every key is a part, and they count in the order of their names."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, SerializeAsAny[MaskSource]] = Field(init=False)
+
+    @model_validator(mode="after")
+    def _has_parts(self) -> Self:
+        if not self.__pydantic_extra__:
+            raise ValueError("it has no parts")
+        return self
+
+    def extent(self, block: Pair) -> Extent | None:
+        found = [extent for part in self._parts() if (extent := part.extent(block))]
+        heads = {extent.heads for extent in found} - {None}
+        if len({extent[1:] for extent in found}) > 1 or len(heads) > 1:
+            sizes = " and ".join(" x ".join(str(n) for n in extent if n) for extent in found)
+            raise UsageError(f"the parts of the mask differ in size: {sizes}")
+        return found[0]._replace(heads=next(iter(heads), None)) if found else None
+
+    def _parts(self) -> list[MaskSource]:
+        return [part for _, part in sorted(self.__pydantic_extra__.items())]
+
+    def _masks(self, shape: Pair, block: Pair, heads: int) -> list[Mask]:
+        return [part.mask(shape, block, heads) for part in self._parts()]
+
+
+class Union(_Compound):
+    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        return combined(self._masks(shape, block, heads), np.logical_or)
+
+
+class Intersection(_Compound):
+    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        return combined(self._masks(shape, block, heads), np.logical_and)
+
+
+class PerHead(_Compound):
+    """The heads take the parts in turn."""
+
+    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        return by_head(self._masks(shape, block, heads), heads)

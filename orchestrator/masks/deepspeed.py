@@ -1,0 +1,155 @@
+"""The layouts of a DeepSpeed config's `sparse_attention` section.
+
+Names and defaults are those of DeepSpeed's JSON config, which differ in places from its classes'.
+"""
+
+import functools
+import json
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from orchestrator.component import Settings
+from orchestrator.config.messages import of_validation
+from orchestrator.errors import UsageError
+from orchestrator.masks.base import Indices, MaskSource, Reach, Seed
+from orchestrator.masks.build import from_layout
+from orchestrator.masks.chance import some_of_each_row
+from orchestrator.masks.mask import MOST_BLOCKS, Grid, Mask, Pair, grid_shape
+from orchestrator.masks.readers.content import about, decode, read
+
+
+class DeepSpeed(MaskSource):
+    path: str
+    seed: Seed
+
+    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        section = _section(self.path)
+        unit = section.block, section.block
+        heads, *sides = grid_shape(shape, unit, heads if section.different_layout_per_head else 1)
+        grid_shape((max(shape), max(shape)), unit)  # The layout is square, and then cut to size.
+        i = np.arange(max(sides), dtype=np.int32)
+        layouts = [section.layout(h, i[:, None], i[None, :], self.seed) for h in range(heads)]
+        return from_layout(shape, block, np.stack(layouts), unit)
+
+
+class _Section(Settings):
+    mode: Literal["dense", "fixed", "variable", "bigbird", "bslongformer", "local"] = "fixed"
+    block: int = Field(16, gt=0, le=2**30)
+    different_layout_per_head: bool = False
+    attention: Literal["unidirectional", "bidirectional"] | None = None
+    horizontal_global_attention: bool = False
+    num_local_blocks: Reach = Field(4, gt=0)
+    num_global_blocks: Reach = 1
+    num_different_global_patterns: Reach = Field(1, gt=0)
+    num_random_blocks: Reach = 0
+    num_sliding_window_blocks: Reach = 3
+    local_window_blocks: list[PositiveInt] = Field([4], min_length=1)
+    global_block_indices: list[NonNegativeInt] = Field([0])
+    global_block_end_indices: list[NonNegativeInt] | None = None
+
+    @property
+    def _one_way(self) -> bool:
+        return self.attention == "unidirectional" or (self.mode == "local" and not self.attention)
+
+    @model_validator(mode="after")
+    def _as_deepspeed_demands(self) -> Self:
+        if (
+            self.mode in ("fixed", "variable")
+            and self.horizontal_global_attention
+            and self._one_way
+        ):
+            raise ValueError("horizontal_global_attention needs bidirectional attention")
+        if self.mode == "fixed":
+            if not self.num_global_blocks or self.num_local_blocks % self.num_global_blocks:
+                raise ValueError("num_global_blocks should divide num_local_blocks")
+            patterns = self.num_different_global_patterns
+            if patterns > 1 and not self.different_layout_per_head:
+                raise ValueError("num_different_global_patterns needs different_layout_per_head")
+            if patterns * self.num_global_blocks > self.num_local_blocks:
+                raise ValueError("num_different_global_patterns is more than a window can hold")
+        if self.mode in ("variable", "bslongformer"):
+            starts, ends = self.global_block_indices, self.global_block_end_indices
+            if ends is not None and (
+                len(starts) != len(ends) or any(map(int.__ge__, starts, ends))
+            ):
+                raise ValueError("each global block index needs one end index, which is larger")
+        return self
+
+    def layout(self, head: int, i: Indices, j: Indices, seed: int) -> Grid:
+        visible = (j <= i) | (not self._one_way)
+        band = abs(i - j) <= self.num_sliding_window_blocks // 2
+        kept: Grid
+        match self.mode:
+            case "dense":
+                kept = np.ones_like(visible)
+            case "local":
+                kept = band & visible
+            case "bigbird":
+                kept = (band | (np.minimum(i, j) < self.num_global_blocks)) & visible
+                kept |= some_of_each_row(visible, self.num_random_blocks, seed, head)
+            case "bslongformer":
+                kept = band.copy()
+                for start, end in self._listed_globals():
+                    kept[start:end] = kept[:, start:end] = True
+                kept &= visible
+            case "fixed":
+                kept = (i // self.num_local_blocks == j // self.num_local_blocks) & visible
+                self._add_globals(kept, self._fixed_globals(head, i.size))
+            case "variable":
+                windows = self._windows(i.size)
+                kept = (windows[i] == windows[j]) & visible
+                self._add_globals(kept, self._listed_globals())
+                # DeepSpeed draws these from the whole row, whatever the direction.
+                kept |= some_of_each_row(np.ones_like(kept), self.num_random_blocks, seed, head)
+        return kept
+
+    def _add_globals(self, kept: Grid, spans: list[Pair]) -> None:
+        for start, end in spans:
+            kept[start if self._one_way else 0 :, start:end] = True
+            kept[start:end] |= self.horizontal_global_attention
+
+    def _listed_globals(self) -> list[Pair]:
+        starts = self.global_block_indices
+        ends = self.global_block_end_indices or [start + 1 for start in starts]
+        return list(zip(starts, ends, strict=True))
+
+    def _fixed_globals(self, head: int, side: int) -> list[Pair]:
+        """Head 0 has the last blocks of each window, head 1 those before them, and so on."""
+        window, width = self.num_local_blocks, self.num_global_blocks
+        offset = window - (head % self.num_different_global_patterns + 1) * width
+        starts = [max(0, min(start + offset, side - width)) for start in range(0, side, window)]
+        return [(start, start + width) for start in starts]
+
+    def _windows(self, side: int) -> Indices:
+        """Each block's window. The last size in the list repeats."""
+        sizes = [min(size, MOST_BLOCKS) for size in self.local_window_blocks]
+        ends = np.cumsum(sizes + sizes[-1:] * (side // sizes[-1]))
+        return np.searchsorted(ends, np.arange(side), side="right").astype(np.int32)
+
+
+@functools.cache  # A sweep keeps what it read first.
+def _section(path: str) -> _Section:
+    with about(path):
+        try:
+            config = json.loads(decode(read(path)), object_pairs_hook=_without_repeats)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise UsageError(f"it is not JSON, or is cut short: {error}") from error
+        if isinstance(config, dict) and "sparse_attention" not in config and "mode" in config:
+            config = {"sparse_attention": config}
+        if not isinstance(config, dict) or not isinstance(config.get("sparse_attention"), dict):
+            raise UsageError("it has no sparse_attention section")
+        try:
+            return _Section.model_validate(config["sparse_attention"], strict=False)
+        except ValidationError as error:
+            raise UsageError(of_validation(error, "sparse_attention.")) from error
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for key, value in pairs:
+        if key in found:
+            raise UsageError(f"it has the key {key} twice")
+        found[key] = value
+    return found

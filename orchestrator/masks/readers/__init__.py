@@ -1,0 +1,1 @@
+"""Readers of mask files. They raise `UsageError`, and never unpickle."""

@@ -1,0 +1,60 @@
+"""Stored entries, and the checks that their index arrays must pass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.errors import UsageError
+from orchestrator.masks.mask import Pair
+
+
+@dataclass(frozen=True)
+class Sparse:
+    shape: Pair
+    rows: NDArray[np.int64]
+    columns: NDArray[np.int64]
+    values: NDArray[Any]
+
+
+def integers(array: NDArray[Any], what: str) -> NDArray[np.int64]:
+    whole = array.dtype.kind in "iu" or (
+        array.dtype.kind == "f" and np.isfinite(array).all() and (array == array.round()).all()
+    )
+    if array.ndim != 1 or not whole:
+        raise UsageError(f"its {what} should be a list of whole numbers")
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.int64)
+
+
+def from_coo(
+    shape: Pair, rows: NDArray[Any], columns: NDArray[Any], values: NDArray[Any] | None
+) -> Sparse:
+    rows, columns = integers(rows, "rows"), integers(columns, "columns")
+    values = np.ones(len(rows), dtype=bool) if values is None else values
+    if not rows.shape == columns.shape == values.shape:
+        raise UsageError(
+            f"it has {len(rows)} rows, {len(columns)} columns and {values.size} values "
+            "for its entries, which should be equally many"
+        )
+    for what, indices, size in (("row", rows, shape[0]), ("column", columns, shape[1])):
+        if (outside := indices[(indices < 0) | (indices >= size)]).size:
+            raise UsageError(f"it has an entry in {what} {outside[0]}, outside 0 to {size - 1}")
+    return Sparse(shape, rows, columns, values)
+
+
+def from_csr(
+    shape: Pair, offsets: NDArray[Any], columns: NDArray[Any], values: NDArray[Any] | None
+) -> Sparse:
+    offsets = integers(offsets, "offsets")
+    if len(offsets) != shape[0] + 1:
+        raise UsageError(f"it has {len(offsets)} offsets, and {shape[0]} rows need one more")
+    if offsets[0] != 0 or (offsets[1:] < offsets[:-1]).any():
+        raise UsageError("its offsets should start at 0 and never fall")
+    if offsets[-1] != columns.size:
+        raise UsageError(
+            f"its offsets promise {offsets[-1]} entries, and it has {columns.size}: "
+            "is it cut short?"
+        )
+    return from_coo(shape, np.repeat(np.arange(shape[0]), np.diff(offsets)), columns, values)

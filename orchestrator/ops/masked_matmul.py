@@ -1,0 +1,141 @@
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+from orchestrator.errors import UsageError
+from orchestrator.masks.absent import Absent
+from orchestrator.masks.base import MaskSource
+from orchestrator.masks.mask import Mask, Pair, grid_shape
+from orchestrator.ops.base import (
+    AXES,
+    ITEM_BYTES,
+    Array,
+    BlockSide,
+    DType,
+    Op,
+    Problem,
+    Role,
+    Shape,
+    Size,
+)
+
+# The block along an axis that no mask divides.
+_FREE_BLOCK = 16
+_OPERANDS: dict[str, Role] = {"W": "weight", "I": "input", "O": "output"}
+
+
+class MaskedMatmul(Op):
+    """O = ((W ∘ Wmask) · (I ∘ Imask)ᵀ) ∘ Omask for each of batch x heads."""
+
+    name: ClassVar[str] = "masked_matmul"
+    family: ClassVar[str] = "masked_matmul"
+    roles: ClassVar[dict[str, Role]] = {
+        "weight_mask": "weight",
+        "input_mask": "input",
+        "mask": "output",
+    }
+
+    batch: Size
+    heads: Size
+    m: Size
+    n: Size
+    k: Size
+    block_m: BlockSide = _FREE_BLOCK
+    block_n: BlockSide = _FREE_BLOCK
+    block_k: BlockSide = _FREE_BLOCK
+    shared_w: bool = False
+    shared_i: bool = False
+    static_w: bool = False
+
+    @property
+    def static_operands(self) -> frozenset[str]:
+        return frozenset("W" if self.static_w else "")
+
+    def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
+        sizes: dict[str, tuple[int, str]] = {}
+        for group, source in sources.items():
+            if isinstance(source, Absent):
+                continue
+            if group not in self.roles:
+                raise UsageError(f"op={self.name} has no {group}: use op=masked_matmul")
+            axes = AXES[self.roles[group]]
+            extent = source.extent(self._along(axes, "block_")) or (None,) * 3
+            for axis, size in zip(("heads", *axes), extent, strict=True):
+                if size and sizes.setdefault(axis, (size, group))[0] != size:
+                    other, by = sizes[axis]
+                    raise UsageError(f"{by} sets op.{axis}={other}, but {group} sets {size}")
+        return {axis: size for axis, (size, _) in sizes.items()}
+
+    def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
+        masks: dict[Role, Mask] = {}
+        for group, source in ({"mask": mask} | others).items():
+            if not isinstance(source, Absent):
+                axes = AXES[role := self.roles[group]]
+                masks[role] = source.mask(
+                    self._along(axes), self._along(axes, "block_"), self.heads
+                )
+        block = {"m": _FREE_BLOCK, "n": _FREE_BLOCK, "k": self.k}
+        for role, found in masks.items():
+            block.update(zip(AXES[role], found.block, strict=True))
+        sizes = self.model_dump(include={"batch", "heads", "m", "n", "k"})
+        problem = Problem(self, dtype, sizes, block, masks)
+        grid_shape((self.m, self.n), (block["m"], block["n"]), problem.layouts)
+        return problem
+
+    def _along(self, axes: str, prefix: str = "") -> Pair:
+        return getattr(self, prefix + axes[0]), getattr(self, prefix + axes[1])
+
+    def input_shapes(self) -> dict[str, Shape]:
+        stack = (self.batch * self.heads,)
+        return {
+            "W": (*(() if self.shared_w else stack), self.m, self.k),
+            "I": (*(() if self.shared_i else stack), self.n, self.k),
+        }
+
+    def input_masks(self, problem: Problem) -> dict[str, Mask]:
+        return {
+            name: mask.transposed() if name == "I" else mask
+            for name in "WI"
+            if (mask := problem.masks.get(_OPERANDS[name])) and mask.density < 1
+        }
+
+    def output_shape(self) -> tuple[int, int, int]:
+        return self.batch * self.heads, self.m, self.n
+
+    def reference(
+        self, inputs: dict[str, Array], matrices: slice, rows: Array, columns: Array
+    ) -> Array:
+        def lines(stack: Array, shared: bool, which: Array) -> Array:
+            if shared:
+                count = len(range(*matrices.indices(self.batch * self.heads)))
+                return stack[[matrices.start % len(stack)]][:, which][[0] * count]
+            return stack[matrices, which]
+
+        w, i = lines(inputs["W"], self.shared_w, rows), lines(inputs["I"], self.shared_i, columns)
+        return w @ i.swapaxes(1, 2)
+
+    def output_scale(self, problem: Problem) -> float:
+        densities = (mask.density for role, mask in problem.masks.items() if role != "output")
+        return math.sqrt(self.k * math.prod(densities))
+
+    def flops(self, problem: Problem) -> float:
+        return 2 * self.k * math.prod(self.output_shape()) * problem.useful_share
+
+    def bytes_moved(self, problem: Problem) -> float:
+        elements = 0.0
+        for name, shape in (self.input_shapes() | {"O": self.output_shape()}).items():
+            mask = problem.masks.get(_OPERANDS[name])
+            elements += math.prod(shape) * (mask.density if mask else 1)
+        return elements * ITEM_BYTES[problem.dtype]
+
+
+class BoxProduct(MaskedMatmul):
+    """The dense product of one box of a plan."""
+
+    name: ClassVar[str] = "box"
+
+    # It is one of several terms of a sum, and rounding each of them would show in the total.
+    partial: bool
+
+    def output_dtype(self, dtype: DType) -> DType:
+        return "float32" if self.partial else dtype

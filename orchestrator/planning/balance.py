@@ -1,0 +1,36 @@
+"""Orders tiles so that all of a device's units finish together. Neighbours share operands, so
+the order changes no more than it must."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.planning.similarity import Order
+
+_EVEN_ENOUGH = 1.02
+
+
+def for_queue(costs: NDArray[Any]) -> Order:
+    """For units that each take the next tile when they are free: heavy first, and light last."""
+    if not costs.any():
+        return np.arange(len(costs))
+    weight_class = np.trunc(np.log2(np.maximum(costs / costs.mean(), 0.5)))
+    return np.argsort(-weight_class, kind="stable")
+
+
+def for_shares(costs: NDArray[Any], units: int) -> Order:
+    """For units that each get an equally long run of the tiles beforehand, as TVM's threads do."""
+    order = np.arange(len(costs))
+    length = -(-len(costs) // units)
+    if (
+        not length
+        or np.bincount(order // length, costs).max() <= _EVEN_ENOUGH * costs.sum() / units
+    ):
+        return order
+    # Deal them out from the heaviest down, back and forth. The last run may be shorter.
+    places = np.arange(length * units).reshape(units, length).T
+    places[1::2] = places[1::2, ::-1]
+    owners = np.empty(len(costs), dtype=np.intp)
+    owners[np.argsort(-costs, kind="stable")] = places[places < len(costs)] // length
+    return np.argsort(owners, kind="stable")

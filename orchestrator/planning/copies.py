@@ -1,0 +1,137 @@
+"""Tables for the copies around a product: masking an operand, slicing it, and summing boxes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.masks.absent import Absent
+from orchestrator.masks.mask import Grid, Mask
+from orchestrator.ops.base import Problem
+from orchestrator.ops.masked_matmul import BoxProduct
+from orchestrator.planning.base import Tables
+from orchestrator.planning.boxes import BoxArray
+
+# Rows of a copy are padded with zeros to this many elements, which keeps 16-byte loads aligned.
+ROW_ALIGNMENT = 8
+_ALIGNMENT = 128  # Of each slice and each product, in elements.
+_PATCH_ELEMENTS = 4096  # What one thread block copies.
+_PATCH_WIDTH = 512
+
+WHOLE, NOTHING = 0, 1  # Kinds of block. Each partly filled block is a kind of its own.
+
+
+def bitmaps(mask: Mask, stored: Grid | None = None) -> Tables:
+    """`kinds` has each block's kind, or each stored one's. `bits` has the rows of each kind."""
+    kinds = np.where(mask.blocks, np.int32(WHOLE), np.int32(NOTHING))
+    kinds.flat[mask.partial] = np.arange(mask.partial.size) + 2
+    height, width = mask.block
+    octets = np.zeros((mask.partial.size + 2, height, -(-width // 32) * 4), dtype=np.uint8)
+    octets[WHOLE] = 255
+    if mask.partial.size:
+        octets[2:, :, : -(-width // 8)] = np.packbits(mask.elements, axis=2, bitorder="little")
+    if stored is not None:
+        kinds = np.broadcast_to(kinds, stored.shape)[stored]
+    return {"kinds": np.ascontiguousarray(kinds), "bits": octets.view("<i4")}
+
+
+def padded(size: int, multiple: int = ROW_ALIGNMENT) -> int:
+    return -(-size // multiple) * multiple
+
+
+def in_elements(problem: Problem, boxes: BoxArray) -> BoxArray:
+    block = [1, *(problem.block[axis] for axis in "mnk")]
+    sizes = [problem.layouts, *(problem.sizes[axis] for axis in "mnk")]
+    return np.minimum(boxes * block, sizes)  # type: ignore[no-any-return]
+
+
+def sums_partials(problem: Problem) -> bool:
+    """Whether boxes may split K, so that their products need more bits than the output has."""
+    operands = (mask for role, mask in problem.masks.items() if role != "output")
+    return problem.dtype != "float32" and any(mask.block_density < 1 for mask in operands)
+
+
+def box_problem(problem: Problem, box: BoxArray) -> Problem:
+    """The dense product of a box. It depends on the box's shape, and not on its place."""
+    start, end = in_elements(problem, box)
+    layouts, m, n, k = (end - start).tolist()
+    matrices = problem.repeats * layouts
+    partial = sums_partials(problem)
+    op = BoxProduct(batch=matrices, heads=1, m=m, n=n, k=padded(k), partial=partial)
+    return op.problem(Absent(), problem.dtype)
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Where the slices of one operand lie in a buffer of `size` elements."""
+
+    parts: list[tuple[int, int]]  # Each one's start and size.
+    size: int
+    # For each patch: its layout, row, height, column, width, and the column where its slice ends.
+    # Then its place in the buffer, and there the distances between rows and between repeats.
+    patches: NDArray[np.int64]
+
+
+def slices(spans: BoxArray, repeats: int) -> Slices:
+    """`spans` is (slices, 2, 3): where each starts and ends in layouts, rows and K.
+
+    A slice is (repeats, layouts, rows, padded K). Equal spans share one.
+    """
+    places: dict[bytes, tuple[int, int]] = {}
+    size, patches = 0, [np.zeros((0, 9), dtype=np.int64)]
+    for span in spans:
+        if span.tobytes() in places:
+            continue
+        (layout, top, left), (layouts, height, width) = span[0], (span[1] - span[0]).tolist()
+        pitch = padded(width)
+        across = min(pitch, _PATCH_WIDTH)
+        down = _PATCH_ELEMENTS // across
+        which, y, x = np.mgrid[:layouts, :height:down, :pitch:across].reshape(3, -1)
+        fields = (
+            *(layout + which, top + y, np.minimum(down, height - y)),
+            *(left + x, np.minimum(across, pitch - x), left + width),
+            *(size + (which * height + y) * pitch + x, pitch, layouts * height * pitch),
+        )
+        patches.append(np.stack(np.broadcast_arrays(*fields), axis=1))
+        places[span.tobytes()] = size, repeats * layouts * height * pitch
+        size += padded(repeats * layouts * height * pitch, _ALIGNMENT)
+    return Slices([places[span.tobytes()] for span in spans], size, np.concatenate(patches))
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Where the products lie, and which of them make up each stored block."""
+
+    parts: list[tuple[int, int]]  # Each one's start and size.
+    size: int
+    tables: Tables
+
+
+def sums(problem: Problem, boxes: BoxArray, stored: Grid) -> Sums:
+    """`places` has the stored blocks. Block s sums the boxes `terms[firsts[s] : firsts[s + 1]]`.
+
+    Element (layout, row, column) of a box lies at the dot product of (1, repeat, layout, row)
+    with the box's row of `strides`, plus the column.
+    """
+    slots = np.cumsum(stored, dtype=np.int32).reshape(stored.shape) - 1
+    parts, strides, size = [], [], 0
+    owners = [np.zeros(0, dtype=np.int32)]
+    for box, (start, end) in zip(boxes, in_elements(problem, boxes), strict=True):
+        layouts, m, n, _ = (end - start).tolist()
+        origin = size - int(start[:3] @ (m * n, n, 1))
+        strides.append((origin, layouts * m * n, m * n, n))
+        parts.append((size, problem.repeats * layouts * m * n))
+        size += padded(parts[-1][1], _ALIGNMENT)
+        face = tuple(map(slice, box[0, :3], box[1, :3]))
+        owners.append(slots[face][stored[face]])
+    terms = np.repeat(np.arange(len(boxes)), [len(own) for own in owners[1:]])
+    owner = np.concatenate(owners)
+    counts = np.bincount(owner, minlength=np.count_nonzero(stored))
+    tables = {
+        "places": np.flatnonzero(stored).astype(np.int32),
+        "firsts": np.r_[0, np.cumsum(counts)].astype(np.int32),
+        # A table may not be empty.
+        "terms": np.r_[terms[np.argsort(owner, kind="stable")], 0].astype(np.int32),
+        "strides": np.array([*strides, (0, 0, 0, 0)], dtype=np.int64),
+    }
+    return Sums(parts, size, tables)

@@ -1,0 +1,85 @@
+"""Finds the rows of a grid that are alike, wherever they lie."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.masks.mask import Grid
+
+Bits = NDArray[np.uint64]  # A grid with 64 columns to the word.
+Order = NDArray[np.intp]
+
+# Comparing all pairs of rows may take this many words. Past that, rows are compared in sections.
+_COMPARISONS = 2**31
+_SECTION = (512, 8192)
+
+
+def packed(grid: Grid) -> Bits:
+    octets = np.packbits(grid, axis=-1, bitorder="little")
+    words = np.zeros((*grid.shape[:-1], -(-octets.shape[-1] // 8) * 8), dtype=np.uint8)
+    words[..., : octets.shape[-1]] = octets
+    return words.view(np.uint64)
+
+
+def unpacked(bits: Bits, columns: int) -> Grid:
+    return np.unpackbits(bits.view(np.uint8), axis=-1, count=columns, bitorder="little").view(bool)
+
+
+def count(bits: Bits) -> NDArray[np.int64]:
+    return np.asarray(np.bitwise_count(bits).sum(axis=-1, dtype=np.int64))
+
+
+def chain(bits: Bits) -> Order:
+    """An order in which each row is followed by the one most like it, of those that are left."""
+    if not len(bits):
+        return np.empty(0, dtype=np.intp)
+    whole_rows = np.ascontiguousarray(bits).view(f"V{8 * bits.shape[1]}").ravel()
+    _, firsts, kinds = np.unique(whole_rows, return_index=True, return_inverse=True)
+    size = int(np.clip(_COMPARISONS // (len(firsts) * bits.shape[1]), *_SECTION))
+    # np.unique has sorted the rows by content, so a section has rows that start alike.
+    walks = [_walk(bits, np.sort(firsts[at : at + size])) for at in range(0, len(firsts), size)]
+    rank = np.empty(len(bits), dtype=np.intp)
+    rank[np.concatenate(walks)] = np.arange(len(firsts))
+    return np.argsort(rank[firsts[kinds]], kind="stable")
+
+
+def _walk(bits: Bits, rows: Order) -> Order:
+    """Start at the first row, and always step to the nearest. Ties go to the lowest index."""
+    words, rows = np.ascontiguousarray(bits[rows].T), rows.copy()
+    for done in range(1, len(rows) - 1):
+        differences = np.bitwise_count(words[:, done:] ^ words[:, done - 1, None])
+        distances = differences.sum(axis=0, dtype=np.uint32)
+        nearest = np.flatnonzero(distances == distances.min())
+        best = done + nearest[rows[done + nearest].argmin()]
+        words[:, [done, best]], rows[[done, best]] = words[:, [best, done]], rows[[best, done]]
+    return rows
+
+
+def cut(order: Order, features: Sequence[Bits], height: int) -> list[Order]:
+    """Cut a chain into the groups of at most `height` rows that cost the least in all.
+
+    A group costs the product of the columns that it uses in each feature, plus one each, however
+    many rows it has.
+    """
+    total = len(order)
+    height = min(height, total)
+    costs = np.ones((total, height))
+    for feature in features:
+        rows = feature[order]
+        union = rows.copy()
+        for size in range(height):
+            union[: total - size] |= rows[size:]
+            costs[:, size] *= count(union) + 1
+    rest = np.full(total + height + 1, np.inf)
+    rest[total] = 0
+    sizes = np.empty(total, dtype=np.intp)
+    for start in reversed(range(total)):
+        options = costs[start] + rest[start + 1 : start + 1 + height]
+        sizes[start] = height - options[::-1].argmin()  # Of equals, the fullest group.
+        rest[start] = options[sizes[start] - 1]
+    groups, start = [], 0
+    while start < total:
+        groups.append(np.sort(order[start : start + sizes[start]]))
+        start += sizes[start]
+    return groups

@@ -1,0 +1,199 @@
+"""Takes proposals through generate, compile and measure, and skips what is stored."""
+
+import asyncio
+import dataclasses
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Protocol, TypeVar
+
+from orchestrator.backends.base import Backend, Build, Candidate
+from orchestrator.backends.link import link
+from orchestrator.devices import Device
+from orchestrator.errors import Failure
+from orchestrator.measure import harness
+from orchestrator.measure.records import Contender, Measurement, MeasureSettings, Timing
+from orchestrator.ops.base import Problem
+from orchestrator.point import Point
+from orchestrator.report.plan_picture import plan_png
+from orchestrator.store.store import Store
+from orchestrator.tuning.base import Proposal, Trial
+
+T = TypeVar("T")
+# Where a measurement is kept. None keeps it for this sweep alone.
+Shelf = Literal["measurements", "costs"] | None
+
+
+class Workers(Protocol):
+    """Runs a function somewhere else. Whatever goes wrong there comes back as a failure."""
+
+    async def build(self, stage: str, work: Callable[[], T], timeout: float) -> T | Failure: ...
+
+    async def measure(
+        self, device: Device, work: Callable[[], Measurement], timeout: float
+    ) -> Measurement | Failure: ...
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A proposal that has got as far as the device."""
+
+    candidate: Candidate
+    build: Build
+    generate_ms: float
+
+    def trial(self, outcome: Timing | Failure) -> Trial:
+        return _trial(self.candidate, self.generate_ms, outcome, self.build)
+
+
+class Runner:
+    def __init__(self, workers: Workers, store: Store, refresh: bool) -> None:
+        self._workers, self._store, self._refresh = workers, store, refresh
+        self._running: dict[str, asyncio.Task[Any]] = {}
+        self._unshelved: dict[str, Measurement] = {}
+        self.fresh: set[str] = set()  # Keys and measurement ids that this sweep made.
+
+    async def errand(self, point: Point, work: Callable[[], T]) -> tuple[T, float] | Failure:
+        """The value, and the milliseconds that it took."""
+        timeout = point.request.options.timeout.generate
+        return await self._workers.build("generate", partial(_timed, work), timeout)
+
+    async def enter(
+        self, point: Point, problem: Problem, backend: Backend, proposal: Proposal, draw: bool
+    ) -> Entry | Trial:
+        timeout = point.request.options.timeout
+        work = partial(_generate, backend, problem, point.device, proposal, draw)
+        generated = await self._workers.build("generate", work, timeout.generate)
+        if isinstance(generated, Failure):
+            return Trial(generated, params=proposal.params)
+        candidate, generate_ms, picture = generated
+        if picture:
+            self._store.put_picture(candidate.key, picture)
+        build = await self._build(candidate, timeout.compile)
+        if isinstance(build, Failure):
+            return _trial(candidate, generate_ms, build)
+        return Entry(candidate, build, generate_ms)
+
+    async def measure(
+        self,
+        point: Point,
+        problem: Problem,
+        entries: list[Entry],
+        settings: MeasureSettings,
+        shelf: Shelf,
+    ) -> Measurement:
+        candidates = [entry.candidate for entry in entries]
+        key = harness.measurement_key(problem, point.device, settings, candidates)
+
+        async def make() -> Measurement:
+            if stored := self._stored(key, shelf):
+                return stored
+            contenders = [
+                Contender(e.candidate.backend, e.candidate.plan, e.build) for e in entries
+            ]
+            work = partial(harness.measure, problem, point.device, settings, contenders)
+            # The time that the user grants for sampling doesn't count against the limit.
+            timeout = point.request.options.timeout.measure + settings.max_time
+            measurement = await self._workers.measure(point.device, work, timeout)
+            if isinstance(measurement, Failure):
+                measurement = Measurement(uuid.uuid4().hex, "", "", (measurement,) * len(entries))
+            self.fresh.add(measurement.id)
+            if shelf is None:
+                self._unshelved[key] = measurement
+            elif not any(isinstance(o, Failure) and o.transient for o in measurement.outcomes):
+                self._store.put_measurement(key, measurement, shelf)
+                self.fresh.add(key)
+            return measurement
+
+        return await self._once(f"{shelf} {key}", make)
+
+    def _stored(self, key: str, shelf: Shelf) -> Measurement | None:
+        if shelf is None:
+            return self._unshelved.get(key)
+        # A refresh keeps the costs, so that it measures the same plans again.
+        trusted = shelf == "costs" or self._trusts(key)
+        return self._store.measurement(key, shelf) if trusted else None
+
+    async def _build(self, candidate: Candidate, timeout: float) -> Build | Failure:
+        key = candidate.build_key
+
+        async def make() -> Build | Failure:
+            stored = self._store.build(key)
+            if isinstance(stored, Build) or (stored and self._trusts(key)):
+                return stored
+            build = await self._compile(candidate, timeout)
+            self.fresh.add(key)
+            if isinstance(build, Build) or not build.transient:
+                self._store.put_build(key, build)
+            return build
+
+        return await self._once(key, make)
+
+    async def _compile(self, candidate: Candidate, timeout: float) -> Build | Failure:
+        if candidate.assembly:
+            parts = candidate.assembly.parts
+            outcomes = await asyncio.gather(*(self._build(p, timeout) for p in parts.values()))
+            builds = {}
+            for name, outcome in zip(parts, outcomes, strict=True):
+                if isinstance(outcome, Failure):
+                    return dataclasses.replace(outcome, message=f"{name}: {outcome.message}")
+                builds[name] = outcome
+            return link(candidate.assembly, builds)
+        work = partial(_timed, partial(candidate.backend.compile, candidate))
+        compiled = await self._workers.build("compile", work, timeout)
+        if isinstance(compiled, Failure):
+            return compiled
+        build, compile_ms = compiled
+        return Build(dataclasses.replace(build.manifest, compile_ms=compile_ms), build.files)
+
+    def _trusts(self, key: str) -> bool:
+        return not self._refresh or key in self.fresh
+
+    async def _once(self, key: str, make: Callable[[], Awaitable[T]]) -> T:
+        """Points that need the same thing at the same time share one making of it."""
+
+        async def run() -> T:
+            try:
+                return await make()
+            finally:
+                del self._running[key]
+
+        if key not in self._running:
+            self._running[key] = asyncio.create_task(run())
+        value: T = await self._running[key]
+        return value
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
+    started = time.perf_counter()
+    return work(), (time.perf_counter() - started) * 1e3
+
+
+def _generate(
+    backend: Backend, problem: Problem, device: Device, proposal: Proposal, draw: bool
+) -> tuple[Candidate, float, bytes]:
+    work = partial(backend.generate, problem, device, proposal.planner, proposal.params)
+    candidate, generate_ms = _timed(work)
+    picture = plan_png(problem, candidate.plan) if draw and candidate.plan.faces else b""
+    plan = dataclasses.replace(candidate.plan, faces={})
+    return dataclasses.replace(candidate, plan=plan), generate_ms, picture
+
+
+def _trial(
+    candidate: Candidate, generate_ms: float, outcome: Timing | Failure, build: Build | None = None
+) -> Trial:
+    stats = candidate.plan.stats
+    if build:
+        builds = len(candidate.assembly.parts) if candidate.assembly else 1
+        stats = stats | {"builds": builds, "build_ms": build.manifest.compile_ms}
+    return Trial(
+        outcome,
+        params=candidate.params,
+        plan=candidate.plan.name,
+        plan_stats=stats,
+        generate_ms=generate_ms,
+        candidate_key=candidate.key,
+        build_key=candidate.build_key,
+    )

@@ -1,0 +1,75 @@
+"""`plan=cubes`."""
+
+import dataclasses
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from orchestrator.errors import Failure, StageError, Status
+from orchestrator.ops.base import Problem, Size
+from orchestrator.planning import boxes
+from orchestrator.planning.boxes import BoxArray
+from orchestrator.planning.planners import Boxes
+from orchestrator.planning.work import Work
+from orchestrator.strategies.base import Contest, Strategy
+from orchestrator.tuning.base import Errand, Search, Step, Trial
+
+# A GPU's queue holds about 1024 launches, and a call is timed only if all of it is queued first.
+MostBoxes = Annotated[int, Field(gt=0, le=1000)]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Plans of boxes, the preferred one first, and what is to be said of them."""
+
+    planners: list[Boxes]
+    stats: dict[str, float]
+    pictures: dict[str, str] = field(default_factory=dict)
+
+    def noted_in(self, trial: Trial) -> Trial:
+        stats = trial.plan_stats | self.stats
+        return dataclasses.replace(trial, plan_stats=stats, pictures=self.pictures)
+
+
+class Cubes(Strategy):
+    """Dense boxes. `auto` is the finest granularity within the cap, and `search` times them all."""
+
+    granularity: (
+        Literal["auto", "search"] | Size | Annotated[list[Size], Field(min_length=3, max_length=3)]
+    )
+    max_boxes: MostBoxes
+
+    def search(self, contest: Contest) -> Search:
+        offer = yield from self.offer(contest)
+        if isinstance(offer, Failure):
+            return Trial(offer)
+        return offer.noted_in((yield from contest.among(*offer.planners)))
+
+    def offer(self, contest: Contest) -> Generator[Step, Any, Offer | Failure]:
+        reply = yield Errand(partial(self.splits, contest.problem))
+        if isinstance(reply, Failure):
+            return reply
+        splits, split_ms = reply
+        return Offer([Boxes.of("cubes", split) for split in splits], {"split_ms": split_ms})
+
+    def splits(self, problem: Problem) -> list[BoxArray]:
+        """From fine to coarse."""
+        work, asked = Work.of(problem), self.granularity
+        if isinstance(asked, str):
+            ladder = list(boxes.ladder(work))
+        else:
+            m, n, k = asked if isinstance(asked, list) else [asked] * 3
+            ladder = [(m, n, k)]
+        found: dict[bytes, BoxArray] = {}
+        for granularity in ladder:
+            if (split := boxes.split(work, granularity, self.max_boxes)) is not None:
+                found[split.tobytes()] = split
+                if asked != "search":
+                    break
+        if not found:
+            message = f"plan.granularity={asked} takes more than plan.max_boxes={self.max_boxes}"
+            raise StageError(Status.UNSUPPORTED, f"{message} boxes, or over 2^26 cells of work")
+        return list(found.values())

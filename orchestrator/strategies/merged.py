@@ -1,0 +1,70 @@
+"""`plan=merged`."""
+
+import time
+from collections.abc import Generator
+from functools import partial
+from typing import Any
+
+from pydantic import Field
+
+from orchestrator.errors import Failure
+from orchestrator.measure.records import Timing
+from orchestrator.ops.base import Problem
+from orchestrator.planning import merging
+from orchestrator.planning.boxes import BoxArray
+from orchestrator.planning.copies import box_problem
+from orchestrator.planning.planners import Boxes, Dense
+from orchestrator.strategies.base import Contest
+from orchestrator.strategies.cubes import Cubes, Offer
+from orchestrator.tuning.base import Errand, Pricing, Proposal, Step, Trial, preferred
+
+_PICTURES = "plan_before_merging", "plan_after_merging"
+
+
+class Merged(Cubes):
+    """Cubes, merged where that is measurably cheaper, if the whole plan then is too.
+
+    Every time that decides anything is an entry of the database of costs. So the same mask and
+    database give the same plan.
+    """
+
+    margin: float = Field(ge=0)
+    database: bool
+
+    def offer(self, contest: Contest) -> Generator[Step, Any, Offer | Failure]:
+        cubes = yield from super().offer(contest)
+        if isinstance(cubes, Failure):
+            return cubes
+        before = after = cubes.planners[0].boxes
+        stats = cubes.stats | {"merge_ms": 0.0, "pricing_ms": 0.0}
+        started = time.perf_counter()
+        if len(before) > 1:
+            reply = yield Errand(partial(merging.tree, before))
+            if isinstance(reply, Failure):
+                return reply
+            root, stats["merge_ms"] = reply
+            after = yield from self._merge(contest.problem, root)
+        stats |= {"boxes_before_merging": len(before), "boxes_after_merging": len(after)}
+        merged = [Boxes.of("merged", after)] if len(after) < len(before) else []
+        rivals = [*cubes.planners, *merged]
+        choice, pictures = rivals[0], dict.fromkeys(_PICTURES, "")
+        if len(rivals) > 1:
+            heat = [Proposal(planner, {}) for planner in rivals]
+            trials = yield Pricing([(contest.problem, heat)], self.database, brief=False)
+            choice = rivals[trials.index(preferred(trials))]
+            ends = trials[0], trials[-1 if merged else 0]
+            pictures = {n: t.candidate_key for n, t in zip(_PICTURES, ends, strict=True)}
+            stats["pricing_ms"] = (time.perf_counter() - started) * 1e3 - stats["merge_ms"]
+        return Offer([choice], stats, pictures)
+
+    def _merge(self, problem: Problem, root: merging.Node) -> Generator[Step, Any, BoxArray]:
+        merger = merging.Merger(root, self.margin)
+        while wanted := merger.wanted():
+            parts = [box_problem(problem, box) for box in wanted]
+            distinct = {part.op: part for part in parts}
+            heats = [(part, [Proposal(Dense(), {})]) for part in distinct.values()]
+            trials: list[Trial] = yield Pricing(heats, self.database, brief=True)
+            outcomes = {op: trial.outcome for op, trial in zip(distinct, trials, strict=True)}
+            times = (outcomes[part.op] for part in parts)
+            merger.tell([t.interval_us if isinstance(t, Timing) else None for t in times])
+        return merger.boxes()
