@@ -3,8 +3,8 @@ defaults:
   - _self_
   - op: sddmm
   - mask: stride
-  - weight_mask: null
-  - input_mask: null
+  - mask@weight_mask: null
+  - mask@input_mask: null
   - backend: tvm
   - plan: auto
   - tuning: none

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from orchestrator.config.compose import Composed, compose_jobs, resolved
+from orchestrator.config.compose import Composed, by_key, compose_jobs, resolved
 from orchestrator.config.messages import of_hydra
 from orchestrator.errors import UsageError
 
@@ -27,6 +28,8 @@ def main() -> None:
     installed = package / "conf"
     conf = installed if installed.is_dir() else package.parent / "conf"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
+    # Hydra's way to take a second choice from a group, which we spare the user.
+    sys.argv[1:] = [re.sub(r"^(?=(weight|input)_mask=[^{])", "mask@", arg) for arg in sys.argv[1:]]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with _reporting_errors():
@@ -57,7 +60,7 @@ def launch(loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str
 @_reporting_errors()  # Hydra would add a line of its own to an error that left a job.
 def _single(config: DictConfig) -> None:
     runtime = HydraConfig.get().runtime
-    _run([Composed(resolved(config), dict(runtime.choices), {})], runtime.output_dir)
+    _run([Composed(resolved(config), by_key(runtime.choices), {})], runtime.output_dir)
 
 
 def _run(jobs: Iterable[Composed], folder: str) -> None:

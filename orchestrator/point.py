@@ -57,8 +57,9 @@ class Request:
     @property
     def mask_choices(self) -> dict[str, str]:
         """The option of each mask, and of each part of one, by its key in the config."""
-        options = {key.rpartition("@")[2]: choice for key, choice in self.choices.items()}
-        return {key: c for key, c in options.items() if key.partition(".")[0] in self.masks}
+        return {
+            k: choice for k, choice in self.choices.items() if k.partition(".")[0] in self.masks
+        }
 
 
 @dataclass(frozen=True, eq=False)

@@ -141,12 +141,7 @@ class Runner:
                     return dataclasses.replace(outcome, message=f"{name}: {outcome.message}")
                 builds[name] = outcome
             return link(candidate.assembly, builds)
-        work = partial(_timed, partial(candidate.backend.compile, candidate))
-        compiled = await self._workers.build("compile", work, timeout)
-        if isinstance(compiled, Failure):
-            return compiled
-        build, compile_ms = compiled
-        return Build(dataclasses.replace(build.manifest, compile_ms=compile_ms), build.files)
+        return await self._workers.build("compile", partial(_compile, candidate), timeout)
 
     def _trusts(self, key: str) -> bool:
         return not self._refresh or key in self.fresh
@@ -179,6 +174,12 @@ def _generate(
     picture = plan_png(problem, candidate.plan) if draw and candidate.plan.faces else b""
     plan = dataclasses.replace(candidate.plan, faces={})
     return dataclasses.replace(candidate, plan=plan), generate_ms, picture
+
+
+def _compile(candidate: Candidate) -> Build:
+    candidate.backend.import_compiler(candidate.arch)
+    build, compile_ms = _timed(partial(candidate.backend.compile, candidate))
+    return Build(dataclasses.replace(build.manifest, compile_ms=compile_ms), build.files)
 
 
 def _trial(

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +14,7 @@ from orchestrator.cluster.cluster import Cluster, ClusterSettings
 from orchestrator.cluster.placement import choose_device
 from orchestrator.component import Settings
 from orchestrator.errors import UsageError
+from orchestrator.measure import harness
 from orchestrator.point import Point, Request
 from orchestrator.report.terminal import Terminal
 from orchestrator.result import Result, succeeded
@@ -42,7 +44,8 @@ def run_sweep(
     with ExitStack() as stack:
         terminal = stack.enter_context(Terminal(len(requests)))
         wants_gpus = any(request.options.device != "cpu" for request in requests)
-        cluster = Cluster(settings.cluster, wants_gpus, stack)
+        ray = stack.enter_context(ExitStack())
+        cluster = Cluster(settings.cluster, wants_gpus, ray)
         points = [
             Point(index, request, choose_device(request.options, cluster.nodes, terminal.warn))
             for index, request in enumerate(requests)
@@ -71,8 +74,14 @@ def run_sweep(
                 from orchestrator.cluster.scheduler import Scheduler
 
                 scheduler = Scheduler(nodes, recorder.hush)
+                first = pending[0]
+                if all(point.device == first.device for point in pending):  # Or it could disturb.
+                    imports = partial(harness.import_runtime, first.request.backend, first.device)
+                    scheduler.warm_up(first.device, imports, first.request.options.timeout.measure)
                 solver = Solver(scheduler, store, refresh, terminal.failure)
                 asyncio.run(_solve(solver, pending, _POINTS_PER_SEAT * scheduler.capacity, finish))
+            recorder.end()
+            ray.close()  # While the recorder draws its plots.
         terminal.summary(recorder.rows, list(requests[0].swept), folder, recorder.how_to_view)
     return succeeded(recorder.rows)
 

@@ -1,6 +1,6 @@
 """Measures the figures of docs/performance.md, through the command that users run.
 
-    .venv/bin/python scripts/benchmark.py main-job | cpu | gpu
+    .venv/bin/python scripts/benchmark.py main-job | cpu | gpu | cpu-plans | gpu-plans
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
@@ -14,6 +14,8 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 RUN = Path(__file__).resolve().parents[1] / "run.py"
 MAIN_JOB = ("seq_len=128,256,512",)
@@ -84,10 +86,11 @@ def cpu() -> dict[str, bool]:
 
 def gpu() -> dict[str, bool]:
     large = ("device=cuda", "heads=32", "seq_len=4096")
-    rows = fresh_sweep(*large, "mask=stride,fixed,random", "block=16,32,64")
+    rows = fresh_sweep(*large, "plan=tiles", "mask=stride,fixed,random", "block=16,32,64")
     speedups(rows, "mask", "block")
     stride = next(row for row in rows if (row["mask"], row["block"]) == ("stride", 64))
-    others = fresh_sweep(*large, "block=64", "dtype=bfloat16,float32")
+    fine = [row["speedup"] for row in rows if row["block"] == 16 and row["mask"] != "random"]
+    others = fresh_sweep(*large, "plan=tiles", "block=64", "dtype=bfloat16,float32")
     speedups(others, "dtype")
     small = fresh_sweep("device=cuda", "seq_len=128,256,512,1024,2048", "measure.timer=auto,events")
     speedups([row for row in small if row["measure.timer"] == "auto"], "seq_len")
@@ -112,8 +115,64 @@ def gpu() -> dict[str, bool]:
     )
     return {
         "stride, block 64: at least 1.5x cuBLAS": stride["speedup"] >= 1.5,
+        "stride and fixed, block 16: at least 1.5x cuBLAS": min(fine) >= 1.5,
         "cuBLAS within 5% of the profiler": worst <= 0.05,
     }
+
+
+def plans(*overrides: str) -> dict[str, bool]:
+    """All plans side by side, on some of the points of experiments/split_merge.yaml."""
+    rows = fresh_sweep("+experiment=split_merge", *overrides)
+    points: dict[tuple[str, int], dict[str, Row]] = {}
+    for row in rows:
+        points.setdefault((row["mask"], row["seq_len"]), {})[row["plan"]] = row
+    names = list(dict.fromkeys(row["plan"] for row in rows))
+    print(f"{rows[0]['device_model']}\n")
+    table(
+        ["mask", "seq_len", *(f"{name} µs" for name in names), "boxes", "after merging"],
+        (
+            [*key, *(microseconds(row["time_us"]) for row in own.values())]
+            + [own[name]["boxes"] for name in ("cubes", "merged")]
+            for key, own in points.items()
+        ),
+    )
+
+    def never_slower(plan: str, other: str) -> bool:
+        pairs = ((own[plan], own[other]) for own in points.values())
+        return all(
+            a["time_us"] - a["time_ci_us"] <= b["time_us"] + b["time_ci_us"] for a, b in pairs
+        )
+
+    return {
+        "merged is never slower than cubes": never_slower("merged", "cubes"),
+        "auto is never slower than dense": never_slower("auto", "dense"),
+    }
+
+
+def spmm(*overrides: str) -> None:
+    rows = fresh_sweep(
+        "op=spmm", "heads=1", "mask=random", "mask.sparsity=0.5,0.75,0.9", *overrides
+    )
+    speedups(rows, "block", "mask.sparsity")
+
+
+def cpu_plans() -> dict[str, bool]:
+    one_thread = ("device=cpu", "measure.threads=1")
+    spmm(*one_thread, "seq_len=1024", "head_dim=1024", "block=16,64")
+    return plans(*one_thread, "seq_len=128,512,1920")
+
+
+def gpu_plans() -> dict[str, bool]:
+    spmm("device=cuda", "seq_len=4096", "head_dim=4096", "block=16,32,64,128", "plan=tiles")
+    with tempfile.TemporaryDirectory() as folder:
+        i, j = np.random.default_rng(0).permuted([range(256)] * 2, axis=1)
+        offsets = i[:, None] - j
+        np.save(f"{folder}/shuffled.npy", (abs(offsets) < 4) | (j == 0) | (offsets % 4 == 0))
+        file = ("mask=file", "mask.path=shuffled.npy", "mask.unit=block")
+        rows, _ = sweep(folder, "device=cuda", "heads=32", "plan=tiles", *file)
+    speedups(rows, "mask.path")
+    shuffled = {"shuffled stride, block 16: at least 1.5x cuBLAS": rows[0]["speedup"] >= 1.5}
+    return shuffled | plans("device=cuda", "seq_len=128,512,1920")
 
 
 def profiled_cublas_us(heads: int, seq_len: int, calls: int = 100) -> float:
@@ -134,9 +193,13 @@ def profiled_cublas_us(heads: int, seq_len: int, calls: int = 100) -> float:
 
 def main() -> None:
     suites = {"main-job": main_job, "cpu": cpu, "gpu": gpu}
+    suites |= {"cpu-plans": cpu_plans, "gpu-plans": gpu_plans}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=suites)
-    targets = suites[parser.parse_args().suite]()
+    finish(suites[parser.parse_args().suite]())
+
+
+def finish(targets: dict[str, bool]) -> None:
     for target, met in targets.items():
         print(f"{'met' if met else 'MISSED'}: {target}")
     sys.exit(not all(targets.values()))

@@ -29,7 +29,7 @@ class Faulty(Tvm):
             source += "this is no TVMScript\n"
         if fault == "wild_table":
             plan = dataclasses.replace(
-                plan, tables=plan.tables | {"rows": plan.tables["rows"] + 10**7}
+                plan, tables=plan.tables | {"cols": plan.tables["cols"] + 10**7}
             )
         params = candidate.params | {"fault": fault}
         return dataclasses.replace(candidate, plan=plan, source=source, params=params)

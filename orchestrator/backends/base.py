@@ -119,6 +119,9 @@ class Backend(Component):
     ) -> Candidate:
         """Plan and write a kernel. A heuristic chooses whatever `params` leaves open."""
 
+    def import_compiler(self, arch: str) -> None:
+        """Do the slow imports of `compile`, so that they don't count as a kernel's build."""
+
     @abstractmethod
     def compile(self, candidate: Candidate) -> Build:
         """Needs no device. Of an assembly, it is given each part."""

@@ -41,6 +41,11 @@ class _Seat:
     reservation: workers.Reservation | None = None  # Kept through a wave of timing.
     tainted: bool = False  # A kernel misbehaved in the owner's sandbox.
 
+    def own(self) -> Any:
+        if self.owner is None:
+            self.owner = workers.device_owner(self.node.id, gpus=int(self.role == "cuda"))
+        return self.owner
+
     def fits(self, device: Device | None) -> bool:
         if device is None:
             return self.role == "build"
@@ -57,6 +62,7 @@ class Scheduler:
     def __init__(self, nodes: list[Node], hush: Hush) -> None:
         """`hush` keeps the driver's own work off its CPU while that is being timed."""
         self._hush = hush
+        self._warming: object = None  # Ray reports the errors of results that nobody holds.
         self._waiting: list[_Ticket] = []
         self._seats = {
             node.id: [
@@ -79,11 +85,14 @@ class Scheduler:
     async def measure(
         self, device: Device, work: Callable[[], Measurement], timeout: float
     ) -> Measurement | Failure:
-        environment = cpu.environment(device.units) if device.kind == "cpu" else {}
-        value: Measurement | Failure = await self._run(
-            Job("measure", pickle.dumps(work), timeout, environment), device
-        )
+        value: Measurement | Failure = await self._run(_on_device(device, work, timeout), device)
         return value
+
+    def warm_up(self, device: Device, work: Callable[[], object], timeout: float) -> None:
+        """Start one measuring process and do its imports now, beside the first builds."""
+        seats = (seat for seats in self._seats.values() for seat in seats if seat.fits(device))
+        if seat := next(seats, None):
+            self._warming = seat.own().measure.remote(_on_device(device, work, timeout), False)
 
     async def _run(self, job: Job, device: Device | None) -> Any:
         cause = "no node is left that can run it"
@@ -107,15 +116,14 @@ class Scheduler:
 
     async def _measure(self, seat: _Seat, job: Job) -> Measurement | Failure:
         node, on_cpu = seat.node, seat.role == "cpu"
-        if seat.owner is None:
-            seat.owner = workers.device_owner(node.id, gpus=0 if on_cpu else 1)
+        owner = seat.own()
         if on_cpu:
             seat.reservation = seat.reservation or workers.Reservation(node.id, node.cpus)
             await seat.reservation.granted()
         async with (
             self._hush() if on_cpu and node.machine.host == platform.node() else nullcontext()
         ):
-            reply = await seat.owner.measure.remote(job, seat.tainted)
+            reply = await owner.measure.remote(job, seat.tainted)
         value: Measurement | Failure = pickle.loads(reply)
         # It may have corrupted memory, and a CUDA error sticks to the process.
         seat.tainted = isinstance(value, Measurement) and any(
@@ -155,3 +163,8 @@ class Scheduler:
         for ticket in self._waiting:
             if not any(seat.fits(ticket.device) for s in self._seats.values() for seat in s):
                 ticket.seat.set_result(None)
+
+
+def _on_device(device: Device, work: Callable[[], object], timeout: float) -> Job:
+    environment = cpu.environment(device.units) if device.kind == "cpu" else {}
+    return Job("measure", pickle.dumps(work), timeout, environment)

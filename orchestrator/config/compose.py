@@ -3,7 +3,7 @@
 import copy
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -29,6 +29,11 @@ def resolved(config: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], plain)
 
 
+def by_key(choices: Mapping[str, str | None]) -> dict[str, str]:
+    """Hydra's choices by the key that each one fills, so `mask@mask.a` becomes `mask.a`."""
+    return {name.rpartition("@")[2]: choice for name, choice in choices.items() if choice}
+
+
 def compose_jobs(
     loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]]
 ) -> Iterator[Composed]:
@@ -47,16 +52,17 @@ def compose_jobs(
     @functools.cache
     def base(texts: tuple[str, ...]) -> tuple[DictConfig, dict[str, str]]:
         config = loader.load_sweep_config(master, list(texts))
-        choices = dict(config.hydra.runtime.choices)
+        choices = by_key(config.hydra.runtime.choices)
         with open_dict(config):
             del config["hydra"]
         return config, choices
 
     everywhere = set.intersection(*map(set, jobs))
     # An option that can't run without a value of the user's is not one that a glob asks for.
-    params = master.hydra.sweeper.get("params") or {}
-    typed = [*(f"{key}={value}" for key, value in params.items()), *master.hydra.overrides.task]
-    globbed = {text.partition("=")[0] for text in typed if "=glob(" in text}
+    settings = cast(dict[str, Any], OmegaConf.to_container(master.hydra))
+    typed = [text.partition("=")[::2] for text in settings["overrides"]["task"]]
+    typed += (settings["sweeper"].get("params") or {}).items()
+    globbed = {key.rpartition("@")[2] for key, value in typed if str(value).startswith("glob(")}
     skipped: dict[str, None] = {}
     for job in jobs:
         shared, choices = base(tuple(text for text in job if not is_plain(parse(text))))
@@ -77,7 +83,7 @@ def compose_jobs(
             group = str(error.full_key).partition(".")[0]
             if group not in globbed or group not in swept:
                 raise
-            skipped[f"{group}={choices[group]} (needs {error.full_key})"] = None
+            skipped[f"{group}={swept[group]} (needs {error.full_key})"] = None
     if skipped:
         print(f"glob leaves out {', '.join(skipped)}", file=sys.stderr)
 

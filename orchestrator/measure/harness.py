@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from orchestrator.backends.base import Call, Candidate
+from orchestrator.backends.base import Backend, Call, Candidate
 from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status, failure_of
 from orchestrator.keys import code_digest, digest
@@ -76,6 +76,11 @@ def measure(
             e.timing(bench.timer, settings) if isinstance(e, _Entrant) else e for e in entries
         ),
     )
+
+
+def import_runtime(backend: Backend, device: Device) -> None:
+    """All that a first measurement would import. It is here so that the harness comes too."""
+    backend.import_runtime(device)
 
 
 def open_bench(device: Device, settings: MeasureSettings) -> Bench:

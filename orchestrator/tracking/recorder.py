@@ -39,7 +39,7 @@ class Recorder:
         self._warn = warn
         self._files = ResultFiles(folder)
         self._run: SweepRun | None = None
-        self._interrupted = False
+        self._interrupted = self._ended = False
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._jobs: list[Future[None]] = [self._thread.submit(self._open, sweep, store)]
 
@@ -47,8 +47,9 @@ class Recorder:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._interrupted = error is not None
-        self._jobs.append(self._thread.submit(self._close))
+        if not self._ended:
+            self._interrupted = error is not None
+            self.end()
         self._thread.shutdown()
         if error is None:
             for job in self._jobs:
@@ -64,6 +65,11 @@ class Recorder:
 
     def record(self, result: Result, row: Row) -> None:
         self._jobs.append(self._thread.submit(self._record, result, row))
+
+    def end(self) -> None:
+        """No more results will come. Leaving the block waits for the last of the work."""
+        self._ended = True
+        self._jobs.append(self._thread.submit(self._close))
 
     @asynccontextmanager
     async def hush(self) -> AsyncIterator[None]:

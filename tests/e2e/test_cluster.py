@@ -34,6 +34,7 @@ def test_a_joined_cluster_overlaps_builds_and_times_alone(tmp_path, address):
         "backend=logged",
         f"backend.log={log}",
         "seq_len=range(16,208,16)",
+        "plan=tiles",
     )
     outcome = project.run(*command, env={"RAY_ADDRESS": address})
     assert (outcome.code, outcome.stderr, outcome.column("status")) == (0, "", ["ok"] * 12)

@@ -45,7 +45,7 @@ def test_contenders_take_turns():
 def test_a_kernels_set_up_time_has_no_import_of_tvm_in_it():
     code = (
         "import sys; from tests import support as s; s.Tvm().import_runtime(s.cpu());"
-        "print('tvm' in sys.modules)"
+        "print('tvm_ffi' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent) == b"True\n"
 

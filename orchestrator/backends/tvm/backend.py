@@ -41,14 +41,14 @@ class Tvm(Backend):
         assembly = Assembly(parts, tuple(program.steps), program.spans)
         return Candidate(self, plan, "", chosen, *target, assembly)
 
+    def import_compiler(self, arch: str) -> None:
+        _compiler(arch)
+
     def compile(self, candidate: Candidate) -> Build:
         if (here := _toolchain(candidate.arch)) != candidate.toolchain:
             message = f"the nodes' compilers differ: {candidate.toolchain} and {here}"
             raise StageError(Status.COMPILE_ERROR, message, transient=True)
-        from orchestrator.backends.tvm import cpu, cuda
-
-        target = cuda if _is_cuda(candidate.arch) else cpu
-        build: Build = target.build(candidate.source, candidate.arch)
+        build: Build = _compiler(candidate.arch).build(candidate.source, candidate.arch)
         return build
 
     def import_runtime(self, device: Device) -> None:
@@ -68,8 +68,12 @@ class Tvm(Backend):
         return in_order(calls)
 
 
+def _compiler(arch: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{'cuda' if _is_cuda(arch) else 'cpu'}")
+
+
 def _runtime(device: Device) -> ModuleType:
-    module = "cuda.launch" if device.kind == "cuda" else "tvm.cpu"
+    module = "cuda.launch" if device.kind == "cuda" else "tvm.cpu_launch"
     return importlib.import_module(f"orchestrator.backends.{module}")
 
 

@@ -1,6 +1,5 @@
-"""Builds TVMScript for a CPU with LLVM, and loads the result."""
+"""Builds TVMScript for a CPU with LLVM."""
 
-import functools
 import re
 import shutil
 import tempfile
@@ -8,9 +7,8 @@ from pathlib import Path
 
 import tvm
 
-from orchestrator.backends.base import Build, Call, Launch, Manifest
+from orchestrator.backends.base import Build, Launch, Manifest
 from orchestrator.backends.tvm.script import PIPELINE, SOURCE_FILE, parse
-from orchestrator.ops.base import Array
 
 
 def build(source: str, arch: str) -> Build:
@@ -30,24 +28,6 @@ def build(source: str, arch: str) -> Build:
     name = str(function.attrs["global_symbol"])
     launch = Launch(name, tuple(param.name for param in function.params))
     return Build(Manifest(binary, (launch,), {name: _resources(assembly)}), files)
-
-
-class Binary:
-    def __init__(self, name: str, content: bytes) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, Path(name).name)
-            path.write_bytes(content)
-            self._module = tvm.runtime.load_module(str(path))
-
-    def bind(self, launch: Launch, buffers: dict[str, Array]) -> Call:
-        arrays = (buffers[name] for name in launch.args)
-        # Kernels declare their operands flat, and their tables as they are.
-        shaped = (array.reshape(-1) if array.dtype.kind == "f" else array for array in arrays)
-        return functools.partial(self._module[launch.kernel], *map(tvm.runtime.from_dlpack, shaped))
-
-
-def wait() -> None:
-    """A call on a CPU has ended when it returns."""
 
 
 def _target(arch: str) -> dict[str, object]:
