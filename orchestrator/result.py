@@ -154,7 +154,7 @@ class Result:
         figures: dict[str, float] = {
             "sparsity": 1 - problem.density,
             "block_sparsity": 1 - problem.block_density,
-            "skipped_work": 1 - problem.useful_share,
+            "skipped_work": 1 - problem.block_share,
             "trials": len({t.candidate_key or i for i, t in enumerate(self.verdict.trials)}),
         }
         for name, value in winner.plan_stats.items():

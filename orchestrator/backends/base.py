@@ -4,6 +4,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from orchestrator.component import Component
 from orchestrator.devices import Device
@@ -104,6 +105,9 @@ class Backend(Component):
     A step reports a failure by raising; `StageError` sets the status. Import compilers and
     runtimes inside the steps, because the driver loads this class too.
     """
+
+    def files(self) -> list[Path]:
+        return [*super().files(), Path(__file__).with_name("link.py")]
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         """Why this problem can't run on this device, if it can't."""

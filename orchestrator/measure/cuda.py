@@ -17,7 +17,7 @@ from orchestrator.measure.trace import Activity, spans_between_markers
 from orchestrator.ops.base import Array, DType, Shape
 
 _FIRST_HOLD_CYCLES = 2**18
-_LONGEST_HOLD_CYCLES = 2**24
+_LONGEST_HOLD_CYCLES = 2**26  # Enough to queue a thousand launches.
 _BATCH_S = 0.03
 # The profiler drops what seems to lie outside its window, and its two clocks differ a little.
 _TRACE_MARGIN_S = 0.002

@@ -66,6 +66,13 @@ class Problem:
         """Of the dense work. It differs from `density` where the masks are correlated."""
         return joint_density({AXES[role]: mask for role, mask in self.masks.items()})
 
+    @functools.cached_property
+    def block_share(self) -> float:
+        """The same where work is skipped by whole blocks only, as kernels do."""
+        whole = {AXES[role]: Mask(m.shape, m.block, m.blocks) for role, m in self.masks.items()}
+        exact = any(mask.partial.size for mask in self.masks.values())
+        return joint_density(whole) if exact else self.useful_share
+
     def grid(self, axis: str) -> int:
         """The number of blocks along an axis."""
         return -(-self.sizes[axis] // self.block[axis])

@@ -84,7 +84,8 @@ def _draw(quantity: str, x: str, lines: dict[str, list[Row]]) -> bytes:
     shared = ("op", "mask", "seq_len", "block", "dtype", "device_model")
     title = [f"{key}={rows[0][key]}" for key in shared if _constant(rows, key)]
     figure.suptitle("  ".join(title).replace("device_model=", "\n"), fontsize=10)
-    figure.legend(loc="outside right center", fontsize=8)
+    if figure.axes[0].get_legend_handles_labels()[0]:
+        figure.legend(loc="outside right center", fontsize=8)
     content = io.BytesIO()
     figure.savefig(content, format="png")
     return content.getvalue()
@@ -108,10 +109,11 @@ def _plans(figure: Figure, x: str, lines: dict[str, list[Row]]) -> None:
             else:
                 marker = "osD^v"[number % 5]
                 plot.plot([row[x] for row in rows], values, marker=marker, mfc="none", **style)
-        if plot.get_ylim()[1] > 20:
+        top = plot.get_ylim()[1]
+        if panel == 0:  # From one box to thousands of tiles.
             plot.set_yscale("symlog", linthresh=1)
             plot.yaxis.set_major_formatter("{x:,g}")
-        plot.set_ylim(0, plot.get_ylim()[1] * 1.1)
+        plot.set_ylim(0, top * (2 if panel == 0 else 1))
         plot.set(title=title, xlabel=x if panel > 2 else "")
         plot.grid(alpha=0.3)
 

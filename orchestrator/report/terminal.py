@@ -24,7 +24,7 @@ _EXTRAS: dict[str, tuple[Callable[[Row], str], Callable[[Row], bool]]] = {
     ),
     "skipped": (
         lambda row: f"{row['skipped_work']:.1%}",
-        lambda row: abs(row["skipped_work"] - row["sparsity"]) >= 5e-4,
+        lambda row: abs(row["skipped_work"] - row["block_sparsity"]) >= 5e-4,
     ),
     "ran as": (
         lambda row: row["plan_used"] or "",

@@ -36,7 +36,7 @@ class Merged(Cubes):
         if isinstance(cubes, Failure):
             return cubes
         before = after = cubes.planners[0].boxes
-        stats = cubes.stats | {"merge_ms": 0.0, "pricing_ms": 0.0}
+        stats = cubes.stats | {"merge_ms": 0.0}
         started = time.perf_counter()
         if len(before) > 1:
             reply = yield Errand(partial(merging.tree, before))
@@ -54,7 +54,7 @@ class Merged(Cubes):
             choice = rivals[trials.index(preferred(trials))]
             ends = trials[0], trials[-1 if merged else 0]
             pictures = {n: t.candidate_key for n, t in zip(_PICTURES, ends, strict=True)}
-            stats["pricing_ms"] = (time.perf_counter() - started) * 1e3 - stats["merge_ms"]
+        stats["pricing_ms"] = (time.perf_counter() - started) * 1e3 - stats["merge_ms"]
         return Offer([choice], stats, pictures)
 
     def _merge(self, problem: Problem, root: merging.Node) -> Generator[Step, Any, BoxArray]:

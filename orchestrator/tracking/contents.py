@@ -35,9 +35,9 @@ def identity(point: Point) -> dict[str, Any]:
 
 def point_params(result: Result, row: Row) -> dict[str, Any]:
     kernel = {f"kernel.{name}": value for name, value in result.verdict.winner.params.items()}
-    settled = ("seq_len", "heads", "device_model", "threads", "plan_used")
-    known = {key: row[key] for key in settled if row[key]}
-    return identity(result.point) | known | kernel
+    known = {key: row[key] for key in ("seq_len", "heads", "device_model", "threads", "plan_used")}
+    params = identity(result.point) | known | kernel
+    return {key: value for key, value in params.items() if value is not None}
 
 
 def point_metrics(result: Result, row: Row, build: Build | None) -> dict[str, float]:

@@ -17,7 +17,9 @@ def test_all_plans_on_three_masks_with_a_file(tmp_path, device):
     cubes, merged, _ = first.rows
     assert (cubes["op.m"], cubes["op.n"], cubes["op.k"]) == (44, 48, 48)
     assert cubes["sparsity"] == pytest.approx(1 - weight.mean() * np.tri(48).mean())
-    assert cubes["skipped_work"] == pytest.approx(1 - (weight @ np.tri(48)).mean() / 48)
+    assert cubes["skipped_work"] == pytest.approx(1 - (16 * 1 + 16 * 2 + 12 * 3) / (44 * 9))
+    flops = 2 * 3 * (weight @ np.tri(48)).sum()
+    assert cubes["tflops"] == pytest.approx(flops / cubes["time_us"] / 1e6)
     assert "mask has no empty 16 x 16 block" in first.stdout
     assert (cubes["boxes"], cubes["padding"], cubes["builds"]) == (3, 0, 6)
     assert merged["boxes_before_merging"] == 3 >= merged["boxes"] >= merged["boxes_after_merging"]

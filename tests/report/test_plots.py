@@ -49,6 +49,15 @@ def test_any_sweep_gets_its_plots(axes, x):
     assert plots(grid(axes), list(axes)).keys() == {f"{figure}_vs_{x}.png" for figure in figures}
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_key_that_no_line_runs_along_gets_no_plot_and_many_lines_no_legend():
+    rows = grid({"plan": list("abcdefg"), "heads": [8], "seq_len": [1, 2]})
+    rows += grid({"plan": list("abcdefg"), "heads": [4], "seq_len": [3]})
+    assert {name.partition("_vs_")[2] for name in plots(rows, ["plan", "heads", "seq_len"])} == {
+        "seq_len.png"
+    }
+
+
 def test_points_without_a_time_or_a_baseline():
     rows = grid({"seq_len": [1, 2, 3]})
     assert plots([row | {"time_us": None} for row in rows], ["seq_len"]) == {}

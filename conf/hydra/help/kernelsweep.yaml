@@ -16,6 +16,7 @@ template: |
   $APP_CONFIG_GROUPS
   == Keys (key=value) ==
 
+  weight_mask, input_mask: any mask, for op=masked_matmul
   device:   auto, cpu, cuda
   dtype:    auto, float32, float16, bfloat16
   baseline: library, own
