@@ -63,9 +63,9 @@ def test_every_plan_equals_numpy_and_passes_the_check(name, plan, device):
 
 
 @settings(max_examples=8, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-@given(products.cases, st.sampled_from(PLANS[::-1]))
-def test_any_product_equals_numpy(device, case, plan):
-    agrees(case, plan, device)
+@given(products.cases, st.sampled_from(PLANS[::-1]), st.sampled_from(["float16", "float32"]))
+def test_any_product_equals_numpy(device, case, plan, dtype):
+    agrees(case, plan, device, dtype if device.kind == "cuda" else "float32")
 
 
 def test_a_tile_of_several_block_rows_on_request(device):

@@ -28,6 +28,7 @@ SHAPES = {
     "block 64": {"m": 500, "k": 128, "block": 64},
     "block 80 by 300": {"m": 240, "n": 700, "k": 32, "block": (80, 300), "pattern": HALF},
     "block over the matrix": {"m": 10, "block": 128, "pattern": Dense()},
+    "nearly deep": {"m": 64, "k": 250},
     "deep": {"m": 64, "k": 1000},
     "empty rows": {"m": 320, "pattern": Random(sparsity=0.97, seed=0)},
     "empty": {"m": 64, "pattern": Random(sparsity=1, seed=0)},
@@ -55,7 +56,9 @@ def test_float32_is_right(shape, device):
 @pytest.mark.parametrize(("dtype", "limit"), [("float16", 5e-4), ("bfloat16", 4e-3)])
 def test_tensor_cores_are_right(shape, dtype, limit):
     problem = support.problem(**shape, dtype=dtype)
-    for params in ({}, {"warp_rows": 64, "span": 256}):  # The latter is what large sizes get.
+    deep = problem.sizes["k"] >= 256
+    large = {"cta_rows": 128, "cta_cols": 128} if deep else {"warp_rows": 64, "span": 256}
+    for params in ({}, large):
         assert passes(problem, support.gpu(), **params).rel_error < limit
 
 

@@ -14,7 +14,7 @@ from orchestrator.backends.tvm.kernels import schedule_cpu, schedule_cuda
 from orchestrator.backends.tvm.program import Program
 from orchestrator.backends.tvm.templates import render
 from orchestrator.devices import Device
-from orchestrator.masks.mask import Mask
+from orchestrator.masks.mask import MOST_BLOCKS, Mask
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import copies
 from orchestrator.planning.base import Layout, Plan, Planner, Tables
@@ -23,6 +23,7 @@ from orchestrator.planning.planners import Boxes, Dense, Tiles
 from orchestrator.planning.tiles import Tiler, Tiling
 
 _ROWS = {"W": "m", "I": "n"}  # Each operand's axis of rows.
+_FLAG_BIT = MOST_BLOCKS.bit_length()
 
 
 def unsupported(problem: Problem, device: Device) -> str | None:
@@ -102,6 +103,11 @@ def _tiled(
         operands[name] = count * rows * pitch, problem.dtype
         sizes |= {f"{name.lower()}_count": count, f"{name.lower()}_pitch": pitch}
     tables |= _output_masking(problem, layout)
+    if "kinds" in tables and device.kind == "cuda":
+        # A slot also says whether its block is whole, dropped or partly filled, which spares a
+        # GPU a load that waits for another.
+        flags = tables["kinds"].clip(max=2)[tables["slots"]] << _FLAG_BIT
+        tables["slots"] = np.where(tables["slots"] < 0, -1, tables["slots"] | flags)
     shape = layout.shape(problem)
     source = render(
         schedule.template,
@@ -113,6 +119,7 @@ def _tiled(
         tables=tables,
         out_dtype=problem.output_dtype,
         blocks=shape[1],
+        flag_bit=_FLAG_BIT,
         bk=work.block[2],
         tiles=len(tiling),
         tile_rows=tiling.height,
