@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from orchestrator.config.arguments import respelt
 from orchestrator.config.compose import Composed, by_key, compose_jobs, resolved
 from orchestrator.config.messages import of_hydra
 from orchestrator.errors import UsageError
@@ -28,8 +28,7 @@ def main() -> None:
     installed = package / "conf"
     conf = installed if installed.is_dir() else package.parent / "conf"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
-    # Hydra's way to take a second choice from a group, which we spare the user.
-    sys.argv[1:] = [re.sub(r"^(?=(weight|input)_mask=[^{])", "mask@", arg) for arg in sys.argv[1:]]
+    sys.argv[1:] = respelt(sys.argv[1:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with _reporting_errors():

@@ -171,6 +171,8 @@ def gpu_plans() -> dict[str, bool]:
         file = ("mask=file", "mask.path=shuffled.npy", "mask.unit=block")
         rows, _ = sweep(folder, "device=cuda", "heads=32", "plan=tiles", *file)
     speedups(rows, "mask.path")
+    launches = fresh_sweep("device=cuda", "seq_len=512", "plan=cubes", "measure.timer=auto,events")
+    speedups(launches, "timer", "boxes")
     shuffled = {"shuffled stride, block 16: at least 1.5x cuBLAS": rows[0]["speedup"] >= 1.5}
     return shuffled | plans("device=cuda", "seq_len=128,512,1920")
 

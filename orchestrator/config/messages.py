@@ -9,8 +9,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 from pydantic import ValidationError
 
+from orchestrator.config.arguments import MASK_KEYS
+
 
 def unknown_key(key: str, config: DictConfig, choices: Mapping[str, str]) -> str:
+    if (group := key.partition(".")[0]) in MASK_KEYS and group not in config:
+        return f"{group} has no keys until it is chosen, as with {group}=random"
     parent, _, name = key.rpartition(".")
     section = OmegaConf.select(config, parent, default=None) if parent else config
     names = (
@@ -35,7 +39,9 @@ def of_validation(error: ValidationError, prefix: str = "") -> str:
     forms = [e for e in error.errors() if len(e["loc"]) > 1 and e["loc"][0] == first["loc"][0]]
     if len(forms) > 1 and not any(re.fullmatch(r"\w+", str(e["loc"][1])) for e in forms[-1:]):
         given = next((e["input"] for e in forms if len(e["loc"]) == 2), first["input"])
-        wishes = dict.fromkeys(e["msg"].removeprefix("Input should ") for e in forms)
+        wishes = dict.fromkeys(
+            e["msg"].partition("should ")[2].replace(" after validation", "") for e in forms
+        )
         return f"{prefix}{first['loc'][0]}={given}: should {', or '.join(wishes)}"
     key = (prefix + ".".join(map(str, first["loc"]))).rstrip(".")
     if first["type"] == "value_error":

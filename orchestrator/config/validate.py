@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from orchestrator.backends.base import Backend
 from orchestrator.component import Component, Settings
+from orchestrator.config.arguments import MASK_KEYS
 from orchestrator.config.compose import Composed
 from orchestrator.config.messages import of_validation
 from orchestrator.errors import UsageError
@@ -42,7 +43,7 @@ def _request(job: Composed) -> Request:
     # Top-level keys of the user's own, added with +, are variables to interpolate.
     config = job.config
     options, op = _pick(Options, config), _component((Op,), "op", config.get("op"))
-    groups = ["mask", *(group for group in ("weight_mask", "input_mask") if group in config)]
+    groups = ["mask", *(group for group in MASK_KEYS if group in config)]
     masks = {group: _component((MaskSource,), group, config.get(group)) for group in groups}
     fitted = op.fitted(masks)
     return Request(

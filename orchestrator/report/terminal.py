@@ -1,5 +1,6 @@
 """Progress, failures and the closing table. Results go to stdout, warnings to stderr."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -137,8 +138,8 @@ class Terminal:
             self._out.print(f"{len(rows) - _MOST_ROWS} more rows are in results.csv.")
         if any(row["noisy"] for row in rows):
             self._out.print("noisy: measure.max_time ran out before measure.precision was reached.")
-        for note in dict.fromkeys(n for row in rows for n in (row["note"] or "").split("; ") if n):
-            points = sum(note in (row["note"] or "") for row in rows)
+        notes = Counter(note for row in rows if row["note"] for note in row["note"].split("; "))
+        for note, points in notes.most_common(_MOST_ROWS):
             where = "" if points == len(rows) else f" (at {_count(points, 'point')})"
             self._out.print(f"note: {note}{where}.")
         self._out.print(f"Results: {folder / 'results.csv'} and .jsonl")

@@ -64,6 +64,14 @@ def test_the_experiment_has_its_points(tmp_path):
     ]
 
 
+def test_a_key_of_a_swept_group_needs_not_be_in_the_groups_default(tmp_path):
+    plans = ("plan=cubes,merged", "plan.granularity=[2,2,1]")
+    masks = ("op=masked_matmul", "input_mask=random,bigbird", "input_mask.seed=7")
+    outcome = Project(tmp_path).run("-m", "dtype=float16", *plans, *masks)
+    assert outcome.column("input_mask.seed") == [7] * 4
+    assert outcome.rows[0]["name"] == "masked_matmul stride plan=cubes input_mask=random"
+
+
 def test_files_are_found_from_where_the_command_was_typed(tmp_path):
     (tmp_path / "rules.py").write_text("def odd(head, i, j):\n    return (head + i + j) % 2 == 1\n")
     (tmp_path / "m.csv").write_text("1,1,0\n0,1,1\n")

@@ -6,6 +6,7 @@ drops, a copy with zeros in their place is made first.
 
 import math
 import time
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,7 +65,7 @@ def _tiled(
 ) -> tuple[Plan, Params]:
     given = {name: int(value) for name, value in params.items()}
     started = time.perf_counter()
-    work, k = planner.work(problem), problem.sizes["k"]
+    work = planner.work(problem)
     in_pieces = device.kind == "cuda" and schedule_cuda.is_deep(problem, work)
     if in_pieces and work.skips_k:
         work = work.coarser(k=copies.ROW_ALIGNMENT // math.gcd(work.block[2], copies.ROW_ALIGNMENT))
@@ -83,25 +84,7 @@ def _tiled(
     if not len(tiling):
         return planner.plan(problem, tiling, {}, split_ms), {}
 
-    operands, args = {}, {}
-    sizes: dict[str, int] = {}
-    masks = problem.op.input_masks(problem)
-    for name, blocks in (("W", tiling.height), ("I", tiling.width)):
-        mask, rows = masks.get(name), problem.sizes[_ROWS[name]]
-        if (
-            mask
-            and work.skips_k
-            and (blocks, work.block[2], mask.partial.size) == (1, mask.block[1], 0)
-        ):
-            mask = None  # A tile then walks only blocks that are kept whole.
-        count, pitch = math.prod(problem.op.input_shapes()[name][:-2]), k
-        if mask or (in_pieces and k % copies.ROW_ALIGNMENT):
-            layouts = mask.heads if mask else 1
-            count, pitch = max(count, layouts), copies.padded(k)
-            whole = np.array([[[0, 0, 0], [layouts, rows, k]]])
-            (args[name],) = _slice(program, problem, device, name, mask, whole, layouts, count)
-        operands[name] = count * rows * pitch, problem.dtype
-        sizes |= {f"{name.lower()}_count": count, f"{name.lower()}_pitch": pitch}
+    w, i = (_operand(program, problem, device, tiling, name, in_pieces) for name in "WI")
     tables |= _output_masking(problem, layout)
     if "kinds" in tables and device.kind == "cuda":
         # A slot also says whether its block is whole, dropped or partly filled, which spares a
@@ -112,10 +95,17 @@ def _tiled(
     source = render(
         schedule.template,
         **_output_values(problem, layout),
-        **sizes,
         **schedule.choice,
         name=problem.op.name,
-        operands=operands | {"O": (math.prod(shape), problem.output_dtype)},
+        operands={
+            "W": (w.count * problem.sizes["m"] * w.pitch, problem.dtype),
+            "I": (i.count * problem.sizes["n"] * i.pitch, problem.dtype),
+            "O": (math.prod(shape), problem.output_dtype),
+        },
+        w_count=w.count,
+        w_pitch=w.pitch,
+        i_count=i.count,
+        i_pitch=i.pitch,
         tables=tables,
         out_dtype=problem.output_dtype,
         blocks=shape[1],
@@ -125,8 +115,31 @@ def _tiled(
         tile_rows=tiling.height,
         tile_cols=tiling.width,
     )
-    program.add("product", source, dict(schedule.choice), tables, args)
+    program.add("product", source, dict(schedule.choice), tables, {"W": w.buffer, "I": i.buffer})
     return planner.plan(problem, tiling, program.tables, split_ms), dict(schedule.choice)
+
+
+class _Operand(NamedTuple):
+    buffer: str
+    count: int  # Of matrices.
+    pitch: int  # From one row to the next.
+
+
+def _operand(
+    program: Program, problem: Problem, device: Device, tiling: Tiling, name: str, in_pieces: bool
+) -> _Operand:
+    """What the tiles read: the operand itself, or a copy that is masked and padded."""
+    *stack, rows, k = problem.op.input_shapes()[name]
+    mask, work = problem.op.input_masks(problem).get(name), tiling.work
+    one_block = (tiling.height if name == "W" else tiling.width) == 1
+    if mask and one_block and work.skips_k and work.block[2] == mask.block[1]:
+        mask = mask if mask.partial.size else None  # A tile walks only the blocks that are kept.
+    if not mask and not (in_pieces and k % copies.ROW_ALIGNMENT):
+        return _Operand(name, math.prod(stack), k)
+    layouts = mask.heads if mask else 1
+    count, whole = max(math.prod(stack), layouts), np.array([[[0, 0, 0], [layouts, rows, k]]])
+    (buffer,) = _slice(program, problem, device, name, mask, whole, layouts, count)
+    return _Operand(buffer, count, copies.padded(k))
 
 
 def _boxed(program: Program, problem: Problem, device: Device, planner: Boxes) -> None:

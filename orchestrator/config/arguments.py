@@ -1,0 +1,29 @@
+"""Respells what users would type, where Hydra wants it otherwise."""
+
+import contextlib
+import re
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+# Further choices from the group `mask`.
+MASK_KEYS = ("weight_mask", "input_mask")
+
+
+def respelt(arguments: list[str]) -> list[str]:
+    arguments = [re.sub(rf"^(?=({'|'.join(MASK_KEYS)})=[^{{])", "mask@", a) for a in arguments]
+    parser = OverridesParser.create()
+    swept: dict[str, bool] = {}
+    for argument in arguments:
+        if re.match(r"[\w@.]+=", argument):
+            with contextlib.suppress(HydraException):  # Hydra reports it when it gets there.
+                swept[argument] = parser.parse_override(argument).is_sweep_override()
+    groups = tuple(f"{a.partition('=')[0].rpartition('@')[2]}." for a in swept if swept[a])
+    # Hydra first composes a sweep without its swept keys, and so would look for a key of a swept
+    # group in the group's default option. As a sweep of one value, it is set for each point only.
+    return [
+        "{}=choice({})".format(*argument.split("=", 1))
+        if swept.get(argument) is False and argument.startswith(groups)
+        else argument
+        for argument in arguments
+    ]
