@@ -1,9 +1,10 @@
 """The base of everything that a config can name with `_target_`."""
 
 import inspect
+import re
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from orchestrator.keys import code_digest, digest
 
@@ -29,3 +30,24 @@ class Component(Settings):
     def key(self) -> str:
         fields = self.model_dump(mode="json")
         return digest(type(self).__qualname__, fields, code_digest(self.files()))
+
+
+def of_validation(error: ValidationError, prefix: str = "") -> str:
+    """The first complaint, as one line in the user's terms."""
+    first = error.errors()[0]
+    # Of a key that takes several forms, pydantic reports each, and adds the form to its place.
+    forms = [e for e in error.errors() if len(e["loc"]) > 1 and e["loc"][0] == first["loc"][0]]
+    if len(forms) > 1 and not any(re.fullmatch(r"\w+", str(e["loc"][1])) for e in forms[-1:]):
+        given = next((e["input"] for e in forms if len(e["loc"]) == 2), first["input"])
+        wishes = dict.fromkeys(
+            e["msg"].partition("should ")[2].replace(" after validation", "") for e in forms
+        )
+        return f"{prefix}{first['loc'][0]}={given}: should {', or '.join(wishes)}"
+    key = (prefix + ".".join(map(str, first["loc"]))).rstrip(".")
+    if first["type"] == "value_error":
+        return f"{key}: {first['ctx']['error']}"
+    if first["type"] == "extra_forbidden":
+        return f"unknown key {key}"
+    if first["type"] == "missing":
+        return f"{key} is missing"
+    return f"{key}={first['input']}: {first['msg'].replace('Input should', 'should')}"

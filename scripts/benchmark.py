@@ -129,7 +129,7 @@ def plans(*overrides: str) -> dict[str, bool]:
     names = list(dict.fromkeys(row["plan"] for row in rows))
     print(f"{rows[0]['device_model']}\n")
     table(
-        ["mask", "seq_len", *(f"{name} µs" for name in names), "boxes", "after merging"],
+        ["mask", "seq_len", *(f"{name} µs" for name in names), "cubes: boxes", "merged: boxes"],
         (
             [*key, *(microseconds(row["time_us"]) for row in own.values())]
             + [own[name]["boxes"] for name in ("cubes", "merged")]

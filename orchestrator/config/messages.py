@@ -1,13 +1,11 @@
-"""Turns the complaints of Hydra and pydantic into one line in the user's terms."""
+"""Turns the complaints of Hydra into one line in the user's terms."""
 
 import difflib
-import re
 from collections.abc import Mapping
 
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
-from pydantic import ValidationError
 
 from orchestrator.config.arguments import MASK_KEYS
 
@@ -31,26 +29,6 @@ def _has_keys(section: object) -> bool:
 def _options(wanted: str, names: list[str], otherwise: str) -> str:
     close = difflib.get_close_matches(wanted, names, n=1)
     return (", ".join(names) or otherwise) + (f". Did you mean {close[0]}?" if close else "")
-
-
-def of_validation(error: ValidationError, prefix: str = "") -> str:
-    first = error.errors()[0]
-    # Of a key that takes several forms, pydantic reports each, and adds the form to its place.
-    forms = [e for e in error.errors() if len(e["loc"]) > 1 and e["loc"][0] == first["loc"][0]]
-    if len(forms) > 1 and not any(re.fullmatch(r"\w+", str(e["loc"][1])) for e in forms[-1:]):
-        given = next((e["input"] for e in forms if len(e["loc"]) == 2), first["input"])
-        wishes = dict.fromkeys(
-            e["msg"].partition("should ")[2].replace(" after validation", "") for e in forms
-        )
-        return f"{prefix}{first['loc'][0]}={given}: should {', or '.join(wishes)}"
-    key = (prefix + ".".join(map(str, first["loc"]))).rstrip(".")
-    if first["type"] == "value_error":
-        return f"{key}: {first['ctx']['error']}"
-    if first["type"] == "extra_forbidden":
-        return f"unknown key {key}"
-    if first["type"] == "missing":
-        return f"{key} is missing"
-    return f"{key}={first['input']}: {first['msg'].replace('Input should', 'should')}"
 
 
 def of_hydra(error: Exception) -> str:

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from orchestrator.backends.base import Backend
-from orchestrator.component import Component, Settings
+from orchestrator.component import Component, Settings, of_validation
 from orchestrator.config.arguments import MASK_KEYS
 from orchestrator.config.compose import Composed
-from orchestrator.config.messages import of_validation
 from orchestrator.errors import UsageError
 from orchestrator.masks.base import MaskSource
 from orchestrator.ops.base import Op

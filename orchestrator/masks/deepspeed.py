@@ -10,8 +10,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from orchestrator.component import Settings
-from orchestrator.config.messages import of_validation
+from orchestrator.component import Settings, of_validation
 from orchestrator.errors import UsageError
 from orchestrator.masks.base import Indices, MaskSource, Reach, Seed
 from orchestrator.masks.build import from_layout

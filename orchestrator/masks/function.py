@@ -69,7 +69,7 @@ def _evaluate(rule: Rule, shape: Pair, block: Pair, heads: int) -> Mask:
     limit = _MOST_VALUES
     if (answer := _attempt(rule, np.arange(heads)[:, None, None], *corner)) is not None:
         heads = heads if np.ndim(answer) == 3 else 1  # The head's axis shows if it is used.
-    elif _attempt(rule, 0, *corner) is None:
+    elif any(_attempt(rule, head, *corner) is None for head in range(heads)):
         rule, limit = np.vectorize(rule), _MOST_SCALAR_CALLS
     if heads * shape[0] * shape[1] > limit:
         advice = "" if limit == _MOST_VALUES else "write it for NumPy arrays (&, |, np.where), "

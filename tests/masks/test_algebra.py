@@ -57,9 +57,9 @@ def test_too_many_partly_filled_blocks_are_refused_before_they_are_made():
         Causal(offset=0).mask((2**18, 2**18), (4096, 4096))
 
 
-RULES = """
+RULES = """import numpy as np
 def arrays(head, i, j, reach=2):
-    return abs(i - j) < reach + head
+    return np.abs(i - j) < reach + head
 
 def shared(head, i, j):
     return i >= j
@@ -68,7 +68,7 @@ def branches_on_the_head(head, i, j):
     return i >= j if head % 2 else i <= j
 
 def plain_python(head, i, j):
-    return head == 1 or (i > 2 and j > 3)
+    return head == 0 or (i > 2 and j > 3)
 
 def raises(head, i, j):
     return missing

@@ -98,13 +98,13 @@ def _tiled(
         **schedule.choice,
         name=problem.op.name,
         operands={
-            "W": (w.count * problem.sizes["m"] * w.pitch, problem.dtype),
-            "I": (i.count * problem.sizes["n"] * i.pitch, problem.dtype),
+            "W": (w.matrices * problem.sizes["m"] * w.pitch, problem.dtype),
+            "I": (i.matrices * problem.sizes["n"] * i.pitch, problem.dtype),
             "O": (math.prod(shape), problem.output_dtype),
         },
-        w_count=w.count,
+        w_count=w.matrices,
         w_pitch=w.pitch,
-        i_count=i.count,
+        i_count=i.matrices,
         i_pitch=i.pitch,
         tables=tables,
         out_dtype=problem.output_dtype,
@@ -121,7 +121,7 @@ def _tiled(
 
 class _Operand(NamedTuple):
     buffer: str
-    count: int  # Of matrices.
+    matrices: int
     pitch: int  # From one row to the next.
 
 
