@@ -110,4 +110,4 @@ def test_a_function_takes_arguments(rule):
 )
 def test_a_faulty_function_gets_its_cause(rule, name, side, cause):
     with pytest.raises(UsageError, match=cause):
-        rule(name).mask((side, side), (16, 16))
+        rule(name).mask((side, side), (16, 16), 2)
