@@ -20,11 +20,11 @@ _TIMES = ("time µs", "±", "dense µs", "speedup", "±")
 # Columns that appear once a row has something to say in them: the cell, and whether it has.
 _EXTRAS: dict[str, tuple[Callable[[Row], str], Callable[[Row], bool]]] = {
     "by block": (
-        lambda row: f"{row['block_sparsity']:.1%}",
+        lambda row: _share(row["block_sparsity"]),
         lambda row: abs(row["block_sparsity"] - row["sparsity"]) >= 5e-4,
     ),
     "skipped": (
-        lambda row: f"{row['skipped_work']:.1%}",
+        lambda row: _share(row["skipped_work"]),
         lambda row: abs(row["skipped_work"] - row["block_sparsity"]) >= 5e-4,
     ),
     "ran as": (
@@ -123,7 +123,7 @@ class Terminal:
             table.add_row(
                 *(str(row[axis]) for axis in axes),
                 row["status"],
-                f"{row['sparsity']:.1%}",
+                _share(row["sparsity"]),
                 *(cell(row) for cell in extras.values()),
                 _time(time),
                 f"{row['time_ci_us'] / time:.1%}" if time else "",
@@ -149,6 +149,13 @@ class Terminal:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _share(value: float) -> str:
+    """Rounding must not make a mask look empty or full."""
+    text = f"{value:.1%}"
+    partly = 0 < round(value, 12) < 1  # Beyond the rounding error of a sum of shares.
+    return {"0.0%": "<0.1%", "100.0%": ">99.9%"}.get(text, text) if partly else text
 
 
 def _time(us: float | None) -> str:
