@@ -1,5 +1,7 @@
 """Chooses a GPU's kernel and tiles. The constants here were fitted on an H100."""
 
+import functools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -128,6 +130,7 @@ def _shallow(problem: Problem, cut: Cut, device: Device, given: Choice) -> Sched
     def warps_per_sm(shape: tuple[int, int]) -> float:
         return repeats * len(steps(*shape)) / device.units
 
+    @functools.cache
     def likely_cut() -> tuple[int, int]:
         """A warp's rows and span. This plans several cuts, so it runs only where one is needed."""
         # A step costs its 32 rows of I and the warp's rows of W, padding included. Up to a depth
