@@ -10,6 +10,11 @@ from hydra.errors import HydraException
 MASK_KEYS = ("weight_mask", "input_mask")
 
 
+def filled_key(name: str) -> str:
+    """The key in the config that a group fills, so `mask@mask.a` becomes `mask.a`."""
+    return name.rpartition("@")[2]
+
+
 def respelt(arguments: list[str]) -> list[str]:
     arguments = [re.sub(rf"^(?=({'|'.join(MASK_KEYS)})=[^{{])", "mask@", a) for a in arguments]
     parser = OverridesParser.create()
@@ -18,7 +23,7 @@ def respelt(arguments: list[str]) -> list[str]:
         if re.match(r"[\w@.]+=", argument):
             with contextlib.suppress(HydraException):  # Hydra reports it when it gets there.
                 swept[argument] = parser.parse_override(argument).is_sweep_override()
-    groups = tuple(f"{a.partition('=')[0].rpartition('@')[2]}." for a in swept if swept[a])
+    groups = tuple(f"{filled_key(a.partition('=')[0])}." for a in swept if swept[a])
     # Hydra first composes a sweep without its swept keys, and so would look for a key of a swept
     # group in the group's default option. As a sweep of one value, it is set for each point only.
     return [

@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import Override, OverrideType
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
+from orchestrator.config.arguments import filled_key
 from orchestrator.config.messages import unknown_key
 from orchestrator.errors import UsageError
 
@@ -30,8 +31,8 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def by_key(choices: Mapping[str, str | None]) -> dict[str, str]:
-    """Hydra's choices by the key that each one fills, so `mask@mask.a` becomes `mask.a`."""
-    return {name.rpartition("@")[2]: choice for name, choice in choices.items() if choice}
+    """Hydra's choices by the key that each one fills."""
+    return {filled_key(name): choice for name, choice in choices.items() if choice}
 
 
 def compose_jobs(
@@ -62,7 +63,7 @@ def compose_jobs(
     settings = cast(dict[str, Any], OmegaConf.to_container(master.hydra))
     typed = [text.partition("=")[::2] for text in settings["overrides"]["task"]]
     typed += (settings["sweeper"].get("params") or {}).items()
-    globbed = {key.rpartition("@")[2] for key, value in typed if str(value).startswith("glob(")}
+    globbed = {filled_key(key) for key, value in typed if str(value).startswith("glob(")}
     skipped: dict[str, None] = {}
     for job in jobs:
         shared, choices = base(tuple(text for text in job if not is_plain(parse(text))))

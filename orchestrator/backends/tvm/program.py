@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.backends.base import Params, Span, Step
 from orchestrator.planning.base import Tables
+from orchestrator.planning.copies import padded
 
 _ALIGNMENT = 256
 
@@ -49,7 +50,7 @@ class Program:
     ) -> list[str]:
         """A buffer of `size` elements. Returns names for its parts, given by start and size."""
         used = max((span.start + span.size for span in self.spans.values()), default=0)
-        start = -(-used // _ALIGNMENT) * _ALIGNMENT
+        start = padded(used, _ALIGNMENT)
         self.spans[name] = Span(start, size * item_bytes)
         for at, length in parts:
             self.spans[f"{name}.{at}"] = Span(start + at * item_bytes, length * item_bytes)

@@ -24,7 +24,7 @@ def read_matrix(path: str, array: str | None, shape: Pair | None) -> Sparse | ND
     if content.startswith(b"\x80"):
         raise UsageError("it is a pickle, which could run code: save the mask with numpy.save")
     text, name = decode(content), path.lower().removesuffix(".gz")
-    if re.match(r"\s*%+\s*MatrixMarket", text, re.IGNORECASE):
+    if matrix_market.BANNER.match(text):
         return matrix_market.read(text)
     if name.endswith(".smtx"):
         return smtx.read(text)

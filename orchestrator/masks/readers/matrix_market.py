@@ -10,11 +10,14 @@ from numpy.typing import NDArray
 from orchestrator.errors import UsageError
 from orchestrator.masks.readers.sparse import Sparse, from_coo
 
+# As people write it. SciPy takes only the standard spelling.
+BANNER = re.compile(r"^\s*%+\s*MatrixMarket", re.IGNORECASE)
+
 
 def read(text: str) -> Sparse | NDArray[Any]:
     from scipy.io import mminfo, mmread
 
-    text = re.sub(r"^\s*%+\s*MatrixMarket", "%%MatrixMarket", text, count=1, flags=re.IGNORECASE)
+    text = BANNER.sub("%%MatrixMarket", text, count=1)
     banner, _, rest = text.partition("\n")
     body = re.sub(r"(?m)^[ \t]*%.*$", "", rest)  # Blank lines stay, for the numbers in messages.
     # SciPy reads as much of a number as it understands, and would take 0,5 for a zero.
