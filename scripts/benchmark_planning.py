@@ -1,5 +1,6 @@
 """Measures the planner for docs/performance.md. It needs no GPU, and compiles nothing.
 
+    scripts/setup dev  # A GPU's candidates record the version of NVRTC, which this installs.
     .venv/bin/python scripts/benchmark_planning.py
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
