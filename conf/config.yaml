@@ -1,11 +1,11 @@
 # docs/configuration.md explains every key.
 defaults:
   - _self_
-  - op: sddmm
   - mask: stride
   - mask@weight_mask: null
   - mask@input_mask: null
   - backend: tvm
+  - op: sddmm  # After the groups whose defaults an op may change.
   - plan: auto
   - tuning: none
   - cluster: local

@@ -37,7 +37,9 @@ def main() -> None:
         print("interrupted: the same command goes on from here", file=sys.stderr)
         sys.exit(130)
     finally:
-        gc.freeze()  # Collecting MLflow's modules at exit would take a second.
+        # Collecting MLflow's modules at exit would take a second, but Triton reports what is left.
+        if "triton" not in sys.modules:
+            gc.freeze()
 
 
 @contextmanager

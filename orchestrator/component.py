@@ -28,8 +28,11 @@ class Component(Settings):
 
     @property
     def key(self) -> str:
-        fields = self.model_dump(mode="json")
-        return digest(type(self).__qualname__, fields, code_digest(self.files()))
+        return digest(type(self).__qualname__, self.essence(), code_digest(self.files()))
+
+    def essence(self) -> dict[str, object]:
+        """What its fields stand for."""
+        return self.model_dump(mode="json")
 
 
 def of_validation(error: ValidationError, prefix: str = "") -> str:

@@ -35,6 +35,14 @@ class Device:
     units: int  # Threads on a CPU, multiprocessors on a GPU.
     versions: dict[str, str]
 
+    @property
+    def capability(self) -> int:
+        """Of an NVIDIA GPU."""
+        return int(self.arch.removeprefix("sm_"))
+
+    def has(self, distribution: str) -> bool:
+        return self.versions.get(distribution, "absent") != "absent"
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -61,7 +69,8 @@ def version(distribution: str) -> str:
 
 
 def _versions(*distributions: str) -> dict[str, str]:
-    return {name: version(name) for name in ("apache-tvm", "apache-tvm-ffi", *distributions)}
+    everywhere = ("apache-tvm", "apache-tvm-ffi", "torch", "triton")
+    return {name: version(name) for name in (*everywhere, *distributions)}
 
 
 def _usable_cpus() -> int:
@@ -101,7 +110,7 @@ def _cpu() -> Device:
         " ".join(str(pool.get(field)) for field in ("internal_api", "version", "architecture"))
         for pool in numpy_blas()
     ]
-    versions = _versions() | {"numpy": np.__version__, "blas": ", ".join(sorted(blas))}
+    versions = _versions("scipy") | {"numpy": np.__version__, "blas": ", ".join(sorted(blas))}
     return Device("cpu", model, arch, threads, versions)
 
 
@@ -120,7 +129,7 @@ def _gpus() -> dict[str, Device]:
     count = ctypes.c_int()
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return {}
-    versions = _versions("torch", "nvidia-cublas", "nvidia-cuda-nvrtc") | {"driver": _driver(cuda)}
+    versions = _versions("nvidia-cublas", "nvidia-cuda-nvrtc") | {"driver": _driver(cuda)}
     return dict(_gpu(cuda, ordinal, versions) for ordinal in range(count.value))
 
 

@@ -46,7 +46,8 @@ def failure_of(error: Exception, status: Status) -> Failure:
     if isinstance(error, StageError):
         return error.failure
     text = str(error).strip()
-    summary = f"{type(error).__name__}: {text.splitlines()[0] if text else 'no message'}"
+    kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
+    summary = f"{kind}{text.splitlines()[0] if text else 'no message'}"
     log = "".join(traceback.format_exception(error))
     if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
         return Failure(Status.OUT_OF_MEMORY, summary, log, transient=True)

@@ -73,7 +73,8 @@ class Point:
         """What is computed, then what sets the point apart within its sweep."""
         request = self.request
         words = [request.choices[group] for group in ("op", "mask") if group not in request.swept]
-        shown = request.swept or request.fitted or {"seq_len": request.options.seq_len}
+        swept = {key: value for key, value in request.swept.items() if value is not None}
+        shown = swept or request.fitted or {"seq_len": request.options.seq_len}
         return " ".join([*words, *(f"{key}={value}" for key, value in shown.items())])
 
     @property
@@ -88,9 +89,11 @@ class Point:
         return _problem(self.request.op, self.dtype, **self.request.masks)
 
     @property
-    def baseline(self) -> Backend:
+    def baseline(self) -> Backend | None:
         """Its dense plan is what the point's kernel is compared with."""
-        return Library() if self.request.options.baseline == "library" else self.request.backend
+        if self.request.options.baseline == "own":
+            return self.request.backend
+        return Library() if self.request.op.has_library else None
 
     @functools.cached_property
     def key(self) -> str:

@@ -10,7 +10,7 @@ from orchestrator.keys import digest
 from orchestrator.masks.dense import Dense
 from orchestrator.measure.records import Timing
 from orchestrator.point import Point
-from orchestrator.tuning.base import Trial
+from orchestrator.tuning.base import Trial, distinct
 
 ROW_FORMAT = 1
 Row = dict[str, Any]
@@ -139,6 +139,9 @@ class Result:
         if request.fitted:
             sizes = " ".join(f"op.{axis}={size}" for axis, size in request.fitted.items())
             yield f"the mask's file sets {sizes}"
+        for backend in dict.fromkeys((request.backend, self.point.baseline)):
+            if backend and (note := backend.note(self.point.problem, self.point.device)):
+                yield note
         for group, source in request.masks.items():
             if not isinstance(source, Dense):
                 mask = self.point.problem.masks[request.op.roles[group]]
@@ -155,7 +158,7 @@ class Result:
             "sparsity": 1 - problem.density,
             "block_sparsity": 1 - problem.block_density,
             "skipped_work": 1 - problem.block_share,
-            "trials": len({t.candidate_key or i for i, t in enumerate(self.verdict.trials)}),
+            "trials": distinct(self.verdict.trials),
         }
         for name, value in winner.plan_stats.items():
             if name in PLAN_FIGURES:  # The cache turns counts into floats.
@@ -166,13 +169,14 @@ class Result:
         figures |= {
             "time_us": time,
             "time_ci_us": kernel.ci_us,
-            "tflops": problem.op.flops(problem) / time / 1e6,
             "gbps": problem.op.bytes_moved(problem) / time / 1e3,
             "rel_error": kernel.rel_error,
             "samples": len(kernel.samples_us),
             "generate_ms": winner.generate_ms,
             "prepare_ms": kernel.prepare_ms,
         }
+        if (flops := problem.op.flops(problem)) is not None:
+            figures["tflops"] = flops / time / 1e6
         if isinstance(baseline, Timing):
             speedup = baseline.median_us / time
             spread = math.hypot(kernel.ci_us / time, baseline.ci_us / baseline.median_us)

@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from orchestrator.backends.base import Backend, Build, Candidate
 from orchestrator.backends.link import link
 from orchestrator.devices import Device
-from orchestrator.errors import Failure
+from orchestrator.errors import Failure, Status
 from orchestrator.measure import harness
 from orchestrator.measure.records import Contender, Measurement, MeasureSettings, Timing
 from orchestrator.ops.base import Problem
@@ -23,17 +23,28 @@ from orchestrator.tuning.base import Proposal, Trial
 
 T = TypeVar("T")
 # Where a measurement is kept. None keeps it for this sweep alone.
-Shelf = Literal["measurements", "costs"] | None
+Shelf = Literal["measurements", "screenings", "costs"] | None
+# Screening needs no more than an order, and starting a trace takes longer than all of its samples.
+_SCREENING = {"min_samples": 9, "min_time": 0.0, "timer": "events"}
+_LONGEST_SCREENING_S = 0.4
 
 
 class Workers(Protocol):
     """Runs a function somewhere else. Whatever goes wrong there comes back as a failure."""
 
+    @property
+    def builders(self) -> int: ...
+
     async def build(self, stage: str, work: Callable[[], T], timeout: float) -> T | Failure: ...
 
     async def measure(
-        self, device: Device, work: Callable[[], Measurement], timeout: float
-    ) -> Measurement | Failure: ...
+        self,
+        device: Device,
+        order: Callable[[], Callable[[], Measurement]],
+        timeout: float,
+        topic: str,
+    ) -> Measurement | Failure:
+        """`order` gives the work once the device is free. Work of one topic runs in a row."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +58,23 @@ class Entry:
     def trial(self, outcome: Timing | Failure) -> Trial:
         return _trial(self.candidate, self.generate_ms, outcome, self.build)
 
+    def timed(self, measurement: Measurement, place: int) -> Trial:
+        return dataclasses.replace(
+            self.trial(measurement.outcomes[place]),
+            measurement_id=measurement.id,
+            host=measurement.host,
+            taken_at=measurement.taken_at,
+        )
+
+    @property
+    def contender(self) -> Contender:
+        return Contender(self.candidate.backend, self.candidate.plan, self.build)
+
 
 class Runner:
     def __init__(self, workers: Workers, store: Store, refresh: bool) -> None:
         self._workers, self._store, self._refresh = workers, store, refresh
+        self.builders = workers.builders
         self._running: dict[str, asyncio.Task[Any]] = {}
         self._unshelved: dict[str, Measurement] = {}
         self.fresh: set[str] = set()  # Keys and measurement ids that this sweep made.
@@ -67,7 +91,7 @@ class Runner:
         work = partial(_generate, backend, problem, point.device, proposal, draw)
         generated = await self._workers.build("generate", work, timeout.generate)
         if isinstance(generated, Failure):
-            return Trial(generated, params=proposal.params)
+            return Trial(generated, params=proposal.params, plan=proposal.planner.name)
         candidate, generate_ms, picture = generated
         if picture:
             self._store.put_picture(candidate.key, picture)
@@ -84,21 +108,45 @@ class Runner:
         settings: MeasureSettings,
         shelf: Shelf,
     ) -> Measurement:
+        contenders = [entry.contender for entry in entries]
+        work = partial(harness.measure, problem, point.device, settings, contenders)
+        return await self._measure(point, problem, entries, settings, shelf, lambda: work)
+
+    async def screen(self, point: Point, entry: Entry, best_us: Callable[[], float]) -> Measurement:
+        """The best time so far is asked for at the last moment."""
+        problem, asked = point.problem, point.request.options.measure
+        longest = min(asked.max_time, _LONGEST_SCREENING_S)
+        settings = asked.model_copy(update=_SCREENING | {"max_time": longest})
+
+        def order() -> Callable[[], Measurement]:
+            return partial(
+                harness.screen, problem, point.device, settings, entry.contender, best_us()
+            )
+
+        return await self._measure(point, problem, [entry], settings, "screenings", order)
+
+    async def _measure(
+        self,
+        point: Point,
+        problem: Problem,
+        entries: list[Entry],
+        settings: MeasureSettings,
+        shelf: Shelf,
+        order: Callable[[], Callable[[], Measurement]],
+    ) -> Measurement:
         candidates = [entry.candidate for entry in entries]
         key = harness.measurement_key(problem, point.device, settings, candidates)
 
         async def make() -> Measurement:
             if stored := self._stored(key, shelf):
                 return stored
-            contenders = [
-                Contender(e.candidate.backend, e.candidate.plan, e.build) for e in entries
-            ]
-            work = partial(harness.measure, problem, point.device, settings, contenders)
             # The time that the user grants for sampling doesn't count against the limit.
             timeout = point.request.options.timeout.measure + settings.max_time
-            measurement = await self._workers.measure(point.device, work, timeout)
+            measurement = await self._workers.measure(point.device, order, timeout, problem.key)
             if isinstance(measurement, Failure):
-                measurement = Measurement(uuid.uuid4().hex, "", "", (measurement,) * len(entries))
+                seconds = timeout if measurement.status is Status.TIMEOUT else 0.0
+                outcomes = (measurement,) * len(entries)
+                measurement = Measurement(uuid.uuid4().hex, "", "", outcomes, seconds)
             self.fresh.add(measurement.id)
             if shelf is None:
                 self._unshelved[key] = measurement

@@ -11,9 +11,20 @@ from orchestrator.planning.planners import Dense
 from orchestrator.point import Point
 from orchestrator.result import Result, Verdict
 from orchestrator.runner import Entry, Runner, Shelf, Workers
+from orchestrator.screening import Screener
+from orchestrator.store.history import History
 from orchestrator.store.store import Store
 from orchestrator.strategies.base import Contest, Strategy
-from orchestrator.tuning.base import Errand, Heat, Pricing, Proposal, Trial
+from orchestrator.tuning.base import (
+    Errand,
+    Heat,
+    Memory,
+    Pricing,
+    Proposal,
+    Recall,
+    Screening,
+    Trial,
+)
 
 # How the cost of a box is taken, whatever patience a sweep has, so that sweeps share the costs.
 # Its operands have just been sliced, and so they are in L2.
@@ -22,13 +33,24 @@ _BRIEF = {"precision": 0.03, "min_samples": 9, "min_time": 0.0, "max_time": 0.25
 
 def settled(point: Point, store: Store, refresh: bool) -> Result | None:
     """The point's result, if it takes no work."""
-    for backend in (point.request.backend, point.baseline):
-        if reason := backend.unsupported(point.problem, point.device):
-            return Result(point, Verdict(Trial(Failure(Status.UNSUPPORTED, reason))), cached=False)
+    if reason := _unsupported(point):
+        return Result(point, Verdict(Trial(Failure(Status.UNSUPPORTED, reason))), cached=False)
     verdict = None if refresh else store.verdict(point.key)
     if verdict and (not verdict.winner.build_key or store.build(verdict.winner.build_key)):
         return Result(point, verdict, cached=True)
     return None
+
+
+def _unsupported(point: Point) -> str | None:
+    problem, device, backend = point.problem, point.device, point.request.backend
+    if reason := backend.unsupported(problem, device):
+        return reason
+    plan = point.request.plan
+    planners = plan.planners(problem) if isinstance(plan, Strategy) else [plan]
+    reasons = [backend.unsupported_plan(problem, device, planner) for planner in planners]
+    if all(reasons):
+        return reasons[0]
+    return point.baseline.unsupported(problem, device) if point.baseline else None
 
 
 class Solver:
@@ -41,15 +63,18 @@ class Solver:
     ) -> None:
         self._runner = Runner(workers, store, refresh)
         self._store, self._on_failure = store, on_failure
+        self._history = History(store, refresh)
+        self._screener = Screener(self._runner, self._history, on_failure)
 
     async def solve(self, point: Point) -> Result:
         request, problem = point.request, point.problem
         contest = Contest(problem, point.device, request.backend, request.tuning)
         plan = request.plan
         search = plan.search(contest) if isinstance(plan, Strategy) else contest.among(plan)
-        baseline = asyncio.create_task(
-            self._runner.enter(point, problem, point.baseline, Proposal(Dense(), {}), draw=False)
-        )
+        baseline = None
+        if point.baseline:
+            entry = self._runner.enter(point, problem, point.baseline, Proposal(Dense(), {}), False)
+            baseline = asyncio.create_task(entry)
         settings = request.options.measure
         trials: list[Trial] = []
         reply: object = None
@@ -59,6 +84,13 @@ class Solver:
                 if isinstance(step, Errand):
                     reply = await self._runner.errand(point, step.work)
                     trials += [Trial(reply)] if isinstance(reply, Failure) else []
+                elif isinstance(step, Recall):
+                    earlier = self._history.attempts(point, step.logbook, step.planners)
+                    nearest = self._history.nearest(point, step.planners)
+                    reply = Memory(earlier, nearest, self._runner.builders)
+                elif isinstance(step, Screening):
+                    reply = attempts = await self._screener.screen(point, step, trials)
+                    trials += [attempt.trial for attempt in attempts]
                 elif isinstance(step, Pricing):
                     reply = prices = await self._price(point, step)
                     trials += [trial for trial in prices if isinstance(trial.outcome, Failure)]
@@ -68,7 +100,10 @@ class Solver:
                     trials += batch
         except StopIteration as end:
             verdict = Verdict(end.value, tuple(trials))
-        await baseline
+        if baseline:
+            await baseline
+        if not verdict.failure and any(trial.screened for trial in trials):
+            self._history.crown(point, verdict.winner)
         if verdict.lasting:
             self._store.put_verdict(point.key, verdict)
         else:
@@ -123,15 +158,10 @@ class Solver:
             return [entry.trial(_of_baseline(baseline.outcome)) for entry in entries]
         everyone = [*entries, baseline] if baseline else entries
         measurement = await self._runner.measure(point, problem, everyone, settings, shelf)
+        dense = _of_baseline(measurement.outcomes[-1]) if baseline else None
         return [
-            dataclasses.replace(
-                entry.trial(outcome),
-                baseline=_of_baseline(measurement.outcomes[-1]) if baseline else None,
-                measurement_id=measurement.id,
-                host=measurement.host,
-                taken_at=measurement.taken_at,
-            )
-            for entry, outcome in zip(entries, measurement.outcomes, strict=False)
+            dataclasses.replace(entry.timed(measurement, place), baseline=dense)
+            for place, entry in enumerate(entries)
         ]
 
 

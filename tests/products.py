@@ -10,8 +10,10 @@ from orchestrator.masks.absent import Absent
 from orchestrator.masks.base import MaskSource
 from orchestrator.ops.masked_matmul import MaskedMatmul
 from orchestrator.planning import boxes, merging
+from orchestrator.planning.base import Layout
 from orchestrator.planning.planners import Boxes, Dense, Tiles
 from orchestrator.planning.work import Work
+from tests import support
 
 
 class Drawn(MaskSource):
@@ -134,3 +136,27 @@ def needed(work):
         if grid is not None:
             cells &= np.expand_dims(grid, axis)
     return cells
+
+
+def computed(problem, device, entry):
+    """The inputs and the dense output."""
+    (w, i, out), layout = support.arrays_after_a_call(problem, device, entry), entry.plan.layout
+    if layout is Layout.MATRIX:
+        return w, i, out
+    stored, (matrices, m, n) = layout.stored(problem), problem.op.output_shape()
+    blocks = np.zeros((problem.repeats, *stored.shape, *out.shape[2:]))
+    blocks[:, stored] = out
+    dense = blocks.swapaxes(3, 4).reshape(matrices, -1, stored.shape[2] * out.shape[3])
+    assert not dense[:, m:].any()
+    assert not dense[:, :, n:].any()
+    return w, i, dense[:, :m, :n]
+
+
+def agrees(case, plan, device, dtype="float32", backend=None, **params):
+    problem = case.problem(dtype)
+    chosen = planner(plan, problem, 4) if isinstance(plan, str) else plan
+    entry = support.contender(problem, device, backend, chosen, **params)
+    w, i, actual = computed(problem, device, entry)
+    rounding = {"float32": 0, "float16": 2**-10, "bfloat16": 2**-7}[dtype]
+    np.testing.assert_allclose(actual, case.reference(w, i), rtol=rounding, atol=2e-4)
+    return entry

@@ -1,16 +1,22 @@
 """Small builders and helpers that the tests share."""
 
 import functools
+import pickle
 import time
 
+import numpy as np
 import psutil
 
 from orchestrator import devices
+from orchestrator.backends.base import Returning
 from orchestrator.backends.library.backend import Library
 from orchestrator.backends.link import link
 from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.cluster.sandbox import Job, shared_sandbox
+from orchestrator.errors import Failure
 from orchestrator.masks.stride import Stride
 from orchestrator.measure import harness
+from orchestrator.measure.buffers import Output, Workspace
 from orchestrator.measure.records import Contender, MeasureSettings
 from orchestrator.ops.sddmm import Sddmm
 from orchestrator.planning.planners import Tiles
@@ -71,6 +77,35 @@ def contender(problem, device, backend=None, planner=None, **params):
 
 def outcomes(problem, device, *contenders, settings=QUICK):
     return harness.measure(problem, device, settings, contenders).outcomes
+
+
+def arrays_after_a_call(problem, device, entry, scale=1):
+    """The inputs and the output, in float64. The inputs change between the set-up and the call."""
+    bench, shapes = harness.open_bench(device, QUICK), problem.op.input_shapes()
+    inputs = {name: bench.normal(shape, problem.dtype) for name, shape in shapes.items()}
+    output = Output(bench, entry.plan.output_shape(problem), problem.dtype).array
+    tables = {name: bench.upload(table) for name, table in entry.plan.tables.items()}
+    spans = Workspace(bench, entry.build.manifest.workspace).spans
+    buffers = inputs | tables | spans | {"O": output}
+    call = entry.backend.prepare(entry.build, problem, device, buffers)
+    for name in sorted(shapes.keys() - problem.op.static_operands):
+        inputs[name][...] = bench.normal(shapes[name], problem.dtype) * scale
+    bench.run(call.copied_into(output) if isinstance(call, Returning) else call)
+    return [np.array(array.tolist()).reshape(array.shape) for array in (*inputs.values(), output)]
+
+
+def with_triton(device, function, *args, **options):
+    """On a CPU, call it in a process that has Triton's interpreter on."""
+    if device.kind == "cuda":
+        return function(*args, **options)
+    work = pickle.dumps(functools.partial(function, *args, **options))
+    reply = pickle.loads(shared_sandbox().run(Job("measure", work, 300, {"TRITON_INTERPRET": "1"})))
+    assert not isinstance(reply, Failure), reply.log
+    return reply
+
+
+def gpu_model(arch):
+    return devices.Device("cuda", "a model", arch, 132, machine().cpu.versions)
 
 
 def library(problem, device):

@@ -25,8 +25,6 @@ class KernelSweeper(Sweeper):
     def __init__(
         self, params: dict[str, str] | None = None, grids: list[dict[str, str]] | None = None
     ) -> None:
-        if len({frozenset(grid) for grid in grids or ()}) > 1:
-            raise ConfigCompositionException("hydra.sweeper.grids should all have the same keys")
         self._grids = [
             [f"{key}={value}" for key, value in {**(params or {}), **grid}.items()]
             for grid in grids or [{}]

@@ -1,18 +1,22 @@
 """The interface of a back end, and the records that pass between its steps."""
 
 import functools
+import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from orchestrator.component import Component
 from orchestrator.devices import Device
+from orchestrator.errors import StageError, Status
 from orchestrator.keys import digest
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Plan, Planner
 
-Params = dict[str, int | float | str]
+Value = bool | int | float | str
+Params = dict[str, Value]
 Call = Callable[[], object]
 
 
@@ -22,6 +26,37 @@ def in_order(calls: Sequence[Call]) -> Call:
             one()
 
     return calls[0] if len(calls) == 1 else call
+
+
+@dataclass(frozen=True)
+class Returning:
+    """A library's call that allocates its own output. Copying that to "O" is not its work."""
+
+    call: Callable[[], Any]  # Returns an array, or a list of its matrices.
+
+    def __call__(self) -> object:
+        return self.call()
+
+    def copied_into(self, output: Array) -> Call:
+        def call() -> None:
+            value = self.call()
+            for at, part in enumerate(value) if isinstance(value, list) else [(..., value)]:
+                output[at] = part.reshape(output[at].shape)
+
+        return call
+
+
+@dataclass(frozen=True)
+class Space:
+    """Each parameter's values in order, and which of their combinations make sense."""
+
+    axes: Mapping[str, Sequence[Value]] = field(default_factory=dict)
+    allows: Callable[[Any], bool] = lambda params: True
+
+    def __iter__(self) -> Iterator[Params]:
+        combinations = itertools.product(*self.axes.values()) if self.axes else ()
+        configs = (dict(zip(self.axes, values, strict=True)) for values in combinations)
+        return filter(self.allows, configs)
 
 
 @dataclass(frozen=True)
@@ -59,25 +94,34 @@ class Candidate:
     arch: str
     toolchain: dict[str, str]  # Compilers' versions and flags.
     assembly: Assembly | None = None
+    recipe: Any = None  # Whatever else the back end needs to compile the source.
 
     @functools.cached_property
     def build_key(self) -> str:
         code = self.assembly or self.source
-        return digest(self.backend, code, self.params, self.arch, self.toolchain)
+        return digest(self.backend, code, self.params, self.arch, self.toolchain, self.recipe)
 
     @property
     def key(self) -> str:
         return digest(self.build_key, self.plan)
 
+    def require_toolchain(self, here: dict[str, str]) -> None:
+        """Its key names the compilers of the node that generated it."""
+        if here != self.toolchain:
+            message = f"the nodes' compilers differ: {self.toolchain} and {here}"
+            raise StageError(Status.COMPILE_ERROR, message, transient=True)
+
 
 @dataclass(frozen=True)
 class Launch:
     kernel: str
-    args: tuple[str, ...]  # Names of buffers.
+    args: tuple[str, ...]  # Names of buffers and of scalars.
     grid: tuple[int, int, int] | None = None  # A CPU kernel has no grid and no block.
     block: tuple[int, int, int] | None = None
     dynamic_shared_bytes: int = 0
     binary: str = ""  # The file that has the kernel, if not the manifest's.
+    # A type (i32, i64 or fp32) and a value, as text because JSON has no infinity.
+    scalars: dict[str, tuple[str, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -107,11 +151,27 @@ class Backend(Component):
     """
 
     def files(self) -> list[Path]:
-        return [*super().files(), Path(__file__).with_name("link.py")]
+        return [*super().files(), *sorted(Path(__file__).parent.glob("*.py"))]
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         """Why this problem can't run on this device, if it can't."""
         return None
+
+    def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
+        """The same for one way of covering a problem that it supports."""
+        return None
+
+    def solves(self, problem: Problem, device: Device) -> Problem:
+        """What its output is checked against. A dense baseline may ignore the mask."""
+        return problem
+
+    def note(self, problem: Problem, device: Device) -> str | None:
+        """What a reader of its times must know."""
+        return None
+
+    def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
+        """All that a search may try. Like the short list, it is asked for on the driver."""
+        return Space()
 
     def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
         """Changes to the heuristic's parameters that are worth trying."""

@@ -19,7 +19,7 @@ from orchestrator.cluster import workers
 from orchestrator.cluster.cluster import Node
 from orchestrator.cluster.sandbox import Job
 from orchestrator.devices import Device
-from orchestrator.errors import Failure
+from orchestrator.errors import Failure, Status
 from orchestrator.measure import cpu
 from orchestrator.measure.records import Measurement
 
@@ -27,6 +27,7 @@ T = TypeVar("T")
 Hush = Callable[[], AbstractAsyncContextManager[None]]
 
 _ATTEMPTS = 3  # For a job whose Ray worker is lost. A job that fails by itself runs once.
+_NEVER_RAN = Status.UNSUPPORTED, Status.COMPILE_ERROR
 _BUILD_ENVIRONMENT = cpu.environment(threads=1)
 
 
@@ -40,6 +41,7 @@ class _Seat:
     owner: Any = None  # The device's actor, once there is one.
     reservation: workers.Reservation | None = None  # Kept through a wave of timing.
     tainted: bool = False  # A kernel misbehaved in the owner's sandbox.
+    topic: str = ""  # Of its last job, whose inputs may still be on the device.
 
     def own(self) -> Any:
         if self.owner is None:
@@ -55,6 +57,7 @@ class _Seat:
 @dataclass(eq=False)
 class _Ticket:
     device: Device | None
+    topic: str
     seat: "asyncio.Future[_Seat | None]" = field(default_factory=asyncio.Future)
 
 
@@ -76,16 +79,26 @@ class Scheduler:
         """How many jobs can run at once, roughly."""
         return sum(len(seats) for seats in self._seats.values())
 
+    @property
+    def builders(self) -> int:
+        return sum(seat.role == "build" for seats in self._seats.values() for seat in seats)
+
     async def build(self, stage: str, work: Callable[[], T], timeout: float) -> T | Failure:
         value: T | Failure = await self._run(
-            Job(stage, pickle.dumps(work), timeout, _BUILD_ENVIRONMENT), None
+            lambda: Job(stage, pickle.dumps(work), timeout, _BUILD_ENVIRONMENT), None, ""
         )
         return value
 
     async def measure(
-        self, device: Device, work: Callable[[], Measurement], timeout: float
+        self,
+        device: Device,
+        order: Callable[[], Callable[[], Measurement]],
+        timeout: float,
+        topic: str,
     ) -> Measurement | Failure:
-        value: Measurement | Failure = await self._run(_on_device(device, work, timeout), device)
+        value: Measurement | Failure = await self._run(
+            lambda: _on_device(device, order(), timeout), device, topic
+        )
         return value
 
     def warm_up(self, device: Device, work: Callable[[], object], timeout: float) -> None:
@@ -94,10 +107,11 @@ class Scheduler:
         if seat := next(seats, None):
             self._warming = seat.own().measure.remote(_on_device(device, work, timeout), False)
 
-    async def _run(self, job: Job, device: Device | None) -> Any:
+    async def _run(self, make: Callable[[], Job], device: Device | None, topic: str) -> Any:
         cause = "no node is left that can run it"
         for _ in range(_ATTEMPTS):
-            async with self._seated(device) as seat:
+            async with self._seated(device, topic) as seat:
+                job = make()
                 if seat is None:
                     break
                 try:
@@ -127,13 +141,14 @@ class Scheduler:
         value: Measurement | Failure = pickle.loads(reply)
         # It may have corrupted memory, and a CUDA error sticks to the process.
         seat.tainted = isinstance(value, Measurement) and any(
-            isinstance(outcome, Failure) for outcome in value.outcomes
+            isinstance(outcome, Failure) and outcome.status not in _NEVER_RAN
+            for outcome in value.outcomes
         )
         return value
 
     @asynccontextmanager
-    async def _seated(self, device: Device | None) -> AsyncIterator[_Seat | None]:
-        ticket = _Ticket(device)
+    async def _seated(self, device: Device | None, topic: str) -> AsyncIterator[_Seat | None]:
+        ticket = _Ticket(device, topic)
         self._waiting.append(ticket)
         self._dispatch()
         seat = await ticket.seat
@@ -145,7 +160,7 @@ class Scheduler:
             self._dispatch()
 
     def _dispatch(self) -> None:
-        """Seat whoever can be seated: measurements first, and otherwise in order of arrival."""
+        """Seat whoever can be seated: measurements first, then by topic and by arrival."""
         self._waiting = [ticket for ticket in self._waiting if not ticket.seat.done()]
         for seats in self._seats.values():
             for seat in seats:  # The whole CPU comes first.
@@ -153,18 +168,24 @@ class Scheduler:
                     continue
                 if seats[0].busy:
                     break
-                if ticket := next((t for t in self._waiting if seat.fits(t.device)), None):
+                in_turn = sorted(self._waiting, key=lambda t: t.topic != seat.topic)
+                if ticket := next((t for t in in_turn if seat.fits(t.device)), None):
                     self._waiting.remove(ticket)
-                    seat.busy = True
+                    seat.busy, seat.topic = True, ticket.topic
                     ticket.seat.set_result(seat)
             if seats[0].reservation and not seats[0].busy:
                 seats[0].reservation.release()
                 seats[0].reservation = None
+        everywhere = [seat for seats in self._seats.values() for seat in seats]
+        devices = {id(ticket.device): ticket.device for ticket in self._waiting}
+        lost = {key for key, d in devices.items() if not any(seat.fits(d) for seat in everywhere)}
         for ticket in self._waiting:
-            if not any(seat.fits(ticket.device) for s in self._seats.values() for seat in s):
+            if id(ticket.device) in lost:
                 ticket.seat.set_result(None)
 
 
 def _on_device(device: Device, work: Callable[[], object], timeout: float) -> Job:
-    environment = cpu.environment(device.units) if device.kind == "cpu" else {}
+    environment = {}
+    if device.kind == "cpu":  # Triton settles on its interpreter when it is first imported.
+        environment = cpu.environment(device.units) | {"TRITON_INTERPRET": "1"}
     return Job("measure", pickle.dumps(work), timeout, environment)

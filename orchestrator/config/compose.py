@@ -59,6 +59,9 @@ def compose_jobs(
         return config, choices
 
     everywhere = set.intersection(*map(set, jobs))
+    axes = dict.fromkeys(
+        _key(parse(text)) for job in jobs for text in job if text not in everywhere
+    )
     # An option that can't run without a value of the user's is not one that a glob asks for.
     settings = cast(dict[str, Any], OmegaConf.to_container(master.hydra))
     typed = [text.partition("=")[::2] for text in settings["overrides"]["task"]]
@@ -74,9 +77,10 @@ def compose_jobs(
             except (ConfigAttributeError, ConfigKeyError) as error:
                 message = unknown_key(override.key_or_group, shared, choices)
                 raise UsageError(message) from error
-        varying = (parse(text) for text in job if text not in everywhere)
+        given = {_key(parse(text)): _scalar(parse(text)) for text in job if text not in everywhere}
+        # A key that only other grids sweep has its default here, or else no value.
         swept = {
-            override.package or override.key_or_group: _scalar(override) for override in varying
+            key: given[key] if key in given else _default(config, choices, key) for key in axes
         }
         try:
             yield Composed(resolved(config), choices, swept)
@@ -87,6 +91,15 @@ def compose_jobs(
             skipped[f"{group}={swept[group]} (needs {error.full_key})"] = None
     if skipped:
         print(f"glob leaves out {', '.join(skipped)}", file=sys.stderr)
+
+
+def _key(override: Override) -> str:
+    return override.package or override.key_or_group
+
+
+def _default(config: DictConfig, choices: dict[str, str], key: str) -> object:
+    value = choices.get(key) or OmegaConf.select(config, key, default=None)
+    return value if isinstance(value, int | float | str) else None
 
 
 def _scalar(override: Override) -> object:

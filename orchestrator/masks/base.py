@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from orchestrator.component import Component
+from orchestrator.masks.formula import spelt_out
 from orchestrator.masks.mask import MOST_BLOCKS, Grid, Mask, Pair, grid_shape
 
 Indices = NDArray[np.int32]
@@ -32,6 +33,10 @@ class MaskSource(Component):
         """The only size that it comes in, which the problem then takes."""
         return None
 
+    def formula(self, block: Pair) -> str | None:
+        """Whether element (i, j) is kept, as Python with nothing but operators and `abs`."""
+        return None
+
 
 class Pattern(MaskSource):
     """A rule that gives a mask of whole blocks, of any size."""
@@ -39,6 +44,9 @@ class Pattern(MaskSource):
     @abstractmethod
     def keeps(self, i: Indices, j: Indices) -> Grid:
         """Whether block (i, j) is kept, for a column `i` of rows and a row `j` of columns."""
+
+    def formula(self, block: Pair) -> str | None:
+        return spelt_out(self.keeps, f"(i // {block[0]})", f"(j // {block[1]})")
 
     def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
         _, rows, columns = grid_shape(shape, block)

@@ -137,5 +137,16 @@ def combined(masks: Sequence[Mask], operation: Callable[[Grid, Grid], Grid]) -> 
     return normal(masks[0].shape, masks[0].block, blocks, places, kept)
 
 
+def reblocked(mask: Mask, block: Pair) -> Mask:
+    """The same elements in blocks of another size."""
+    side = mask.block[0]
+
+    def strip(head: int, rows: slice) -> Grid:
+        lines = mask.strip(head, rows.start // side, -(-rows.stop // side))
+        return lines[rows.start % side :][: rows.stop - rows.start]
+
+    return mask if block == mask.block else from_strips(mask.shape, block, mask.heads, strip)
+
+
 def inverted(mask: Mask) -> Mask:
     return normal(mask.shape, mask.block, ~mask.blocks, mask.partial, ~mask.elements)

@@ -12,3 +12,6 @@ class Causal(MaskSource):
 
     def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
         return from_intervals(shape, block, lambda rows: (0, rows + self.offset + 1))
+
+    def formula(self, block: Pair) -> str:
+        return f"(j <= i + {self.offset})"

@@ -37,15 +37,25 @@ class _Compound(MaskSource):
     def _masks(self, shape: Pair, block: Pair, heads: int) -> list[Mask]:
         return [part.mask(shape, block, heads) for part in self._parts()]
 
+    def _joined(self, block: Pair, operator: str) -> str | None:
+        parts = [formula for part in self._parts() if (formula := part.formula(block))]
+        return f"({operator.join(parts)})" if len(parts) == len(self._parts()) else None
+
 
 class Union(_Compound):
     def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
         return combined(self._masks(shape, block, heads), np.logical_or)
 
+    def formula(self, block: Pair) -> str | None:
+        return self._joined(block, " | ")
+
 
 class Intersection(_Compound):
     def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
         return combined(self._masks(shape, block, heads), np.logical_and)
+
+    def formula(self, block: Pair) -> str | None:
+        return self._joined(block, " & ")
 
 
 class PerHead(_Compound):

@@ -69,6 +69,12 @@ class Mask:
         kept -= int(np.count_nonzero(self.inside(self.partial)) - np.count_nonzero(self.elements))
         return kept / (self.heads * self.shape[0] * self.shape[1])
 
+    def whole(self) -> Grid:
+        """The blocks that keep all of their elements inside the matrix."""
+        whole = self.blocks.copy()
+        whole.flat[self.partial] = False
+        return whole
+
     def extents(self, axis: int) -> NDArray[np.int64]:
         """How far each block reaches along an axis, inside the matrix."""
         size, side = self.shape[axis], self.block[axis]

@@ -1,4 +1,3 @@
-import numpy as np
 from pydantic import Field
 
 from orchestrator.masks.base import Indices, Pattern, Reach
@@ -14,4 +13,5 @@ class Stride(Pattern):
 
     def keeps(self, i: Indices, j: Indices) -> Grid:
         band: Grid = abs(i - j) < self.local
-        return band | (j < self.global_) | np.equal((i - j) % self.stride, 0)
+        diagonals: Grid = (i - j) % self.stride == 0
+        return band | (j < self.global_) | diagonals

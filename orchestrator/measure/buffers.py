@@ -28,9 +28,9 @@ class Inputs:
         _require(bench, "the inputs", elements * (ITEM_BYTES[problem.dtype] + 8) + copied * 12)
         self.arrays = {name: bench.normal(shape, problem.dtype) for name, shape in shapes.items()}
         self.exact = {name: bench.float64(array) for name, array in self.arrays.items()}
-        self.masked = {name: x.reshape(-1, *x.shape[-2:]) for name, x in self.exact.items()}
+        self.masked = dict(self.exact)
         for name, mask in masks.items():
-            stack = self.masked[name]
+            stack = self.exact[name].reshape(-1, *mask.shape)
             by_layout = stack.reshape(-1, min(len(stack), mask.heads), *mask.shape)
             self.masked[name] = (by_layout * bench.upload(mask.dense())).reshape(-1, *mask.shape)
 

@@ -6,22 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from orchestrator.errors import StageError, Status
 from orchestrator.masks.mask import Mask
 from orchestrator.measure.bench import Bench
-from orchestrator.ops.base import Array, Problem
+from orchestrator.ops.base import Array, Lines, Problem
 from orchestrator.planning.base import Layout
 
-# Of the relative norm error overall; one block may have twice as much. Rounding the output costs
-# at most half of this in the 16-bit types. TF32 errs by 3e-4, so it fails as float32.
-TOLERANCE = {"float32": 3e-5, "float16": 1e-3, "bfloat16": 8e-3}
 # A few elements can be near zero by cancellation, so an error is held against at least this
 # share of their typical size.
 _SMALLEST_NORM = 0.25
 _STRIP_ROWS = 256
 _PIECE_ELEMENTS = 2**22
+_KEPT_SHARE = 0.25  # Of the free memory, for a reference that is kept.
 
 
 @dataclass(frozen=True)
@@ -29,83 +26,96 @@ class _Piece:
     """Some blocks of some matrices, as (matrices, blocks, block rows, block columns)."""
 
     matrices: range
-    rows: NDArray[np.intp]
-    columns: NDArray[np.intp]
-    areas: Array  # How many elements of each block count. The others must be zero.
+    rows: Lines
+    columns: Lines
     expected: Array
-    actual: Array
+    norms: Array  # What each block's squared error is held against.
+    place: tuple[slice, slice]  # In the output.
+    cut: tuple[tuple[int, ...], Array, Array]  # How its blocks are taken from whole rows.
 
 
-def relative_error(
-    bench: Bench, problem: Problem, layout: Layout, inputs: dict[str, Array], output: Array
-) -> float:
-    """The relative norm error. Raises `wrong_result` if it, or any one block's, is too large."""
-    tolerance = TOLERANCE[problem.dtype]
-    floor = (_SMALLEST_NORM * problem.op.output_scale(problem)) ** 2
-    total_error = total_norm = 0.0
-    for piece in _pieces(bench, problem, layout, inputs, output):
-        with np.errstate(invalid="ignore", over="ignore"):
-            errors = ((piece.actual - piece.expected) ** 2).sum((2, 3))
-        norms = (piece.expected**2).sum((2, 3)).clip(min=floor * piece.areas)
-        good = errors <= (2 * tolerance) ** 2 * norms  # False for NaN.
-        if not good.all():
-            matrix, block = divmod(int((good * 1).argmin()), good.shape[1])
-            worst, norm = float(errors[matrix, block]), float(norms[matrix, block])
-            fault = (
-                "holds NaN or infinity, or was not written"
-                if not math.isfinite(worst)
-                else f"has a relative error of {math.sqrt(worst / norm):.2g}, "
-                f"over the limit of {2 * tolerance:.2g}"
-                if norm
-                else "should be zero"
+class Check:
+    """For any number of outputs in one layout. With `keep`, they share one reference if it fits."""
+
+    def __init__(
+        self, bench: Bench, problem: Problem, layout: Layout, inputs: dict[str, Array], keep: bool
+    ) -> None:
+        self._bench, self._problem, self._layout = bench, problem, layout
+        self._reference = problem.op.reference(problem, inputs, bench.upload)
+        fits = keep and 8 * math.prod(layout.shape(problem)) <= _KEPT_SHARE * bench.free_bytes()
+        self._kept = list(self._pieces()) if fits else None
+
+    def relative_error(self, output: Array) -> float:
+        """The relative norm error. Raises `wrong_result` if it, or any block's, is too large."""
+        tolerance = self._problem.op.tolerance(self._problem.dtype)
+        total_error = total_norm = 0.0
+        for piece in self._pieces() if self._kept is None else self._kept:
+            actual = self._bench.float64(output[piece.place])
+            if self._layout is Layout.MATRIX:
+                actual = _blocks(self._bench, actual, *piece.cut)
+            with np.errstate(invalid="ignore", over="ignore"):
+                errors = ((actual - piece.expected) ** 2).sum((2, 3))
+            good = errors <= (2 * tolerance) ** 2 * piece.norms  # False for NaN.
+            if not good.all():
+                matrix, block = divmod(int((good * 1).argmin()), good.shape[1])
+                worst, norm = float(errors[matrix, block]), float(piece.norms[matrix, block])
+                fault = (
+                    "holds NaN or infinity, or was not written"
+                    if not math.isfinite(worst)
+                    else f"has a relative error of {math.sqrt(worst / norm):.2g}, "
+                    f"over the limit of {2 * tolerance:.2g}"
+                    if norm
+                    else "should be zero"
+                )
+                place = f"({piece.rows[block]}, {piece.columns[block]})"
+                message = f"block {place} of matrix {piece.matrices[matrix]} {fault}"
+                raise StageError(Status.WRONG_RESULT, message)
+            total_error += errors.sum()  # These stay on the device, which saves waiting for it.
+            total_norm += piece.norms.sum()
+        error = math.sqrt(total_error / total_norm) if total_norm else 0.0
+        if error > tolerance:
+            message = f"a relative error of {error:.2g}, over the limit of {tolerance}"
+            raise StageError(Status.WRONG_RESULT, f"the output has {message}")
+        return error
+
+    def _pieces(self) -> Iterator[_Piece]:
+        """Walk strips of rows, with only the columns that they use, so memory stays bounded."""
+        bench, problem, packed = self._bench, self._problem, self._layout is not Layout.MATRIX
+        matrices, m, n = problem.op.output_shape()
+        (bm, bn), layouts = problem.op.output_block(problem), problem.layouts
+        if packed:
+            grid, mask = self._layout.stored(problem), problem.masks["output"]
+        else:
+            grid = np.broadcast_to(True, (layouts, -(-m // bm), -(-n // bn)))
+            mask = Mask((m, n), (bm, bn), grid)
+        floor = (_SMALLEST_NORM * self._reference.scale) ** 2
+        step, slot = max(1, _STRIP_ROWS // bm), 0
+        for head, top in itertools.product(range(layouts), range(0, grid.shape[1], step)):
+            strip = grid[head, top : top + step]
+            used = np.flatnonzero(strip.any(axis=0))
+            if not used.size:
+                continue
+            i, j = np.nonzero(strip[:, used])
+            rows = np.arange(top * bm, min(m, (top + len(strip)) * bm))
+            columns = (used[:, None] * bn + np.arange(bn)).ravel()
+            columns = columns[columns < n]
+            elements = mask.at(
+                np.ravel_multi_index((head % mask.heads, top + i, used[j]), grid.shape)
             )
-            place = f"({piece.rows[block]}, {piece.columns[block]})"
-            message = f"block {place} of matrix {piece.matrices[matrix]} {fault}"
-            raise StageError(Status.WRONG_RESULT, message)
-        total_error += float(errors.sum())
-        total_norm += float(norms.sum())
-    error = math.sqrt(total_error / total_norm) if total_norm else 0.0
-    if error > tolerance:
-        message = f"the output has a relative error of {error:.2g}, over the limit of {tolerance}"
-        raise StageError(Status.WRONG_RESULT, message)
-    return error
-
-
-def _pieces(
-    bench: Bench, problem: Problem, layout: Layout, inputs: dict[str, Array], output: Array
-) -> Iterator[_Piece]:
-    """Walk strips of rows, with only the columns that they use, so memory stays bounded."""
-    matrices, m, n = problem.op.output_shape()
-    bm, bn, layouts = problem.block["m"], problem.block["n"], problem.layouts
-    grid = layout.stored(problem)
-    mask = Mask((m, n), (bm, bn), grid) if layout is Layout.MATRIX else problem.masks["output"]
-    step, slot = max(1, _STRIP_ROWS // bm), 0
-    for head, top in itertools.product(range(layouts), range(0, grid.shape[1], step)):
-        strip = grid[head, top : top + step]
-        used = np.flatnonzero(strip.any(axis=0))
-        if not used.size:
-            continue
-        i, j = np.nonzero(strip[:, used])
-        rows = np.arange(top * bm, min(m, (top + len(strip)) * bm))
-        columns = (used[:, None] * bn + np.arange(bn)).ravel()
-        columns = columns[columns < n]
-        kept = mask.at(np.ravel_multi_index((head % mask.heads, top + i, used[j]), grid.shape))
-        areas = np.count_nonzero(kept, axis=(1, 2))
-        on_device = [bench.upload(array) for array in (rows, columns, i, j, areas, kept)]
-        padded = (len(strip), bm, len(used), bn)
-        batch = max(1, _PIECE_ELEMENTS // math.prod(padded))
-        for first in range(0, problem.repeats, batch):
-            some = slice(first * layouts + head, (first + batch) * layouts, layouts)
-            expected = problem.op.reference(inputs, some, *on_device[:2])
-            if layout is Layout.MATRIX:
-                dense = bench.float64(output[some, top * bm : top * bm + len(rows)])
-                actual = _blocks(bench, dense, padded, *on_device[2:4])
-            else:
-                actual = bench.float64(output[first : first + batch, slot : slot + len(i)])
-            expected = _blocks(bench, expected, padded, *on_device[2:4])
-            expected *= on_device[5]
-            yield _Piece(range(matrices)[some], top + i, used[j], on_device[4], expected, actual)
-        slot += len(i)
+            # Only the kept elements count. The others must be zero.
+            kept, areas = map(bench.upload, (elements, np.count_nonzero(elements, axis=(1, 2))))
+            cut = (len(strip), bm, len(used), bn), bench.upload(i), bench.upload(j)
+            batch = max(1, _PIECE_ELEMENTS // math.prod(cut[0]))
+            for first in range(0, problem.repeats, batch):
+                some = slice(first * layouts + head, (first + batch) * layouts, layouts)
+                expected = _blocks(bench, self._reference.at(some, rows, columns), *cut)
+                expected *= kept
+                norms = (expected**2).sum((2, 3)).clip(min=floor * areas)
+                place = some, slice(top * bm, top * bm + len(rows))
+                if packed:
+                    place = slice(first, first + batch), slice(slot, slot + len(i))
+                yield _Piece(range(matrices)[some], top + i, used[j], expected, norms, place, cut)
+            slot += len(i)
 
 
 def _blocks(bench: Bench, dense: Array, padded: tuple[int, ...], i: Array, j: Array) -> Array:

@@ -27,7 +27,7 @@ class Clocks:
 
     def settled(self) -> bool:
         """Take a reading during the warm-up. The last one is what samples are held to."""
-        self._readings.append(self._read()[0])
+        self._readings = [*self._readings[-_STEADY_READINGS:], self._read()[0]]
         return is_steady(self._readings)
 
     def throttled(self) -> bool:

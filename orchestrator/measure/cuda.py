@@ -74,7 +74,9 @@ class CudaBench(Bench):
             self._batch(calls)
 
     def rounds(self, calls: Sequence[Call]) -> list[list[Sample]]:
-        samples = self._batch(calls) if self.timer == "events" else self._traced(calls)
+        if self.timer == "events":
+            return [[self._once(call) for call in calls]]
+        samples = self._traced(calls)
         if samples is None:  # The trace lost records. Times from events mustn't mix in.
             samples = [Sample(sample.time_us, valid=False) for sample in self._batch(calls)]
         return [samples[start : start + len(calls)] for start in range(0, len(samples), len(calls))]

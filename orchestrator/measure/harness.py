@@ -4,21 +4,22 @@ import platform
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from orchestrator.backends.base import Backend, Call, Candidate
+from orchestrator.backends.base import Backend, Candidate
 from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status, failure_of
 from orchestrator.keys import code_digest, digest
 from orchestrator.measure.bench import Bench
-from orchestrator.measure.buffers import Inputs, Output, Workspace
-from orchestrator.measure.check import relative_error
 from orchestrator.measure.cpu import CpuBench
 from orchestrator.measure.records import Contender, Measurement, MeasureSettings, Timing
-from orchestrator.measure.stopping import is_precise, median_interval, should_stop
+from orchestrator.measure.sitting import Entrant, Sitting
 from orchestrator.ops.base import Problem
+
+# The last screening's sitting, by its conditions. Inputs, reference and warm-up would otherwise
+# cost many times what timing a candidate does.
+_OPEN: dict[str, Sitting] = {}
 
 
 def conditions_key(problem: Problem, device: Device, settings: MeasureSettings) -> str:
@@ -34,48 +35,41 @@ def measurement_key(
     return digest(conditions_key(problem, device, settings), list(candidates))
 
 
-@dataclass
-class _Entrant:
-    call: Call
-    rel_error: float
-    prepare_ms: float
-    valid: list[float] = field(default_factory=list)
-    dropped: list[float] = field(default_factory=list)
-
-    def timing(self, timer: str, settings: MeasureSettings) -> Timing:
-        samples = self.valid or self.dropped  # With nothing better, a time that is flagged noisy.
-        return Timing(
-            samples_us=tuple(samples),
-            interval_us=median_interval(samples),
-            timer=timer,
-            noisy=not is_precise(self.valid, settings),
-            dropped=len(self.dropped),
-            rel_error=self.rel_error,
-            prepare_ms=self.prepare_ms,
-        )
-
-
 def measure(
     problem: Problem, device: Device, settings: MeasureSettings, contenders: Sequence[Contender]
 ) -> Measurement:
-    bench = open_bench(device, settings)
-    inputs = Inputs(bench, problem)
-    entries: list[_Entrant | Failure] = []
+    started = time.perf_counter()
+    _OPEN.clear()
+    sitting = Sitting(open_bench(device, settings), problem, device, settings, long=False)
+    entries: list[Entrant | Failure] = []
     for contender in contenders:
         try:
-            entries.append(_admit(bench, problem, device, inputs, contender))
+            entries.append(sitting.admit(contender))
         except Exception as error:
             entries.append(failure_of(error, Status.RUNTIME_ERROR))
-    if entrants := [entry for entry in entries if isinstance(entry, _Entrant)]:
-        _take_turns(bench, entrants, settings)
-    return Measurement(
-        id=uuid.uuid4().hex,
-        host=platform.node(),
-        taken_at=datetime.now(UTC).isoformat(timespec="seconds"),
-        outcomes=tuple(
-            e.timing(bench.timer, settings) if isinstance(e, _Entrant) else e for e in entries
-        ),
-    )
+    entrants = [entry for entry in entries if isinstance(entry, Entrant)]
+    timings = sitting.time(entrants) if entrants else []
+    return _record([timings.pop(0) if isinstance(e, Entrant) else e for e in entries], started)
+
+
+def screen(
+    problem: Problem,
+    device: Device,
+    settings: MeasureSettings,
+    contender: Contender,
+    best_us: float,
+) -> Measurement:
+    """One candidate of a search, whose fastest so far took `best_us`."""
+    started, key = time.perf_counter(), conditions_key(problem, device, settings)
+    if key not in _OPEN:
+        _OPEN.clear()
+        _OPEN[key] = Sitting(open_bench(device, settings), problem, device, settings, long=True)
+    try:
+        (timing,) = _OPEN[key].time([_OPEN[key].admit(contender)], best_us)
+        _OPEN[key].inputs.verify_unchanged()  # Or the next candidate would get the blame.
+    except Exception as error:
+        return _record([failure_of(error, Status.RUNTIME_ERROR)], started)
+    return _record([timing], started)
 
 
 def import_runtime(backend: Backend, device: Device) -> None:
@@ -91,32 +85,11 @@ def open_bench(device: Device, settings: MeasureSettings) -> Bench:
     return CpuBench(device, settings)
 
 
-def _admit(
-    bench: Bench, problem: Problem, device: Device, inputs: Inputs, contender: Contender
-) -> _Entrant:
-    output = Output(bench, contender.plan.output_shape(problem), problem.output_dtype)
-    workspace = Workspace(bench, contender.build.manifest.workspace)
-    contender.backend.import_runtime(device)
-    started = time.perf_counter()
-    tables = {name: bench.upload(table) for name, table in contender.plan.tables.items()}
-    buffers = {**inputs.arrays, **tables, **workspace.spans, "O": output.array}
-    call = contender.backend.prepare(contender.build, problem, device, buffers)
-    prepare_ms = (time.perf_counter() - started) * 1e3
-    bench.run(call)
-    inputs.verify_unchanged()
-    output.verify_guards()
-    workspace.verify_guards()
-    error = relative_error(bench, problem, contender.plan.layout, inputs.masked, output.array)
-    return _Entrant(call, error, prepare_ms)
-
-
-def _take_turns(bench: Bench, entrants: list[_Entrant], settings: MeasureSettings) -> None:
-    calls = [entrant.call for entrant in entrants]
-    bench.warm_up(calls)
-    series = [entrant.valid for entrant in entrants]
-    started, rounds = time.monotonic(), 0
-    while not should_stop(series, rounds, time.monotonic() - started, settings):
-        for samples in bench.rounds(calls):
-            for entrant, sample in zip(entrants, samples, strict=True):
-                (entrant.valid if sample.valid else entrant.dropped).append(sample.time_us)
-            rounds += 1
+def _record(outcomes: Sequence[Timing | Failure], started: float) -> Measurement:
+    return Measurement(
+        id=uuid.uuid4().hex,
+        host=platform.node(),
+        taken_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        outcomes=tuple(outcomes),
+        seconds=time.perf_counter() - started,
+    )

@@ -39,6 +39,7 @@ class Timing:
     dropped: int  # Samples taken while the device was throttled or the launch showed.
     rel_error: float
     prepare_ms: float
+    cut_short: bool = False  # It was a clear loser of a search, and got only a few samples.
 
     @property
     def median_us(self) -> float:
@@ -58,3 +59,4 @@ class Measurement:
     host: str
     taken_at: str
     outcomes: tuple[Timing | Failure, ...]
+    seconds: float = 0.0  # That all of it took.

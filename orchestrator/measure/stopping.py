@@ -8,6 +8,7 @@ from orchestrator.measure.records import MeasureSettings
 
 # However slow a call is, it is timed this often.
 FEWEST_SAMPLES = 3
+_CLEARLY_SLOWER = 1.2
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
@@ -28,6 +29,11 @@ def is_precise(samples: Sequence[float], settings: MeasureSettings) -> bool:
     median = statistics.median(samples)
     reach = max(abs(end - median) for end in median_interval(samples))
     return reach <= settings.precision * median
+
+
+def is_loser(samples: Sequence[float], best_us: float) -> bool:
+    """Noise only ever adds time, so this goes by the fastest sample."""
+    return len(samples) >= FEWEST_SAMPLES and min(samples) > _CLEARLY_SLOWER * best_us
 
 
 def should_stop(

@@ -3,28 +3,44 @@
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from orchestrator.component import Component
+from orchestrator.errors import UsageError
 from orchestrator.keys import digest
+from orchestrator.masks.absent import Absent
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.joint import joint_density
-from orchestrator.masks.mask import Mask
+from orchestrator.masks.mask import Mask, Pair
 
 Array = Any  # A NumPy array or a torch tensor; ops use only what the two have in common.
 Shape = tuple[int, ...]
 DType = Literal["float32", "float16", "bfloat16"]
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
+Lines = NDArray[np.intp]  # Some rows or some columns.
+Upload = Callable[[NDArray[Any]], Array]  # Copies to the device.
+# Of the relative norm error overall; one block may have twice as much. Rounding the output costs
+# at most half of this in the 16-bit types. TF32 errs by 3e-4, so it fails as float32.
+TOLERANCE = {"float32": 3e-5, "float16": 1e-3, "bfloat16": 8e-3}
+
 Role = Literal["weight", "input", "output"]
 AXES: dict[Role, str] = {"weight": "mk", "input": "kn", "output": "mn"}
 
 Size = Annotated[int, Field(gt=0, le=2**30)]
 BlockSide = Annotated[int, Field(gt=0, le=4096)]
+
+
+class Reference(NamedTuple):
+    # The dense output at a run of rows and any columns, for some matrices of one layout.
+    at: Callable[[slice, Lines, Lines], Array]
+    scale: float  # The typical magnitude of an output element.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +50,11 @@ class Problem:
     sizes: dict[str, int]  # By axis. Queries and keys are the axes m and n.
     block: dict[str, int]  # By axis.
     masks: dict[Role, Mask]
+    formula: str | None = None  # The mask as arithmetic, for a back end that can use that.
 
     @functools.cached_property
     def key(self) -> str:
-        return digest(self.op, self.dtype, self.sizes, self.block, self.masks)
+        return digest(self.op, self.dtype, self.sizes, self.block, self.masks, self.formula)
 
     @property
     def output_dtype(self) -> DType:
@@ -92,6 +109,16 @@ class Op(Component):
         """Those that stay the same from call to call. Only these may be prepared untimed."""
         return frozenset()
 
+    @property
+    def kind(self) -> str:
+        """What is tuned for one op of a kind is a good start for another."""
+        return self.name
+
+    @property
+    def has_library(self) -> bool:
+        """Whether `baseline=library` has anything to compare with."""
+        return True
+
     @abstractmethod
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
         """The values that masks of a fixed size demand of its fields."""
@@ -103,9 +130,9 @@ class Op(Component):
     @abstractmethod
     def input_shapes(self) -> dict[str, Shape]: ...
 
-    @abstractmethod
     def input_masks(self, problem: Problem) -> dict[str, Mask]:
         """For each input that loses elements, a mask that lies as its matrices do."""
+        return {}
 
     @abstractmethod
     def output_shape(self) -> tuple[int, int, int]:
@@ -114,24 +141,41 @@ class Op(Component):
     def output_dtype(self, dtype: DType) -> DType:
         return dtype
 
-    @abstractmethod
-    def reference(
-        self, inputs: dict[str, Array], matrices: slice, rows: Array, columns: Array
-    ) -> Array:
-        """The dense output at the given rows and columns, for matrices of one layout.
+    def output_block(self, problem: Problem) -> Pair:
+        """What the check judges by itself."""
+        return problem.block["m"], problem.block["n"]
 
-        The inputs are float64 and masked. One that the batch shares has a matrix for each layout
-        of its mask.
+    def tolerance(self, dtype: DType) -> float:
+        return TOLERANCE[dtype]
+
+    @abstractmethod
+    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
+        """The inputs are float64 and masked, and have unit variance.
+
+        One that the batch shares has a matrix for each layout of its mask.
         """
 
     @abstractmethod
-    def output_scale(self, problem: Problem) -> float:
-        """The typical magnitude of an output element, for inputs of unit variance."""
-
-    @abstractmethod
-    def flops(self, problem: Problem) -> float:
-        """The useful work of one call: what the masks drop doesn't count."""
+    def flops(self, problem: Problem) -> float | None:
+        """The useful work of one call, if known: what the masks drop doesn't count."""
 
     @abstractmethod
     def bytes_moved(self, problem: Problem) -> float:
         """The bytes of the inputs and of the output that the masks keep."""
+
+
+def fixed_sizes(op: Op, sources: Mapping[str, MaskSource]) -> dict[str, int]:
+    """The heads and the axes' sizes that masks demand of an op with fields such as `block_m`."""
+    sizes: dict[str, tuple[int, str]] = {}
+    for group, source in sources.items():
+        if isinstance(source, Absent):
+            continue
+        if group not in op.roles:
+            raise UsageError(f"op={op.name} has no {group}: use op=masked_matmul")
+        down, across = tuple(AXES[op.roles[group]])
+        extent = source.extent((getattr(op, f"block_{down}"), getattr(op, f"block_{across}")))
+        for axis, size in zip(("heads", down, across), extent or (None,) * 3, strict=True):
+            if size and sizes.setdefault(axis, (size, group))[0] != size:
+                other, by = sizes[axis]
+                raise UsageError(f"{by} sets op.{axis}={other}, but {group} sets {size}")
+    return {axis: size for axis, (size, _) in sizes.items()}

@@ -2,7 +2,6 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.absent import Absent
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.mask import Mask, Pair, grid_shape
@@ -12,11 +11,15 @@ from orchestrator.ops.base import (
     Array,
     BlockSide,
     DType,
+    Lines,
     Op,
     Problem,
+    Reference,
     Role,
     Shape,
     Size,
+    Upload,
+    fixed_sizes,
 )
 
 # The block along an axis that no mask divides.
@@ -52,19 +55,7 @@ class MaskedMatmul(Op):
         return frozenset("W" if self.static_w else "")
 
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
-        sizes: dict[str, tuple[int, str]] = {}
-        for group, source in sources.items():
-            if isinstance(source, Absent):
-                continue
-            if group not in self.roles:
-                raise UsageError(f"op={self.name} has no {group}: use op=masked_matmul")
-            axes = AXES[self.roles[group]]
-            extent = source.extent(self._along(axes, "block_")) or (None,) * 3
-            for axis, size in zip(("heads", *axes), extent, strict=True):
-                if size and sizes.setdefault(axis, (size, group))[0] != size:
-                    other, by = sizes[axis]
-                    raise UsageError(f"{by} sets op.{axis}={other}, but {group} sets {size}")
-        return {axis: size for axis, (size, _) in sizes.items()}
+        return fixed_sizes(self, sources)
 
     def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
         masks: dict[Role, Mask] = {}
@@ -102,21 +93,20 @@ class MaskedMatmul(Op):
     def output_shape(self) -> tuple[int, int, int]:
         return self.batch * self.heads, self.m, self.n
 
-    def reference(
-        self, inputs: dict[str, Array], matrices: slice, rows: Array, columns: Array
-    ) -> Array:
-        def lines(stack: Array, shared: bool, which: Array) -> Array:
+    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
+        def lines(name: str, shared: bool, matrices: slice, which: Lines) -> Array:
+            stack = inputs[name].reshape(-1, *inputs[name].shape[-2:])
             if shared:
                 count = len(range(*matrices.indices(self.batch * self.heads)))
-                return stack[[matrices.start % len(stack)]][:, which][[0] * count]
-            return stack[matrices, which]
+                return stack[[matrices.start % len(stack)]][:, upload(which)][[0] * count]
+            return stack[matrices, upload(which)]
 
-        w, i = lines(inputs["W"], self.shared_w, rows), lines(inputs["I"], self.shared_i, columns)
-        return w @ i.swapaxes(1, 2)
+        def at(matrices: slice, rows: Lines, columns: Lines) -> Array:
+            w = lines("W", self.shared_w, matrices, rows)
+            return w @ lines("I", self.shared_i, matrices, columns).swapaxes(1, 2)
 
-    def output_scale(self, problem: Problem) -> float:
         densities = (mask.density for role, mask in problem.masks.items() if role != "output")
-        return math.sqrt(self.k * math.prod(densities))
+        return Reference(at, math.sqrt(self.k * math.prod(densities)))
 
     def flops(self, problem: Problem) -> float:
         return 2 * self.k * math.prod(self.output_shape()) * problem.useful_share

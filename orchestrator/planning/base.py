@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +59,11 @@ class Plan:
 
 class Planner(Component):
     """Tells a back end how to cover the work."""
+
+    if TYPE_CHECKING:  # A class attribute of some, and a field of others.
+
+        @property
+        def name(self) -> str: ...
 
     def layout(self, problem: Problem) -> Layout:
         return Layout.KEPT_BLOCKS if "output" in problem.masks else Layout.MATRIX

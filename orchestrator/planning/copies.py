@@ -9,8 +9,9 @@ from orchestrator.masks.absent import Absent
 from orchestrator.masks.mask import Grid, Mask
 from orchestrator.ops.base import Problem
 from orchestrator.ops.masked_matmul import BoxProduct
-from orchestrator.planning.base import Tables
+from orchestrator.planning.base import Layout, Tables
 from orchestrator.planning.boxes import BoxArray
+from orchestrator.planning.tiles import Tiling
 
 # Rows of a copy are padded with zeros to this many elements, which keeps 16-byte loads aligned.
 ROW_ALIGNMENT = 8
@@ -33,6 +34,23 @@ def bitmaps(mask: Mask, stored: Grid | None = None) -> Tables:
     if stored is not None:
         kinds = np.broadcast_to(kinds, stored.shape)[stored]
     return {"kinds": np.ascontiguousarray(kinds), "bits": octets.view("<i4")}
+
+
+def output_bitmaps(problem: Problem, layout: Layout) -> Tables:
+    """No tables where every stored block is kept whole."""
+    mask = problem.masks.get("output")
+    if mask and (mask.partial.size or (layout is Layout.ALL_BLOCKS and mask.density < 1)):
+        return bitmaps(mask, layout.stored(problem))
+    return {}
+
+
+def mask_to_apply(problem: Problem, tiling: Tiling, operand: str) -> Mask | None:
+    """The operand's mask, if the tiles would reach elements that it drops."""
+    mask, work = problem.op.input_masks(problem).get(operand), tiling.work
+    one_block = (tiling.height if operand == "W" else tiling.width) == 1
+    if mask and one_block and work.skips_k and work.block[2] == mask.block[1]:
+        return mask if mask.partial.size else None  # A tile walks only the blocks that are kept.
+    return mask
 
 
 def padded(size: int, multiple: int = ROW_ALIGNMENT) -> int:

@@ -31,7 +31,14 @@ class Tiles(Planner):
         height = (self.rows or rows) // work.block[0]
         return max(1, height), max(1, (self.columns or columns) // work.block[1])
 
-    def plan(self, problem: Problem, tiling: Tiling, tables: Tables, split_ms: float) -> Plan:
+    def plan(
+        self,
+        problem: Problem,
+        tiling: Tiling,
+        tables: Tables,
+        split_ms: float,
+        layout: Layout | None = None,
+    ) -> Plan:
         work, covered = Work.of(problem), int(tiling.widths.sum()) * tiling.height
         # A back end may walk K in steps of several blocks.
         computed = tiling.computed * (tiling.work.block[2] // work.block[2])
@@ -41,7 +48,8 @@ class Tiles(Planner):
             "padding": _padding(work, computed),
             "split_ms": split_ms,
         }
-        return Plan(self.name, self.layout(problem), tables, stats, faces.of_tiles(problem, tiling))
+        layout = layout or self.layout(problem)
+        return Plan(self.name, layout, tables, stats, faces.of_tiles(problem, tiling))
 
 
 class Dense(Tiles):

@@ -72,7 +72,7 @@ class Tiling:
         `slots` (tiles, height, width) is each block's place in the packed output, or -1 for
         padding. A tile's blocks of K are `depths` entries of `ks`, from its entry in `starts`.
         """
-        _within_limit(self.rows.size * self.width)
+        within_limit(self.rows.size * self.width)
         output = self.work.output
         rows, cols = self.rows.clip(min=0), self.cols.clip(min=0)
         places = self.layouts[:, None, None], rows[:, :, None], cols[:, None, :]
@@ -96,7 +96,7 @@ class Tiling:
             groups = self.layouts.astype(np.int64) * self.work.shape[1] + self.rows[:, 0]
             _, owners, which = np.unique(groups, return_index=True, return_inverse=True)
         lengths = self.depths[owners].astype(np.int64)
-        _within_limit(int(lengths.sum()))
+        within_limit(int(lengths.sum()))
         lists = [np.zeros(0, dtype=np.int32)]
         for at in range(0, len(owners), _TILES_AT_ONCE):
             walks = self.walks(owners[at : at + _TILES_AT_ONCE])
@@ -111,7 +111,7 @@ class Tiler:
 
     def __init__(self, work: Work) -> None:
         self.work = work
-        self._groups = functools.cache(self._find_groups)
+        self.groups = functools.cache(self._find_groups)
         self._chains = functools.cache(self._find_chains)
         self._column_order = functools.cache(self._find_column_order)
         self.tiling = functools.cache(self._tiling)
@@ -131,9 +131,9 @@ class Tiler:
 
     def _cut(self, layout: int, height: int, width: int) -> tuple[Indices, Indices]:
         """Cut the columns that each group of rows uses into tiles."""
-        groups, used, counts = self._groups(layout, height)
+        groups, used, counts = self.groups(layout, height)
         tiles = -(-counts // width)
-        _within_limit(int(tiles.sum()) * max(height, width))
+        within_limit(int(tiles.sum()) * max(height, width))
         firsts = np.cumsum(tiles) - tiles
         cols = np.full((int(tiles.sum()), width), -1, dtype=np.int32)
         shift = firsts * width - (np.cumsum(counts) - counts)
@@ -181,7 +181,7 @@ def _walked(work: Work, layouts: Indices, *lines: Indices) -> Bits:
     return unions[0] & unions[-1]
 
 
-def _within_limit(entries: int) -> None:
+def within_limit(entries: int) -> None:
     if entries > _MOST_TABLE_ENTRIES:
         message = f"a table of tiles would have over {_MOST_TABLE_ENTRIES:,} entries"
         raise StageError(Status.UNSUPPORTED, f"{message}: use larger blocks")

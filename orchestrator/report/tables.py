@@ -1,8 +1,9 @@
-"""results.jsonl and results.csv."""
+"""results.jsonl, results.csv, and the trials of each point that had a search."""
 
 import csv
 import io
 import json
+import re
 from pathlib import Path
 
 from orchestrator.files import write_atomically
@@ -20,6 +21,9 @@ class ResultFiles:
         self.rows.append(row)
         if len(self.rows) == 1:  # The folder may hold an earlier sweep's files.
             (self._folder / "results.csv").unlink(missing_ok=True)
+            for path in self._folder.glob("trials/*"):
+                if re.fullmatch(r"\d+\.(csv|t4\.json)", path.name):
+                    path.unlink()
         with (self._folder / "results.jsonl").open("ab" if len(self.rows) > 1 else "wb") as file:
             file.write(_line(row))
 
@@ -30,14 +34,19 @@ class ResultFiles:
                 write_atomically(self._folder / name, content)
 
     def contents(self) -> dict[str, bytes]:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(dict.fromkeys(key for row in self.rows for key in row)))
-        writer.writeheader()
-        writer.writerows({key: _cell(value) for key, value in row.items()} for row in self.rows)
-        return {
-            "results.jsonl": b"".join(map(_line, self.rows)),
-            "results.csv": text.getvalue().encode(),
-        }
+        return {"results.jsonl": b"".join(map(_line, self.rows)), "results.csv": as_csv(self.rows)}
+
+    def add_trials(self, point: int, files: dict[str, bytes]) -> None:
+        for name, content in files.items():
+            write_atomically(self._folder / "trials" / name.replace("trials", str(point)), content)
+
+
+def as_csv(rows: list[Row]) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
+    return text.getvalue().encode()
 
 
 def _line(row: Row) -> bytes:

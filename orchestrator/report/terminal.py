@@ -86,6 +86,8 @@ class Terminal:
     def failure(self, point: Point, trial: Trial) -> None:
         """A candidate has failed. Its point may still have others."""
         assert isinstance(trial.outcome, Failure)
+        if trial.screened and trial.outcome.status is Status.UNSUPPORTED:
+            return  # A search space may well reach past what a device can run.
         params = " ".join(f"{name}={value}" for name, value in trial.params.items())
         line = f"{point.name}: {trial.outcome.status}: {trial.outcome.message}"
         self._said.add(line)
@@ -121,7 +123,7 @@ class Terminal:
         for row in rows[:_MOST_ROWS]:
             time, speedup = row["time_us"], row["speedup"]
             table.add_row(
-                *(str(row[axis]) for axis in axes),
+                *("" if row[axis] is None else str(row[axis]) for axis in axes),
                 row["status"],
                 _share(row["sparsity"]),
                 *(cell(row) for cell in extras.values()),

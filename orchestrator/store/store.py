@@ -16,6 +16,7 @@ from orchestrator.errors import Failure
 from orchestrator.files import write_atomically
 from orchestrator.measure.records import Measurement
 from orchestrator.result import Verdict
+from orchestrator.store.records import Page, Winner
 
 FORMAT = 1
 T = TypeVar("T")
@@ -23,6 +24,8 @@ T = TypeVar("T")
 _BUILD: TypeAdapter[Manifest | Failure] = TypeAdapter(Manifest | Failure)
 _MEASUREMENT = TypeAdapter(Measurement)
 _VERDICT = TypeAdapter(Verdict)
+_LOGBOOK = TypeAdapter(list[Page])
+_WINNER = TypeAdapter(Winner)
 _NOTHING: TypeAdapter[None] = TypeAdapter(None)
 # What zipfile, json and pydantic raise for a damaged entry.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueError, RuntimeError)
@@ -67,6 +70,19 @@ class Store:
     def drop_verdict(self, key: str) -> None:
         with contextlib.suppress(OSError):
             self._path("verdicts", key).unlink()
+
+    def logbook(self, key: str) -> list[Page]:
+        return self._read("logbooks", key, _LOGBOOK)[0] or []
+
+    def put_logbook(self, key: str, pages: list[Page]) -> None:
+        self._write("logbooks", key, _LOGBOOK, pages, {})
+
+    def winners(self, family: str) -> list[Winner]:
+        paths = sorted(self._path("winners", family).parent.glob(f"{family}-*.zip"))
+        return [found for path in paths if (found := self._read("winners", path.stem, _WINNER)[0])]
+
+    def put_winner(self, family: str, key: str, winner: Winner) -> None:
+        self._write("winners", f"{family}-{key}", _WINNER, winner, {})
 
     def _path(self, kind: str, key: str) -> Path:
         return self._root / kind / key[:2] / f"{key}.zip"

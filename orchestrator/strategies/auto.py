@@ -5,6 +5,7 @@ from typing import Literal
 
 from orchestrator.errors import Failure
 from orchestrator.ops.base import ITEM_BYTES, Problem
+from orchestrator.planning.base import Planner
 from orchestrator.planning.planners import Dense, Tiles
 from orchestrator.strategies.base import Contest, Strategy
 from orchestrator.strategies.cubes import MostBoxes
@@ -25,19 +26,28 @@ class Auto(Strategy):
     boxes: Literal["auto", "always", "never"]
     max_boxes: MostBoxes
 
+    def planners(self, problem: Problem) -> list[Planner]:
+        return [Tiles(), Dense()] if _fits(problem) and problem.masks else [Tiles()]
+
     def search(self, contest: Contest) -> Search:
-        problem = contest.problem
-        fits = math.prod(problem.op.output_shape()) * ITEM_BYTES[problem.dtype] <= _MOST_DENSE_BYTES
-        planners = [Tiles(), Dense()] if fits and problem.masks else [Tiles()]
+        problem, planners = contest.problem, self.planners(contest.problem)
         winner = yield from contest.among(*planners)
-        if self.boxes == "always" or (self.boxes == "auto" and fits and _wasteful(problem, winner)):
-            merged = Merged(granularity="auto", max_boxes=self.max_boxes, margin=0.1, database=True)
+        merged = Merged(granularity="auto", max_boxes=self.max_boxes, margin=0.1, database=True)
+        if all(map(contest.admits, merged.planners(problem))) and (
+            self.boxes == "always"
+            or (self.boxes == "auto" and _fits(problem) and _wasteful(problem, winner))
+        ):
             offer = yield from merged.offer(contest)
             if not isinstance(offer, Failure):
                 winner = yield from contest.among(*planners, *offer.planners)
                 if "boxes" in winner.plan_stats:
                     return offer.noted_in(winner)
         return winner
+
+
+def _fits(problem: Problem) -> bool:
+    sizes = problem.op.output_shape()[0], problem.sizes["m"], problem.sizes["n"]
+    return math.prod(sizes) * ITEM_BYTES[problem.dtype] <= _MOST_DENSE_BYTES
 
 
 def _wasteful(problem: Problem, winner: Trial) -> bool:

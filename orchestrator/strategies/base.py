@@ -21,10 +21,20 @@ class Contest:
     tuner: Tuner
 
     def among(self, *planners: Planner) -> Search:
-        return self.tuner.search(self.problem, self.device, self.backend, *planners)
+        """Those that the back end can't follow stay out."""
+        return self.tuner.search(
+            self.problem, self.device, self.backend, *filter(self.admits, planners)
+        )
+
+    def admits(self, planner: Planner) -> bool:
+        return not self.backend.unsupported_plan(self.problem, self.device, planner)
 
 
 class Strategy(Component):
+    @abstractmethod
+    def planners(self, problem: Problem) -> list[Planner]:
+        """One of each kind that it starts with. A back end must follow at least one."""
+
     @abstractmethod
     def search(self, contest: Contest) -> Search:
         """This runs on the driver, so heavy work goes out as an errand."""

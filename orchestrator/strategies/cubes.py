@@ -11,6 +11,7 @@ from pydantic import Field
 from orchestrator.errors import Failure, StageError, Status
 from orchestrator.ops.base import Problem, Size
 from orchestrator.planning import boxes
+from orchestrator.planning.base import Planner
 from orchestrator.planning.boxes import BoxArray
 from orchestrator.planning.planners import Boxes
 from orchestrator.planning.work import Work
@@ -41,6 +42,9 @@ class Cubes(Strategy):
         Literal["auto", "search"] | Size | Annotated[list[Size], Field(min_length=3, max_length=3)]
     )
     max_boxes: MostBoxes
+
+    def planners(self, problem: Problem) -> list[Planner]:
+        return [Boxes(name="cubes", corners=())]
 
     def search(self, contest: Contest) -> Search:
         offer = yield from self.offer(contest)

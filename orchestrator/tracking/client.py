@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 # MLflow reads these on import. By default it retries an unreachable server for four minutes.
@@ -82,11 +82,15 @@ class Client:
         metrics: Mapping[str, float] = {},
         tags: Mapping[str, object] = {},
         files: Mapping[str, bytes] = {},
+        series: Mapping[str, Sequence[tuple[int, float]]] = {},
     ) -> None:
         now = int(time.time() * 1e3)
+        steps = {key: [(0, value)] for key, value in metrics.items()} | dict(series)
         self._mlflow.log_batch(
             run_id,
-            metrics=[Metric(_name(key), value, now, 0) for key, value in metrics.items()],
+            metrics=[
+                Metric(_name(key), value, now, step) for key in steps for step, value in steps[key]
+            ],
             params=[Param(_name(key), _text(value)) for key, value in params.items()],
             tags=[RunTag(_name(key), _text(value)) for key, value in tags.items()],
         )

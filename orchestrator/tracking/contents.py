@@ -96,7 +96,7 @@ def _json(value: object) -> bytes:
 
 def _axes(points: list[Point]) -> dict[str, list[str]]:
     return {
-        key: list(dict.fromkeys(str(point.request.swept[key]) for point in points))
+        key: list(dict.fromkeys(str(v) for p in points if (v := p.request.swept[key]) is not None))
         for key in points[0].request.swept
     }
 

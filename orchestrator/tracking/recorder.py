@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Self
 from orchestrator.errors import Status, failure_of
 from orchestrator.point import Point
 from orchestrator.report.tables import ResultFiles
+from orchestrator.report.trials import trial_files
 from orchestrator.result import Result, Row
 from orchestrator.store.store import Store
 
@@ -90,11 +91,13 @@ class Recorder:
             self._run = SweepRun(sweep, store)
 
     def _record(self, result: Result, row: Row) -> None:
+        trials = trial_files(result)
         # After an interrupt only the files matter: the next run logs the rest from the cache.
         if self._run and not self._interrupted:
             with self._surviving_mlflow():
-                row = row | {"run_id": self._run.log_point(result, row)}
+                row = row | {"run_id": self._run.log_point(result, row, trials)}
         self._files.add(row)
+        self._files.add_trials(result.point.index, trials)
 
     def _close(self) -> None:
         self._files.close()

@@ -7,6 +7,7 @@ from orchestrator.backends.base import Build
 from orchestrator.errors import Status
 from orchestrator.keys import digest
 from orchestrator.report.tables import ResultFiles
+from orchestrator.report.trials import progress
 from orchestrator.result import Result, Row, succeeded
 from orchestrator.store.store import Store
 from orchestrator.tracking import contents
@@ -41,7 +42,7 @@ class SweepRun:
     def how_to_view(self) -> str:
         return self._client.how_to_view
 
-    def log_point(self, result: Result, row: Row) -> str:
+    def log_point(self, result: Result, row: Row, trials: dict[str, bytes]) -> str:
         """The id of the point's run."""
         if old := self._children.get(result.point.index):
             if old.data.tags.get(_VERDICT) == result.verdict.id:
@@ -55,7 +56,8 @@ class SweepRun:
             params=contents.point_params(result, row),
             metrics=contents.point_metrics(result, row, build := self._build(result)),
             tags=contents.point_tags(result, row),
-            files=contents.point_files(result, build, self._store),
+            files=contents.point_files(result, build, self._store) | trials,
+            series=progress(result),
         )
         fine = row["status"] in (Status.OK, Status.UNSUPPORTED)
         self._client.set_status(run_id, "FINISHED" if fine else "FAILED")

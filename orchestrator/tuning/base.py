@@ -1,14 +1,17 @@
 """The one loop: propose, observe, and propose again or name the winner."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from orchestrator.backends.base import Backend, Params
 from orchestrator.component import Component
 from orchestrator.devices import Device
 from orchestrator.errors import Failure
+from orchestrator.keys import digest
 from orchestrator.measure.records import Timing
 from orchestrator.ops.base import Problem
 from orchestrator.planning.base import Planner
@@ -37,6 +40,23 @@ class Trial:
     taken_at: str = ""
     # Further plans to show, as candidates' keys by name. An empty key stands for its own.
     pictures: dict[str, str] = field(default_factory=dict)
+    screened: bool = False  # Its time is a short one, taken alone, that only guides a search.
+    seconds: float = 0.0  # Its share of a search's time.
+
+    @property
+    def us(self) -> float:
+        """Infinite for a failure."""
+        return self.outcome.median_us if isinstance(self.outcome, Timing) else math.inf
+
+    @property
+    def identity(self) -> str:
+        """The same for all trials of one candidate."""
+        return self.candidate_key or digest(self.plan, self.params, self.outcome)
+
+
+class Attempt(NamedTuple):
+    proposal: Proposal
+    trial: Trial
 
 
 # Proposals that are timed side by side, together with the baseline.
@@ -59,8 +79,32 @@ class Errand:
     work: Callable[[], Any]
 
 
-Step = list[Heat] | Pricing | Errand
-# Yields steps, is sent a trial for each of their proposals, and returns the winner.
+@dataclass(frozen=True)
+class Screening:
+    """Proposals that are checked, then timed briefly and alone. The reply is their attempts."""
+
+    proposals: list[Proposal]
+    logbook: str = ""  # Where they are looked up first, and then written down.
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Asks what earlier searches have left. The reply is a memory."""
+
+    logbook: str
+    planners: Sequence[Planner]
+
+
+@dataclass(frozen=True)
+class Memory:
+    earlier: list[Attempt]  # The logbook, in order.
+    nearest: Proposal | None  # The winner on the most similar problem and device.
+    builders: int  # So many candidates can compile at once.
+
+
+Step = list[Heat] | Screening | Recall | Pricing | Errand
+# Yields steps, is sent their replies (of heats, a trial for each proposal), and
+# returns the winner.
 # Where nothing ran, the winner is the trial whose failure stands for the point.
 Search = Generator[Step, Any, Trial]
 
@@ -74,6 +118,14 @@ class Tuner(Component):
 
         This runs on the driver, so it should do no heavy work.
         """
+
+    def files(self) -> list[Path]:
+        return [*super().files(), Path(__file__).parent]
+
+
+def distinct(trials: Sequence[Trial]) -> int:
+    """How many candidates they are."""
+    return len({trial.identity for trial in trials})
 
 
 def preferred(trials: Sequence[Trial]) -> Trial:

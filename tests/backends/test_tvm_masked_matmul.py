@@ -1,6 +1,5 @@
 """Every plan, compiled and run, against a reference that shares no code with the harness's."""
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -8,50 +7,11 @@ from hypothesis import strategies as st
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.devices import Device
 from orchestrator.masks.random import Random
-from orchestrator.measure import harness
-from orchestrator.measure.buffers import Output, Workspace
 from orchestrator.measure.records import Timing
 from orchestrator.ops.spmm import Spmm
-from orchestrator.planning.base import Layout
 from orchestrator.planning.planners import Dense, Tiles
 from tests import products, support
-from tests.products import CASES, PLANS
-
-
-def computed(problem, device, entry):
-    """The inputs and the dense output. The inputs change between the set-up and the call."""
-    bench, layout = harness.open_bench(device, support.QUICK), entry.plan.layout
-    shapes = problem.op.input_shapes()
-    inputs = {name: bench.normal(shape, problem.dtype) for name, shape in shapes.items()}
-    output = Output(bench, layout.shape(problem), problem.dtype).array
-    tables = {name: bench.upload(table) for name, table in entry.plan.tables.items()}
-    spans = Workspace(bench, entry.build.manifest.workspace).spans
-    call = entry.backend.prepare(
-        entry.build, problem, device, inputs | tables | spans | {"O": output}
-    )
-    for name in shapes.keys() - problem.op.static_operands:
-        inputs[name][...] = bench.normal(shapes[name], problem.dtype)
-    bench.run(call)
-    w, i, out = (np.array(array.tolist()) for array in (*inputs.values(), output))
-    if layout is Layout.MATRIX:
-        return w, i, out
-    stored, (matrices, m, n) = layout.stored(problem), problem.op.output_shape()
-    blocks = np.zeros((problem.repeats, *stored.shape, *output.shape[2:]))
-    blocks[:, stored] = out.reshape(output.shape)
-    dense = blocks.swapaxes(3, 4).reshape(matrices, -1, stored.shape[2] * output.shape[3])
-    assert not dense[:, m:].any()
-    assert not dense[:, :, n:].any()
-    return w, i, dense[:, :m, :n]
-
-
-def agrees(case, plan, device, dtype="float32", **params):
-    problem = case.problem(dtype)
-    planner = products.planner(plan, problem, 4) if isinstance(plan, str) else plan
-    entry = support.contender(problem, device, planner=planner, **params)
-    w, i, actual = computed(problem, device, entry)
-    rounding = {"float32": 0, "float16": 2**-10, "bfloat16": 2**-7}[dtype]
-    np.testing.assert_allclose(actual, case.reference(w, i), rtol=rounding, atol=2e-4)
-    return entry
+from tests.products import CASES, PLANS, agrees
 
 
 @pytest.mark.parametrize("plan", PLANS)

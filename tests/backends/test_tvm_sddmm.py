@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.devices import Device
 from orchestrator.masks.dense import Dense
 from orchestrator.masks.random import Random
 from orchestrator.measure import harness
 from orchestrator.measure.records import Timing
 from orchestrator.planning import planners
 from tests import support
+from tests.support import gpu_model
 
 HALF = Random(sparsity=0.5, seed=1)
 SHAPES = {
@@ -40,10 +40,6 @@ def passes(problem, device, **options):
     (outcome,) = support.outcomes(problem, device, support.contender(problem, device, **options))
     assert isinstance(outcome, Timing), outcome
     return outcome
-
-
-def gpu_model(arch):
-    return Device("cuda", "a model", arch, 132, {})
 
 
 @shapes

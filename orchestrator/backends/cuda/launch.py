@@ -10,6 +10,8 @@ from cuda.bindings import driver
 from orchestrator.backends.base import Call, Launch
 from orchestrator.ops.base import Array
 
+_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
+
 
 def _checked(reply: tuple[Any, ...]) -> Any:
     result, *values = reply
@@ -31,9 +33,13 @@ class Binary:
         if shared:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(function, limit, shared))
-        arrays = [buffers[name] for name in launch.args]
-        pointers = tuple(array.data_ptr() for array in arrays)
-        args = (pointers, (ctypes.c_void_p,) * len(pointers)) if pointers else 0
+        arrays = {name: buffers[name] for name in launch.args if name not in launch.scalars}
+        typed: dict[str, tuple[float, type]] = {
+            name: (array.data_ptr(), ctypes.c_void_p) for name, array in arrays.items()
+        }
+        for name, (kind, text) in launch.scalars.items():
+            typed[name] = float(text) if kind == "fp32" else int(text), _TYPES[kind]
+        args = tuple(zip(*(typed[name] for name in launch.args), strict=True)) or 0
         config = function, *launch.grid, *launch.block, shared
 
         def call(alive: object = (self, arrays)) -> None:  # The launch has only their addresses.

@@ -1,41 +1,86 @@
 import importlib
 import importlib.util
+import json
 from pathlib import Path
+from types import ModuleType
 
 from orchestrator.backends.base import Backend, Build, Call, Candidate, Params
 from orchestrator.devices import Device
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Layout, Plan, Planner
 
+_SETTINGS_FILE = "settings.json"
 
-class Library(Backend):
-    """The baseline: BLAS through NumPy on a CPU, cuBLAS through torch on a GPU.
 
-    Each family of ops has a module beside this one, whose `bind` returns the library call.
-    """
+class Calling(Backend):
+    """Calls a library. A build holds the call's settings, and any Python source that it needs."""
 
     def files(self) -> list[Path]:
         return [*super().files(), Path(__file__).parent]
 
+    def compile(self, candidate: Candidate) -> Build:
+        settings = {"plan": candidate.plan.name, **candidate.params}
+        files = {_SETTINGS_FILE: json.dumps(settings, indent=1), "call.py": candidate.source}
+        return Build(files={name: text.encode() for name, text in files.items() if text})
+
+    def candidate(self, device: Device, plan: Plan, params: Params, source: str = "") -> Candidate:
+        return Candidate(self, plan, source, params, device.arch, {}, recipe=plan.name)
+
+    @staticmethod
+    def settings(build: Build) -> Params:
+        """The candidate's parameters, and its plan's name as `plan`."""
+        settings: Params = json.loads(build.files[_SETTINGS_FILE])
+        return settings
+
+
+class Library(Calling):
+    """The baseline: the dense routine of NumPy or torch, which ignores an output mask.
+
+    Each family of ops has a module beside this one, whose `bind` returns the library call.
+    """
+
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         if not importlib.util.find_spec(f"{__package__}.{problem.op.family}"):
             return f"there is no library baseline for {problem.op.name}; use baseline=own"
-        if device.kind == "cpu" and problem.dtype != "float32":
+        if _library(problem, device) == "numpy" and problem.dtype != "float32":
             return f"NumPy's BLAS has no {problem.dtype}"
+        return None
+
+    def solves(self, problem: Problem, device: Device) -> Problem:
+        if problem.op.family != "attention":
+            return problem
+        with_torch = _library(problem, device) == "torch"
+        twin: Problem = routines(problem).dense_twin(problem, may_be_causal=with_torch)
+        return twin
+
+    def note(self, problem: Problem, device: Device) -> str | None:
+        if problem.op.family == "attention" and _library(problem, device) == "numpy":
+            return "torch is not installed, so the baseline is NumPy's slower attention"
         return None
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
-        return Candidate(self, Plan("dense", Layout.MATRIX), "", {}, device.arch, {})
-
-    def compile(self, candidate: Candidate) -> Build:
-        return Build()
+        return self.candidate(device, Plan("dense", Layout.MATRIX), {})
 
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
-        library = importlib.import_module("numpy" if device.kind == "cpu" else "torch")
-        module = importlib.import_module(f"{__package__}.{problem.op.family}")
-        call: Call = module.bind(library, problem, buffers)
-        return call
+        return bind_dense(_library(problem, device), problem, buffers, {})
+
+
+def routines(problem: Problem) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{problem.op.family}")
+
+
+def bind_dense(name: str, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:
+    library = importlib.import_module(name)
+    arrays = {name: library.asarray(array) for name, array in buffers.items()}  # No copies.
+    call: Call = routines(problem).bind(library, problem, arrays, params)
+    return call
+
+
+def _library(problem: Problem, device: Device) -> str:
+    """NumPy has a good GEMM for CPUs, and nothing fused."""
+    plain = problem.op.family == "masked_matmul" or not device.has("torch")
+    return "numpy" if device.kind == "cpu" and plain else "torch"

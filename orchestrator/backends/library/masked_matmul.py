@@ -3,11 +3,11 @@
 import functools
 from types import ModuleType
 
-from orchestrator.backends.base import Call, in_order
+from orchestrator.backends.base import Call, Params, in_order
 from orchestrator.ops.base import Array, Problem
 
 
-def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array]) -> Call:
+def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:
     operands, out = {name: buffers[name] for name in "WI"}, buffers["O"]
     calls: list[Call] = []
     for name, mask in problem.op.input_masks(problem).items():

@@ -1,18 +1,22 @@
-import functools
 import importlib
 import importlib.util
+import sys
 from pathlib import Path
 from types import ModuleType
 
-from orchestrator.backends.base import Assembly, Backend, Build, Call, Candidate, Params, in_order
+from orchestrator.backends.base import Backend, Build, Call, Candidate, Params, Space
+from orchestrator.backends.load import load
 from orchestrator.devices import Device, version
-from orchestrator.errors import StageError, Status
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.base import Layout, Plan, Planner
+from orchestrator.planning.base import Planner
+from orchestrator.planning.planners import Boxes
 
 
 class Tvm(Backend):
-    """Each family of ops has a module in `kernels`, with `unsupported`, `shortlist` and `write`."""
+    """Each family of ops has a module in `kernels`.
+
+    That has `unsupported`, `space`, `shortlist` and `write`.
+    """
 
     def files(self) -> list[Path]:
         folder = Path(__file__).parent
@@ -24,30 +28,36 @@ class Tvm(Backend):
         reason: str | None = _kernels(problem).unsupported(problem, device)
         return reason
 
+    def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
+        if isinstance(planner, Boxes) and problem.op.family != "masked_matmul":
+            return f"{problem.op.name} has no plan of boxes: use plan=tiles"
+        return None
+
+    def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
+        if isinstance(planner, Boxes):
+            return Space()  # Each trial would build every box again.
+        space: Space = _kernels(problem).space(problem, device, planner)
+        return space
+
     def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
+        if isinstance(planner, Boxes):
+            return []
         return list(_kernels(problem).shortlist(problem, device, planner))
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
         plan, program, chosen = _kernels(problem).write(problem, device, planner, params)
-        target = device.arch, _toolchain(device.arch)
-        if len(program.steps) == 1 and not program.spans:
-            return Candidate(self, plan, program.kernels["product"].source, chosen, *target)
-        parts = {
-            name: Candidate(self, Plan(name, Layout.MATRIX), kernel.source, kernel.params, *target)
-            for name, kernel in program.kernels.items()
-        }
-        assembly = Assembly(parts, tuple(program.steps), program.spans)
-        return Candidate(self, plan, "", chosen, *target, assembly)
+        candidate: Candidate = program.candidate(
+            self, plan, chosen, device.arch, _toolchain(device.arch)
+        )
+        return candidate
 
     def import_compiler(self, arch: str) -> None:
         _compiler(arch)
 
     def compile(self, candidate: Candidate) -> Build:
-        if (here := _toolchain(candidate.arch)) != candidate.toolchain:
-            message = f"the nodes' compilers differ: {candidate.toolchain} and {here}"
-            raise StageError(Status.COMPILE_ERROR, message, transient=True)
+        candidate.require_toolchain(_toolchain(candidate.arch))
         build: Build = _compiler(candidate.arch).build(candidate.source, candidate.arch)
         return build
 
@@ -57,24 +67,29 @@ class Tvm(Backend):
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
-        runtime, manifest = _runtime(device), build.manifest
-        load = functools.cache(lambda name: runtime.Binary(name, build.files[name]))
-        setup, calls = (
-            [load(launch.binary or manifest.binary).bind(launch, buffers) for launch in launches]
-            for launches in (manifest.setup, manifest.launches)
-        )
-        in_order(setup)()
-        runtime.wait()  # The binaries of the set-up are unloaded next.
-        return in_order(calls)
+        return load(_runtime(device), build, buffers)
 
 
 def _compiler(arch: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{'cuda' if _is_cuda(arch) else 'cpu'}")
+    return _with_tvm("cuda" if _is_cuda(arch) else "cpu")
 
 
 def _runtime(device: Device) -> ModuleType:
-    module = "cuda.launch" if device.kind == "cuda" else "tvm.cpu_launch"
-    return importlib.import_module(f"orchestrator.backends.{module}")
+    if device.kind == "cuda":
+        return importlib.import_module("orchestrator.backends.cuda.launch")
+    return _with_tvm("cpu_launch")
+
+
+def _with_tvm(module: str) -> ModuleType:
+    """TVM imports torch wherever it is installed. That takes seconds, and gets us nothing."""
+    hidden = "torch" not in sys.modules
+    if hidden:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module(f"{__package__}.{module}")
+    finally:
+        if hidden:
+            del sys.modules["torch"]
 
 
 def _kernels(problem: Problem) -> ModuleType:

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.backends.base import Params
+from orchestrator.backends.base import Params, Space
+from orchestrator.backends.program import MAIN, Program
 from orchestrator.backends.tvm.kernels import schedule_cpu, schedule_cuda
-from orchestrator.backends.tvm.program import Program
 from orchestrator.backends.tvm.templates import render
 from orchestrator.devices import Device
 from orchestrator.masks.mask import MOST_BLOCKS, Mask
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import copies
-from orchestrator.planning.base import Layout, Plan, Planner, Tables
+from orchestrator.planning.base import Layout, Plan, Planner
 from orchestrator.planning.boxes import BoxArray
 from orchestrator.planning.planners import Boxes, Dense, Tiles
 from orchestrator.planning.tiles import Tiler, Tiling
@@ -30,14 +30,18 @@ _FLAG_BIT = MOST_BLOCKS.bit_length()
 def unsupported(problem: Problem, device: Device) -> str | None:
     if device.kind == "cpu" and problem.dtype != "float32":
         return f"on a CPU, {problem.op.name} runs in float32 only, not {problem.dtype}"
-    if problem.dtype == "bfloat16" and schedule_cuda.capability(device) < 80:
+    if problem.dtype == "bfloat16" and device.capability < 80:
         return f"bfloat16 needs sm_80 or later, and this is {device.arch}"
     return None
 
 
-def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
-    if not isinstance(planner, Tiles):
-        return []  # Each trial would build every box again.
+def space(problem: Problem, device: Device, planner: Tiles) -> Space:
+    if device.kind == "cpu":
+        return schedule_cpu.space(device)
+    return schedule_cuda.space(problem, planner.work(problem), device)
+
+
+def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
     if device.kind == "cpu":
         return schedule_cpu.shortlist(device)
     return schedule_cuda.shortlist(problem, planner.work(problem))
@@ -56,7 +60,7 @@ def write(
         plan, chosen = _tiled(program, problem, device, planner, params)
     if not program.steps:
         source = render("nothing", name=problem.op.name, on_gpu=device.kind == "cuda")
-        program.add("product", source)
+        program.add(MAIN, source)
     return plan, program, chosen
 
 
@@ -85,7 +89,7 @@ def _tiled(
         return planner.plan(problem, tiling, {}, split_ms), {}
 
     w, i = (_operand(program, problem, device, tiling, name, in_pieces) for name in "WI")
-    tables |= _output_masking(problem, layout)
+    tables |= copies.output_bitmaps(problem, layout)
     if "kinds" in tables and device.kind == "cuda":
         # A slot also says whether its block is whole, dropped or partly filled, which spares a
         # GPU a load that waits for another.
@@ -115,7 +119,7 @@ def _tiled(
         tile_rows=tiling.height,
         tile_cols=tiling.width,
     )
-    program.add("product", source, dict(schedule.choice), tables, {"W": w.buffer, "I": i.buffer})
+    program.add(MAIN, source, dict(schedule.choice), tables, {"W": w.buffer, "I": i.buffer})
     return planner.plan(problem, tiling, program.tables, split_ms), dict(schedule.choice)
 
 
@@ -130,10 +134,7 @@ def _operand(
 ) -> _Operand:
     """What the tiles read: the operand itself, or a copy that is masked and padded."""
     *stack, rows, k = problem.op.input_shapes()[name]
-    mask, work = problem.op.input_masks(problem).get(name), tiling.work
-    one_block = (tiling.height if name == "W" else tiling.width) == 1
-    if mask and one_block and work.skips_k and work.block[2] == mask.block[1]:
-        mask = mask if mask.partial.size else None  # A tile walks only the blocks that are kept.
+    mask = copies.mask_to_apply(problem, tiling, name)
     if not mask and not (in_pieces and k % copies.ROW_ALIGNMENT):
         return _Operand(name, math.prod(stack), k)
     layouts = mask.heads if mask else 1
@@ -166,7 +167,7 @@ def _boxed(program: Program, problem: Problem, device: Device, planner: Boxes) -
         if name not in program.kernels:
             program.define(name, write(part, device, Dense(), {})[1])
         program.run(name, {"W": slices["W"][index], "I": slices["I"][index], "O": products[index]})
-    tables = sums.tables | _output_masking(problem, layout)
+    tables = sums.tables | copies.output_bitmaps(problem, layout)
     source = render(
         "combine",
         **_output_values(problem, layout),
@@ -219,14 +220,6 @@ def _slice(
     once = operand in problem.op.static_operands
     program.add(name, source, tables=tables, args={"source": operand, "target": target}, once=once)
     return views
-
-
-def _output_masking(problem: Problem, layout: Layout) -> Tables:
-    """No tables where every stored block is kept whole."""
-    mask = problem.masks.get("output")
-    if mask and (mask.partial.size or (layout is Layout.ALL_BLOCKS and mask.density < 1)):
-        return copies.bitmaps(mask, layout.stored(problem))
-    return {}
 
 
 def _output_values(problem: Problem, layout: Layout) -> dict[str, object]:

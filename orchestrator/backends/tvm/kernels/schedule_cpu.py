@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.backends.base import Params
+from orchestrator.backends.base import Params, Space
 from orchestrator.backends.tvm.kernels.schedule import Choice, Cut, Schedule
 from orchestrator.backends.tvm.templates import ceil_div
 from orchestrator.devices import Device
@@ -19,18 +19,33 @@ _ROWS = 4
 _STORE_STEPS = 8  # Storing a register tile takes about as long as so many values of k.
 
 
+def vector_lanes(device: Device) -> int:
+    return _LANES.get(device.arch, 4)
+
+
+def registers(device: Device) -> int:
+    return 32 if device.arch in _THIRTY_TWO_REGISTERS else 16
+
+
+def space(device: Device) -> Space:
+    def allows(config: Choice) -> bool:
+        return 4 <= config["reg_rows"] * config["reg_strips"] <= registers(device) - 4
+
+    return Space({"reg_rows": (1, 2, 3, 4, 6, 8, 12, 16), "reg_strips": (1, 2, 3, 4, 6)}, allows)
+
+
 def shortlist(device: Device) -> list[Params]:
     shapes = [(4, 2), (4, 3), (8, 1)]
-    if device.arch in _THIRTY_TWO_REGISTERS:
+    if registers(device) == 32:
         shapes = [(8, 2), (8, 3), (4, 4), (16, 1)]
     return [{"reg_rows": rows, "reg_strips": strips} for rows, strips in shapes]
 
 
 def choose(work: Work, cut: Cut, device: Device, given: Choice) -> Schedule:
     bm, bn, bk = work.block
-    lanes = given.get("lanes") or min(_LANES.get(device.arch, 4), 1 << (bn - 1).bit_length())
+    lanes = given.get("lanes") or min(vector_lanes(device), 1 << (bn - 1).bit_length())
     per_block = ceil_div(bn, lanes)
-    accumulators = 16 if device.arch in _THIRTY_TWO_REGISTERS else 12
+    accumulators = 16 if registers(device) == 32 else 12
 
     options = []
     for height in dict.fromkeys((bm, max(bm, _ROWS // bm * bm))):

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.backends.base import Params
+from orchestrator.backends.base import Params, Space
 from orchestrator.backends.tvm.kernels.schedule import Choice, Cut, Schedule
 from orchestrator.backends.tvm.templates import ceil_div
 from orchestrator.devices import Device
@@ -16,6 +16,7 @@ from orchestrator.planning.work import Work
 
 _WARPS = 2  # In a block of the shallow kernel.
 _WAVE = 12  # Its warps that one multiprocessor holds at once.
+_MOST_SHARED_BYTES = 99 * 1024  # What every GPU from sm_80 on grants a thread block.
 _DEEP = 256  # From this K on, operands are worth a pass through shared memory.
 
 # A thread block's rows and columns, and those of each of its warps.
@@ -37,13 +38,32 @@ _DEEP_SHAPES = {
 _FLOAT32_SHAPES = {(64, 64): 8, (32, 128): 8, (16, 128): 4, (16, 64): 4, (32, 32): 4}
 
 
-def capability(device: Device) -> int:
-    return int(device.arch.removeprefix("sm_"))
-
-
 def is_deep(problem: Problem, work: Work) -> bool:
     """The deep kernel gathers K in 16-byte pieces."""
     return problem.dtype != "float32" and (work.skips_k or problem.sizes["k"] >= _DEEP)
+
+
+def space(problem: Problem, work: Work, device: Device) -> Space:
+    if problem.dtype == "float32":
+        axes = {"cta_rows": (16, 32, 64), "cta_cols": (32, 64, 128), "thread_rows": (4, 8, 16)}
+        return Space(axes, _float32_allows)
+    if is_deep(problem, work):
+        sides = 16, 32, 64, 128, 256
+        shapes = {"cta_rows": sides[:-1], "cta_cols": sides[1:], "cta_depth": (32, 64)}
+        stages = (2, 3, 4) if device.capability >= 80 else (2,)
+        return Space(shapes | {"stages": stages}, _deep_allows)
+    return Space({"warp_rows": (16, 32, 64), "span": (32, 64, 128, 256, 512), "warps": (1, 2, 4)})
+
+
+def _float32_allows(config: Choice) -> bool:
+    threads = config["cta_cols"] // 4 * config["cta_rows"] // config["thread_rows"]
+    return 32 <= threads <= 256
+
+
+def _deep_allows(config: Choice) -> bool:
+    rows, cols = config["cta_rows"], config["cta_cols"]
+    shared = 2 * (rows + cols) * config["cta_depth"] * config["stages"]
+    return (rows, cols) in _DEEP_SHAPES and shared <= _MOST_SHARED_BYTES
 
 
 def shortlist(problem: Problem, work: Work) -> list[Params]:
@@ -61,7 +81,7 @@ def shortlist(problem: Problem, work: Work) -> list[Params]:
 def choose(problem: Problem, work: Work, cut: Cut, device: Device, given: Choice) -> Schedule:
     if problem.dtype == "float32":
         return _float32(problem, cut, device, given)
-    mma = {"mma_k": 16 if capability(device) >= 80 else 8}
+    mma = {"mma_k": 16 if device.capability >= 80 else 8}
     return (_deep if is_deep(problem, work) else _shallow)(problem, cut, device, mma | given)
 
 
@@ -74,7 +94,7 @@ def _float32(problem: Problem, cut: Cut, device: Device, given: Choice) -> Sched
 def _deep(problem: Problem, cut: Cut, device: Device, given: Choice) -> Schedule:
     shape, tiling = _cheapest(problem, cut, device, given, list(_DEEP_SHAPES), load_cost=192)
     warp_rows, warp_cols = _DEEP_SHAPES.get(shape, (16, 32))
-    asynchronous = capability(device) >= 80
+    asynchronous = device.capability >= 80
     choice = {
         "cta_rows": shape[0],
         "cta_cols": shape[1],
@@ -155,7 +175,7 @@ def _shallow(problem: Problem, cut: Cut, device: Device, given: Choice) -> Sched
     if rows == 16 and warps_per_sm((rows, span)) > _WAVE:
         min_blocks = 0
     else:  # A whole wave has 168 registers a thread. Narrow loads and stores need more.
-        min_blocks = _WAVE // _WARPS if resident and plain else 1
+        min_blocks = _WAVE // given.get("warps", _WARPS) if resident and plain else 1
     choice = {
         "warp_rows": rows,
         "span": span,

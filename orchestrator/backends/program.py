@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.backends.base import Params, Span, Step
-from orchestrator.planning.base import Tables
+from orchestrator.backends.base import Assembly, Backend, Candidate, Params, Span, Step
+from orchestrator.planning.base import Layout, Plan, Tables
 from orchestrator.planning.copies import padded
 
+MAIN = "product"  # The kernel whose tables go by their own names.
 _ALIGNMENT = 256
 
 
@@ -15,6 +16,7 @@ class Kernel:
     source: str
     params: Params
     tables: dict[str, str]  # From its names for them to the plan's.
+    recipe: object = None
 
 
 @dataclass
@@ -32,15 +34,16 @@ class Program:
         tables: Tables | None = None,
         args: dict[str, str] | None = None,
         once: bool = False,
+        recipe: object = None,
     ) -> None:
         """A kernel, and one run of it."""
-        self._define(name, source, params or {}, tables or {})
+        self._define(name, source, params or {}, tables or {}, recipe)
         self.run(name, args or {}, once)
 
     def define(self, name: str, other: "Program") -> None:
         """Take over the only kernel of another program."""
         (kernel,) = other.kernels.values()
-        self._define(name, kernel.source, kernel.params, other.tables)
+        self._define(name, kernel.source, kernel.params, other.tables, kernel.recipe)
 
     def run(self, name: str, args: dict[str, str], once: bool = False) -> None:
         self.steps.append(Step(name, self.kernels[name].tables | args, once))
@@ -56,7 +59,23 @@ class Program:
             self.spans[f"{name}.{at}"] = Span(start + at * item_bytes, length * item_bytes)
         return [f"{name}.{at}" for at, _ in parts]
 
-    def _define(self, name: str, source: str, params: Params, tables: Tables) -> None:
-        names = {table: table if name == "product" else f"{name}.{table}" for table in tables}
+    def candidate(
+        self, backend: Backend, plan: Plan, params: Params, arch: str, toolchain: dict[str, str]
+    ) -> Candidate:
+        def of(kernel: Kernel, plan: Plan, params: Params) -> Candidate:
+            return Candidate(
+                backend, plan, kernel.source, params, arch, toolchain, None, kernel.recipe
+            )
+
+        if len(self.steps) == 1 and all(a == b for a, b in self.steps[0].args.items()):
+            return of(self.kernels[self.steps[0].part], plan, params)
+        parts = {n: of(k, Plan(n, Layout.MATRIX), k.params) for n, k in self.kernels.items()}
+        assembly = Assembly(parts, tuple(self.steps), self.spans)
+        return Candidate(backend, plan, "", params, arch, toolchain, assembly)
+
+    def _define(
+        self, name: str, source: str, params: Params, tables: Tables, recipe: object
+    ) -> None:
+        names = {table: table if name == MAIN else f"{name}.{table}" for table in tables}
         self.tables |= {names[table]: array for table, array in tables.items()}
-        self.kernels[name] = Kernel(source, params, names)
+        self.kernels[name] = Kernel(source, params, names, recipe)

@@ -1,0 +1,1 @@
+_target_: orchestrator.backends.numpy.backend.Numpy

@@ -1,0 +1,2 @@
+_target_: orchestrator.backends.triton.backend.Triton
+interpret: false

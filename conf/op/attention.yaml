@@ -1,0 +1,9 @@
+_target_: orchestrator.ops.attention.Attention
+batch: ${batch}
+heads: ${heads}
+kv_heads: null
+q_len: ${seq_len}
+kv_len: ${seq_len}
+head_dim: ${head_dim}
+block_m: ${block}
+block_n: ${block}

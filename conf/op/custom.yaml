@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - override /mask: none
+  - override /backend: triton
+
+op:
+  _target_: orchestrator.ops.custom.Custom
+  path: ???
+  seq_len: ${seq_len}
+  batch: ${batch}
+  heads: ${heads}
+  head_dim: ${head_dim}

@@ -1,0 +1,6 @@
+_target_: orchestrator.tuning.full.Full
+strategy: auto
+trials: null
+seconds: null
+seed: 0
+finalists: 5

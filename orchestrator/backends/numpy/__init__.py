@@ -1,0 +1,1 @@
+"""NumPy and SciPy as a peer."""

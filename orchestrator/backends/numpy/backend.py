@@ -1,0 +1,60 @@
+import numpy as np
+
+from orchestrator.backends.base import Build, Call, Candidate, Params, Returning
+from orchestrator.backends.library import blocks
+from orchestrator.backends.library.backend import Calling, bind_dense
+from orchestrator.devices import Device
+from orchestrator.ops.base import Array, Problem
+from orchestrator.planning.base import Layout, Plan, Planner
+from orchestrator.planning.planners import Dense, Tiles
+
+
+class Numpy(Calling):
+    """The dense plan is NumPy's BLAS, and tiles are SciPy's BSR matrices."""
+
+    def unsupported(self, problem: Problem, device: Device) -> str | None:
+        if problem.op.family not in ("masked_matmul", "attention"):
+            return f"backend numpy has no routine for {problem.op.name}"
+        if device.kind != "cpu":
+            return "backend numpy runs on a CPU only: use device=cpu"
+        if problem.dtype != "float32":
+            return f"NumPy's BLAS has no {problem.dtype}"
+        return None
+
+    def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
+        if not isinstance(planner, Tiles):
+            return "backend numpy has no plan of boxes"
+        if isinstance(planner, Dense) or not problem.masks:
+            return None
+        if problem.op.family == "attention":
+            return "SciPy has no sparse attention: use plan=dense"
+        return blocks.unsupported(problem, "SciPy's BSR product", ("weight",))
+
+    def generate(
+        self, problem: Problem, device: Device, planner: Planner, params: Params
+    ) -> Candidate:
+        assert isinstance(planner, Tiles)
+        if isinstance(planner, Dense) or not problem.masks:
+            return self.candidate(device, Plan("dense", Layout.MATRIX), {})
+        return self.candidate(device, blocks.plan(problem, planner), {})
+
+    def prepare(
+        self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
+    ) -> Call:
+        if self.settings(build)["plan"] == "dense":
+            return bind_dense("numpy", problem, buffers, {})
+        from scipy.sparse import bsr_array
+
+        mask, matrices = problem.masks["weight"], len(buffers["O"])
+        weights: dict[int, Array] = {}
+        for layout in range(mask.heads):
+            pointers, _, columns = blocks.structure(mask, layout)
+            values, kept = blocks.packed(
+                blocks.of_layout(buffers["W"], layout, mask.heads), mask, layout
+            )
+            own = [bsr_array((data * kept, columns, pointers), mask.shape) for data in values]
+            weights |= {
+                b: own[b // mask.heads % len(own)] for b in range(layout, matrices, mask.heads)
+            }
+        inputs = np.broadcast_to(buffers["I"], (matrices, *buffers["I"].shape[-2:]))
+        return Returning(lambda: [weights[b] @ inputs[b].T for b in range(matrices)])

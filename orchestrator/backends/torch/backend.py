@@ -1,0 +1,77 @@
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+from orchestrator.backends.base import Build, Call, Candidate, Params, Space
+from orchestrator.backends.library.attention import SDPA_KERNELS
+from orchestrator.backends.library.backend import Calling, bind_dense
+from orchestrator.backends.torch import bsr, flex
+from orchestrator.devices import Device
+from orchestrator.ops.base import Array, Problem
+from orchestrator.planning.base import Layout, Plan, Planner
+from orchestrator.planning.planners import Dense, Tiles
+
+# The routines that skip blocks. Each has `unsupported`, `space`, `shortlist`, `write` and `bind`.
+_SPARSE: dict[str, ModuleType] = {"masked_matmul": bsr, "attention": flex}
+
+
+class Torch(Calling):
+    """The dense plan is `matmul` or SDPA, and tiles are torch's BSR routines or FlexAttention."""
+
+    def files(self) -> list[Path]:
+        return [*super().files(), Path(__file__).parent]
+
+    def unsupported(self, problem: Problem, device: Device) -> str | None:
+        if problem.op.family not in _SPARSE:
+            return f"backend torch has no routine for {problem.op.name}"
+        if not device.has("torch"):
+            return "backend torch needs torch, which kernelsweep's triton and gpu extras install"
+        if device.kind == "cpu" and problem.dtype != "float32":
+            return f"on a CPU, {problem.op.name} runs in float32 only, not {problem.dtype}"
+        return None
+
+    def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
+        if not isinstance(planner, Tiles):
+            return "backend torch has no plan of boxes"
+        if _is_dense(problem, planner):
+            return None
+        reason: str | None = _SPARSE[problem.op.family].unsupported(problem, device)
+        return reason
+
+    def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
+        if device.kind == "cpu":
+            return Space()
+        if _is_dense(problem, planner):
+            return Space({"kernel": list(SDPA_KERNELS)} if problem.op.family == "attention" else {})
+        space: Space = _SPARSE[problem.op.family].space(problem)
+        return space
+
+    def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
+        if device.kind == "cpu" or _is_dense(problem, planner):
+            return list(self.space(problem, device, planner))
+        return list(_SPARSE[problem.op.family].shortlist(problem))
+
+    def generate(
+        self, problem: Problem, device: Device, planner: Planner, params: Params
+    ) -> Candidate:
+        if _is_dense(problem, planner):
+            return self.candidate(device, Plan("dense", Layout.MATRIX), params)
+        return self.candidate(device, *_SPARSE[problem.op.family].write(problem, planner, params))
+
+    def import_runtime(self, device: Device) -> None:
+        importlib.import_module("torch")
+
+    def prepare(
+        self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
+    ) -> Call:
+        settings = self.settings(build)
+        if settings["plan"] == "dense":
+            return bind_dense("torch", problem, buffers, settings)
+        torch = importlib.import_module("torch")
+        tensors = {name: torch.asarray(array) for name, array in buffers.items()}
+        call: Call = _SPARSE[problem.op.family].bind(problem, tensors, settings, build)
+        return call
+
+
+def _is_dense(problem: Problem, planner: Planner) -> bool:
+    return isinstance(planner, Dense) or not problem.masks

@@ -1,0 +1,1 @@
+"""Kernels written in Triton, and compiled ahead of time."""

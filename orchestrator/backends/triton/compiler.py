@@ -1,0 +1,118 @@
+"""Compiles a Triton kernel for an NVIDIA or AMD GPU that need not be there."""
+
+import dataclasses
+import json
+import math
+import re
+import subprocess
+import tempfile
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.compiler.errors import CompilationError
+from triton.runtime.cache import triton_key
+
+from orchestrator.backends.base import Build, Launch, Manifest, Span
+from orchestrator.backends.triton.recipe import RECIPE_FILE, SOURCE_FILE, Recipe, shared_limit
+from orchestrator.errors import StageError, Status
+from orchestrator.sources import module_of
+
+_POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int32": "*i32"}
+_ALIGNED = [["tt.divisibility", 16]]
+# Triton appends these to a kernel's own arguments.
+_SCRATCH = "global_scratch", "profile_scratch"
+
+triton_key()  # It hashes all of Triton once, which is no part of a kernel's build.
+
+
+def build(source: str, recipe: Recipe, arch: str) -> Build:
+    function = getattr(module_of(source), recipe.kernel)
+    signature, constants, attributes = _specialised(function, recipe)
+    on_amd = arch.startswith("gfx")
+    target = GPUTarget("hip", arch, 64) if on_amd else GPUTarget("cuda", int(arch[3:]), 32)
+    # Our store is the cache. Triton's own would hide compile times, and fill the home folder.
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        try:
+            tree = ASTSource(function, signature, constants, attributes)
+            options = {"enable_fp_fusion": True, **recipe.options}  # Its default is to change.
+            compiled = triton.compile(tree, target=target, options=options)
+        except CompilationError as error:
+            raise _explained(error, source) from error
+        meta, binary = compiled.metadata, "hsaco" if on_amd else "cubin"
+        stages = {kind: compiled.asm[kind] for kind in ("ttgir", "amdgcn" if on_amd else "ptx")}
+        files = {f"kernel.{kind}": text.encode() for kind, text in stages.items()}
+        files[f"kernel.{binary}"] = compiled.asm[binary]
+    if meta.shared > (limit := shared_limit(arch)):
+        message = f"it needs {meta.shared:,} bytes of shared memory, and {arch} has {limit:,}"
+        raise StageError(Status.UNSUPPORTED, message)
+
+    args = {name: kind for name, kind in signature.items() if kind != "constexpr"}
+    scalars = {n: (k, repr(recipe.scalars[n])) for n, k in args.items() if n in recipe.scalars}
+    scratch = getattr(meta, "global_scratch_size", 0) * math.prod(recipe.grid)
+    workspace = {_SCRATCH[0]: Span(0, scratch)} if scratch else {}
+    scalars |= {name: ("i64", "0") for name in _SCRATCH if name not in workspace}
+    threads = meta.num_warps * target.warp_size, 1, 1
+    launch = Launch(meta.name, (*args, *_SCRATCH), recipe.grid, threads, meta.shared, "", scalars)
+    used = _amd_resources(stages["amdgcn"]) if on_amd else _resources(files["kernel.cubin"])
+    resources = {meta.name: used | {"shared_bytes": meta.shared}}
+    manifest = Manifest(f"kernel.{binary}", (launch,), resources, workspace=workspace)
+    described = json.dumps(dataclasses.asdict(recipe), indent=1).encode()
+    return Build(manifest, {SOURCE_FILE: source.encode(), RECIPE_FILE: described, **files})
+
+
+def _specialised(
+    function: Any, recipe: Recipe
+) -> tuple[dict[str, str], dict[str, object], dict[tuple[int], object]]:
+    """Types, constants and alignments, as Triton's JIT would find them in these arguments."""
+    signature: dict[str, str] = {}
+    constants: dict[str, object] = {}
+    attributes: dict[tuple[int], object] = {}
+    for index, param in enumerate(function.params):
+        name, value = param.name, recipe.scalars.get(param.name)
+        whole = type(value) is int and not param.do_not_specialize
+        if name in recipe.tensors:
+            signature[name], attributes[index,] = _POINTERS[recipe.tensors[name]], _ALIGNED
+        elif isinstance(value, float):
+            signature[name] = "fp32"
+        elif type(value) is int and not (whole and value == 1):
+            signature[name] = "i32" if -(2**31) <= value < 2**31 else "i64"
+            if whole and value % 16 == 0:
+                attributes[index,] = _ALIGNED
+        else:
+            default = param.default if param.has_default else None
+            signature[name] = "constexpr"
+            constants[name] = (recipe.constants | recipe.scalars).get(name, default)
+    return signature, constants, attributes
+
+
+def _explained(error: Any, source: str) -> StageError:
+    """Triton's own message starts with a place, and has the cause in its last line."""
+    cause = error
+    while isinstance(cause.__cause__, CompilationError):
+        cause = cause.__cause__
+    what = str(cause.error_message or cause.__cause__).strip().splitlines()[0]
+    place = ""
+    if cause.src and (at := source.find(cause.src.partition("\n")[0])) >= 0:
+        place = f"line {source.count(chr(10), 0, at) + getattr(cause.node, 'lineno', 1)}: "
+    return StageError(Status.COMPILE_ERROR, f"Triton: {place}{what}", str(error))
+
+
+def _resources(cubin: bytes) -> dict[str, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    return _found(report, {"registers": r"REG:(\d+)", "stack_bytes": r"STACK:(\d+)"})
+
+
+def _amd_resources(assembly: str) -> dict[str, int]:
+    patterns = {"registers": r"\.vgpr_count:\s+(\d+)", "stack_bytes": r"ScratchSize: (\d+)"}
+    return _found(assembly, patterns)
+
+
+def _found(report: str, patterns: dict[str, str]) -> dict[str, int]:
+    return {name: int(m[1]) for name, p in patterns.items() if (m := re.search(p, report))}

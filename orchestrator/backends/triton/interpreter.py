@@ -1,0 +1,43 @@
+"""Runs a Triton kernel on a CPU, in Triton's interpreter. It shows values, and not speed."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import json
+
+from orchestrator.backends.base import Build, Call, Launch, Manifest
+from orchestrator.backends.triton.recipe import RECIPE_FILE, SOURCE_FILE, Recipe
+from orchestrator.ops.base import Array
+from orchestrator.sources import module_of
+
+
+def build(source: str, recipe: Recipe, arch: str) -> Build:
+    """Nothing is compiled, and the recipe with its source stands for a binary."""
+    whole = json.dumps({"recipe": dataclasses.asdict(recipe), "source": source}, indent=1)
+    manifest = Manifest(RECIPE_FILE, (Launch(recipe.kernel, tuple(recipe.tensors), recipe.grid),))
+    return Build(manifest, {SOURCE_FILE: source.encode(), RECIPE_FILE: whole.encode()})
+
+
+class Binary:
+    """The process must have had TRITON_INTERPRET=1 when it imported Triton."""
+
+    def __init__(self, name: str, content: bytes) -> None:
+        whole = json.loads(content)
+        self._recipe = Recipe(**whole["recipe"])
+        self._kernel = getattr(module_of(whole["source"]), self._recipe.kernel)
+
+    def bind(self, launch: Launch, buffers: dict[str, Array]) -> Call:
+        torch, recipe = importlib.import_module("torch"), self._recipe
+        arguments: dict[str, object] = {
+            name: torch.from_numpy(buffers[buffer]).view(getattr(torch, dtype))
+            for (name, dtype), buffer in zip(recipe.tensors.items(), launch.args, strict=True)
+        }
+        parameters = inspect.signature(self._kernel.fn).parameters.values()
+        absent = {p.name: None for p in parameters if p.default is p.empty}
+        arguments = {**absent, **arguments, **recipe.scalars, **recipe.constants}
+        return functools.partial(self._kernel[launch.grid], **arguments)
+
+
+def wait() -> None:
+    """A call on a CPU has ended when it returns."""

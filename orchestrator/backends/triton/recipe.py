@@ -1,0 +1,45 @@
+"""What it takes, beside the source, to compile and launch a Triton kernel."""
+
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.backends.base import Params, Value
+
+OPTIONS = ("num_warps", "num_stages", "maxnreg")  # Parameters of the compiler, not of the kernel.
+SOURCE_FILE = "kernel.py"
+RECIPE_FILE = "recipe.json"
+
+# KiB of shared memory that a thread block may ask for. Those left out have 99, or 64 on AMD.
+_SHARED_KIB = {"sm_70": 96, "sm_75": 64, "sm_80": 163, "sm_87": 163}
+_SHARED_KIB |= dict.fromkeys(("sm_90", "sm_100", "sm_103", "sm_110"), 227) | {"gfx950": 160}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An argument that is in none of the three tables has its default, or else is None."""
+
+    kernel: str
+    grid: tuple[int, int, int]
+    tensors: dict[str, str] = field(default_factory=dict)  # Their dtypes.
+    scalars: dict[str, Value] = field(default_factory=dict)
+    constants: dict[str, Value] = field(default_factory=dict)
+    options: dict[str, int] = field(default_factory=dict)
+
+
+def options_of(params: Params) -> dict[str, int]:
+    return {name: int(params[name]) for name in OPTIONS if name in params}
+
+
+@functools.cache
+def source_of(kernel: str) -> str:
+    return (Path(__file__).parent / "kernels" / f"{kernel}.py").read_text(encoding="utf-8")
+
+
+def shared_limit(arch: str) -> int:
+    return 1024 * _SHARED_KIB.get(arch, 64 if arch.startswith("gfx") else 99)
+
+
+def power_of_two(size: int) -> int:
+    """The next one, if it is none itself."""
+    return 1 << (size - 1).bit_length()

@@ -1,0 +1,70 @@
+"""Attention on a CPU."""
+
+import math
+
+from orchestrator.backends.base import Params, Space
+from orchestrator.backends.program import MAIN, Program
+from orchestrator.backends.tvm.kernels.schedule_cpu import registers, vector_lanes
+from orchestrator.backends.tvm.templates import render
+from orchestrator.devices import Device
+from orchestrator.ops.attention import Attention
+from orchestrator.ops.base import Problem
+from orchestrator.planning import balance
+from orchestrator.planning.base import Plan
+from orchestrator.planning.planners import Tiles
+from orchestrator.planning.tiles import Tiler
+from orchestrator.planning.walks import plan_walks
+
+_LARGEST_HEAD = 512  # A job's queries and outputs lie on its thread's stack.
+
+
+def unsupported(problem: Problem, device: Device) -> str | None:
+    if device.kind != "cpu":
+        return "TVM's attention runs on a CPU only: use backend=triton, or device=cpu"
+    if problem.dtype != "float32":
+        return f"on a CPU, attention runs in float32 only, not {problem.dtype}"
+    if problem.sizes["k"] > _LARGEST_HEAD:
+        return f"TVM's attention takes heads of up to {_LARGEST_HEAD} values"
+    return None
+
+
+def space(problem: Problem, device: Device, planner: Tiles) -> Space:
+    def allows(config: dict[str, int]) -> bool:
+        return 4 <= config["reg_rows"] * config["reg_strips"] <= registers(device) - 4
+
+    axes = {"reg_rows": (2, 4, 8, 16), "reg_strips": (1, 2, 4), "tile_cols": (16, 32, 64)}
+    return Space(axes, allows)
+
+
+def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
+    return [{"tile_cols": 16}, {"tile_cols": 64}, {"reg_strips": 1}, {"reg_strips": 2}]
+
+
+def write(
+    problem: Problem, device: Device, planner: Tiles, params: Params
+) -> tuple[Plan, Program, Params]:
+    op, lanes = problem.op, vector_lanes(device)
+    assert isinstance(op, Attention)
+    # A job has a vector of queries or more, and no more than one block's where that is a choice.
+    strips = int(params.get("reg_strips", 2 if min(op.block_m, op.q_len) > lanes else 1))
+    choice = {"reg_rows": registers(device) // 2 // strips, "reg_strips": strips, "tile_cols": 32}
+    choice |= {name: int(value) for name, value in params.items()}
+    tiler = Tiler(planner.work(problem))
+    walks = plan_walks(problem, planner, tiler, strips * lanes, choice["tile_cols"], by_query=True)
+    tables = walks.tables(balance.for_shares(walks.steps + 1, device.units))
+    shapes = op.input_shapes() | {"O": op.output_shape()}
+    source = render(
+        "attention_cpu",
+        **choice,
+        name=op.name,
+        operands={name: (math.prod(shape), problem.dtype) for name, shape in shapes.items()},
+        tables=tables,
+        op=op,
+        lanes=lanes,
+        repeats=problem.repeats,
+        layout_count=problem.layouts,
+        scale=math.log2(math.e) / math.sqrt(op.head_dim),
+    )
+    program = Program()
+    program.add(MAIN, source, tables=tables)
+    return walks.plan(problem, planner, tables), program, dict(choice)

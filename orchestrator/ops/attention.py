@@ -1,0 +1,114 @@
+import functools
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+
+from orchestrator.errors import UsageError
+from orchestrator.masks.base import MaskSource
+from orchestrator.masks.mask import Pair
+from orchestrator.ops.base import (
+    ITEM_BYTES,
+    Array,
+    BlockSide,
+    DType,
+    Lines,
+    Op,
+    Problem,
+    Reference,
+    Role,
+    Shape,
+    Size,
+    Upload,
+    fixed_sizes,
+)
+
+_FIELDS = {"heads": "heads", "m": "q_len", "n": "kv_len"}
+_SCORES_AT_ONCE = 2**23
+
+
+class Attention(Op):
+    """O = softmax(Q · Kᵀ / √head_dim) · V, over the keys that the mask gives each query.
+
+    To a planner its scores are a product, so the mask has the role of an output mask.
+    """
+
+    name: ClassVar[str] = "attention"
+    family: ClassVar[str] = "attention"
+    roles: ClassVar[dict[str, Role]] = {"mask": "output"}
+
+    batch: Size
+    heads: Size
+    kv_heads: Size | None = None
+    q_len: Size
+    kv_len: Size
+    head_dim: Size
+    block_m: BlockSide = 16
+    block_n: BlockSide = 16
+
+    @property
+    def group(self) -> int:
+        """So many query heads in a row share their keys and values."""
+        return self.heads // (self.kv_heads or self.heads)
+
+    def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
+        sizes = {_FIELDS[axis]: size for axis, size in fixed_sizes(self, sources).items()}
+        if (heads := sizes.get("heads", self.heads)) % (self.kv_heads or 1):
+            raise UsageError(f"op.kv_heads={self.kv_heads}: should divide the {heads} query heads")
+        return sizes
+
+    def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
+        block = self.block_m, self.block_n
+        return Problem(
+            self,
+            dtype,
+            {"m": self.q_len, "n": self.kv_len, "k": self.head_dim},
+            {"m": self.block_m, "n": self.block_n, "k": self.head_dim},
+            {"output": mask.mask((self.q_len, self.kv_len), block, self.heads)},
+            mask.formula(block),
+        )
+
+    def input_shapes(self) -> dict[str, Shape]:
+        keys = self.batch, self.heads // self.group, self.kv_len, self.head_dim
+        return {"Q": (self.batch, self.heads, self.q_len, self.head_dim), "K": keys, "V": keys}
+
+    def output_shape(self) -> tuple[int, int, int]:
+        return self.batch * self.heads, self.q_len, self.head_dim
+
+    def output_block(self, problem: Problem) -> Pair:
+        return min(16, self.q_len), 16
+
+    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
+        q, k, v = (inputs[name].reshape(-1, *inputs[name].shape[-2:]) for name in "QKV")
+        mask = problem.masks["output"]
+
+        @functools.lru_cache(maxsize=1)
+        def reach(layout: int, top: int, bottom: int) -> tuple[Array, Array]:
+            """The keys that some of these rows keep, and which rows do."""
+            kept = mask.strip(layout, top // self.block_m, -(-bottom // self.block_m))
+            kept = kept[top % self.block_m :][: bottom - top]
+            keys = np.flatnonzero(kept.any(axis=0))
+            return upload(keys), upload(kept.take(keys, axis=1))
+
+        def at(matrices: slice, rows: Lines, columns: Lines) -> Array:
+            heads, top, bottom = np.arange(len(q))[matrices], int(rows[0]), int(rows[-1]) + 1
+            keys, kept = reach(int(heads[0]) % mask.heads, top, bottom)
+            out = q[upload(heads), top:bottom] / math.sqrt(self.head_dim)
+            step = max(1, _SCORES_AT_ONCE // ((len(rows) + self.head_dim) * max(1, len(keys))))
+            for first in range(0, len(heads), step):
+                some = slice(first, first + step)
+                shared = upload(heads[some, None] // self.group)
+                # Scores of such inputs are far from what would overflow a float64.
+                weights = math.e ** (out[some] @ k[shared, keys].swapaxes(1, 2)) * kept
+                out[some] = weights @ v[shared, keys] / weights.sum(2)[..., None].clip(min=1e-300)
+            return out[:, :, upload(columns)]
+
+        return Reference(at, 1 / math.sqrt(self.kv_len))
+
+    def flops(self, problem: Problem) -> float:
+        return 4 * math.prod(self.output_shape()) * self.kv_len * problem.density
+
+    def bytes_moved(self, problem: Problem) -> float:
+        shapes = [*self.input_shapes().values(), self.output_shape()]
+        return sum(map(math.prod, shapes)) * ITEM_BYTES[problem.dtype]

@@ -1,0 +1,110 @@
+"""A search's trials as a table, as progress, and in the T4 format of the autotuning community."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.errors import Failure, Status
+from orchestrator.measure.records import Timing
+from orchestrator.report.tables import as_csv
+from orchestrator.result import Result, Row
+from orchestrator.tuning.base import Trial
+
+_T4_VERSION = "1.0.0"
+_INVALIDITY = {
+    Status.UNSUPPORTED: "constraints",
+    Status.COMPILE_ERROR: "compile",
+    Status.RUNTIME_ERROR: "runtime",
+    Status.OUT_OF_MEMORY: "runtime",
+    Status.TIMEOUT: "timeout",
+    Status.WRONG_RESULT: "correctness",
+}
+
+
+def searched(result: Result) -> list[Trial]:
+    """Each screened candidate once, in the order of the search."""
+    first: dict[str, Trial] = {}
+    for trial in result.verdict.trials:
+        if trial.screened:
+            first.setdefault(trial.identity, trial)
+    return list(first.values())
+
+
+def progress(result: Result) -> dict[str, list[tuple[int, float]]]:
+    """The best so far after each trial, from the first one that ran."""
+    series: dict[str, list[tuple[int, float]]] = {}
+    for row in _rows(result):
+        for name in ("best_time_us", "best_tflops"):
+            if row[name] is not None:
+                series.setdefault(name, []).append((row["trial"], row[name]))
+    return series
+
+
+def trial_files(result: Result) -> dict[str, bytes]:
+    """None for a point that had no search."""
+    if not (trials := searched(result)):
+        return {}
+    t4 = {
+        "schema_version": _T4_VERSION,
+        "metadata": {"timeunit": "milliseconds"},
+        "results": [_t4_result(trial) for trial in trials],
+    }
+    return {
+        "trials.csv": as_csv(list(_rows(result))),
+        "trials.t4.json": json.dumps(t4, indent=1).encode(),
+    }
+
+
+def _rows(result: Result) -> Iterator[Row]:
+    problem, winner = result.point.problem, result.verdict.winner
+    flops, best = problem.op.flops(problem), math.inf
+    finals = [trial for trial in result.verdict.trials if not trial.screened]
+
+    def rate(us: float) -> float | None:
+        return flops / us / 1e6 if flops is not None and us < math.inf else None
+
+    for number, trial in enumerate((*searched(result), *finals), start=1):
+        outcome, best = trial.outcome, min(best, trial.us)
+        timing = outcome if isinstance(outcome, Timing) else None
+        counts = trial.screened and best < math.inf
+        yield {
+            "trial": number,
+            "stage": "screening" if trial.screened else "final",
+            "plan": trial.plan,
+            "status": str(outcome.status if isinstance(outcome, Failure) else Status.OK),
+            "time_us": timing and timing.median_us,
+            "tflops": rate(trial.us),
+            "best_time_us": best if counts else None,
+            "best_tflops": rate(best) if counts else None,
+            "samples": timing and len(timing.samples_us),
+            "cut_short": timing and timing.cut_short,
+            "timer": timing and timing.timer,
+            "rel_error": timing and timing.rel_error,
+            "build_ms": trial.plan_stats.get("build_ms"),
+            "winner": not trial.screened and timing is not None and outcome == winner.outcome,
+            "error": outcome.message if isinstance(outcome, Failure) else None,
+            **{f"kernel.{name}": value for name, value in trial.params.items()},
+        }
+
+
+def _t4_result(trial: Trial) -> dict[str, Any]:
+    outcome = trial.outcome
+    times: dict[str, object] = {"framework": trial.generate_ms, "runtimes": []}
+    if "build_ms" in trial.plan_stats:  # The schema has one name, and Kernel Tuner writes another.
+        times |= dict.fromkeys(("compilation_time", "compilation"), trial.plan_stats["build_ms"])
+    value: float | str
+    if isinstance(outcome, Timing):
+        times["runtimes"] = [us / 1e3 for us in outcome.samples_us]
+        invalidity, value = "correct", outcome.median_us / 1e3
+    else:
+        invalidity, value = _INVALIDITY[outcome.status], outcome.message
+    return {
+        **({"timestamp": trial.taken_at} if trial.taken_at else {}),
+        "configuration": {"plan": trial.plan, **trial.params},
+        "times": times,
+        "invalidity": invalidity,
+        "correctness": int(isinstance(outcome, Timing)),
+        "measurements": [{"name": "time", "value": value, "unit": "ms"}],
+        "objectives": ["time"],
+    }

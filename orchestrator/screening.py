@@ -1,0 +1,58 @@
+"""Streams a search's candidates from the builders to the devices, one short timing each."""
+
+import asyncio
+import dataclasses
+import math
+from collections.abc import Callable
+
+from orchestrator.errors import Failure
+from orchestrator.point import Point
+from orchestrator.runner import Entry, Runner
+from orchestrator.store.history import History
+from orchestrator.tuning.base import Attempt, Proposal, Screening, Trial
+
+# Candidates between generate and measure, for each builder. They cover the start of a measuring
+# process, and bound the driver's memory.
+_IN_FLIGHT = 8
+
+
+class Screener:
+    def __init__(
+        self, runner: Runner, history: History, on_failure: Callable[[Point, Trial], None]
+    ) -> None:
+        self._runner, self._history, self._on_failure = runner, history, on_failure
+        self._room = asyncio.Semaphore(_IN_FLIGHT * runner.builders)
+
+    async def screen(self, point: Point, step: Screening, earlier: list[Trial]) -> list[Attempt]:
+        """`earlier` are the point's trials so far, whose best a candidate must come near."""
+        proposals = step.proposals
+        known = self._history.known(point, step.logbook, proposals)
+        screened = (trial for trial in (*earlier, *known) if trial and trial.screened)
+        best_us = min((trial.us for trial in screened), default=math.inf)
+
+        async def attempt(proposal: Proposal, trial: Trial | None) -> Attempt:
+            nonlocal best_us
+            if trial is None:
+                async with self._room:
+                    trial = await self._try(point, proposal, lambda: best_us)
+                best_us = min(best_us, trial.us)
+            return Attempt(proposal, trial)
+
+        attempts = await asyncio.gather(*map(attempt, proposals, known))
+        if step.logbook and None in known:
+            self._history.write(point, step.logbook, attempts)
+        return attempts
+
+    async def _try(self, point: Point, proposal: Proposal, best_us: Callable[[], float]) -> Trial:
+        runner, backend = self._runner, point.request.backend
+        entry = await runner.enter(point, point.problem, backend, proposal, draw=False)
+        if isinstance(entry, Entry):
+            measurement = await runner.screen(point, entry, best_us)
+            trial, seconds = entry.timed(measurement, 0), measurement.seconds
+        else:
+            trial, seconds = entry, 0.0
+        seconds += (trial.generate_ms + trial.plan_stats.get("build_ms", 0)) / 1e3 / runner.builders
+        trial = dataclasses.replace(trial, screened=True, seconds=seconds)
+        if isinstance(trial.outcome, Failure):
+            self._on_failure(point, trial)
+        return trial

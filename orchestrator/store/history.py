@@ -1,0 +1,100 @@
+"""What searches leave for later ones: the logbook of their trials, and their winners."""
+
+import math
+from collections.abc import Sequence
+
+from orchestrator.errors import Failure
+from orchestrator.keys import digest
+from orchestrator.measure.harness import conditions_key
+from orchestrator.planning.base import Planner
+from orchestrator.point import Point
+from orchestrator.store.records import Page, Winner
+from orchestrator.store.store import Store
+from orchestrator.tuning.base import Attempt, Proposal, Trial
+
+# Distances count in doublings of a size.
+_OTHER = {"device": 1.0, "dtype": 2.0, "problem": 0.25}
+
+
+class History:
+    def __init__(self, store: Store, refresh: bool) -> None:
+        self._store, self._refresh = store, refresh
+        self._written: set[str] = set()
+        self._winners: dict[str, list[Winner]] = {}
+
+    def attempts(self, point: Point, logbook: str, planners: Sequence[Planner]) -> list[Attempt]:
+        by_key = {planner.key: planner for planner in planners}
+        pages = self._pages(_key(point, logbook))
+        return [Attempt(Proposal(by_key[page.planner], page.params), page.trial) for page in pages]
+
+    def known(self, point: Point, logbook: str, proposals: list[Proposal]) -> list[Trial | None]:
+        """What need not be tried again."""
+        trials = {
+            digest(page.planner, page.params): page.trial
+            for page in self._pages(_key(point, logbook))
+            if not (isinstance(page.trial.outcome, Failure) and page.trial.outcome.transient)
+        }
+        return [trials.get(digest(p.planner.key, p.params)) for p in proposals]
+
+    def write(self, point: Point, logbook: str, attempts: Sequence[Attempt]) -> None:
+        key = _key(point, logbook)
+        new = (Page(proposal.planner.key, proposal.params, trial) for proposal, trial in attempts)
+        pages = {digest(page.planner, page.params): page for page in (*self._pages(key), *new)}
+        self._store.put_logbook(key, list(pages.values()))
+        self._written.add(key)
+
+    def nearest(self, point: Point, planners: Sequence[Planner]) -> Proposal | None:
+        """The winner of the most similar problem and device."""
+        by_name, own = {planner.name: planner for planner in planners}, _winner(point, None)
+        winners = [winner for winner in self._family(point) if winner.plan in by_name]
+        found = min(winners, key=lambda winner: _distance(own, winner), default=None)
+        return Proposal(by_name[found.plan], found.params) if found else None
+
+    def crown(self, point: Point, trial: Trial) -> None:
+        """It replaces an earlier winner of that problem and device, unless that was faster."""
+        winner, family = _winner(point, trial), self._family(point)
+        for rival in [w for w in family if w.labels == winner.labels]:
+            if rival.time_us < winner.time_us and not self._refresh:
+                return
+            family.remove(rival)
+        family.append(winner)
+        self._store.put_winner(_family_key(point), digest(winner.labels), winner)
+
+    def _pages(self, key: str) -> list[Page]:
+        return self._store.logbook(key) if not self._refresh or key in self._written else []
+
+    def _family(self, point: Point) -> list[Winner]:
+        if (key := _family_key(point)) not in self._winners:
+            self._winners[key] = self._store.winners(key)
+        return self._winners[key]
+
+
+def _key(point: Point, logbook: str) -> str:
+    conditions = conditions_key(point.problem, point.device, point.request.options.measure)
+    return digest(conditions, point.request.backend, logbook)
+
+
+def _family_key(point: Point) -> str:
+    """No code is part of it: a winner is only a lead, and stays one after an edit."""
+    request = point.request
+    return digest(request.op.kind, type(request.backend).__qualname__, point.device.kind)
+
+
+def _winner(point: Point, trial: Trial | None) -> Winner:
+    problem = point.problem
+    sizes = {
+        **problem.sizes,
+        **{f"block_{axis}": side for axis, side in problem.block.items()},
+        "matrices": problem.op.output_shape()[0],
+        "density": max(problem.density, 1e-9),
+    }
+    labels = {"device": point.device.model, "dtype": problem.dtype, "problem": problem.key}
+    if trial is None:
+        return Winner(labels, sizes)
+    return Winner(labels, sizes, trial.plan, trial.params, trial.us)
+
+
+def _distance(a: Winner, b: Winner) -> float:
+    shared = a.sizes.keys() & b.sizes.keys()
+    steps = sum(abs(math.log2(a.sizes[name] / b.sizes[name])) for name in sorted(shared))
+    return steps + sum(far for name, far in _OTHER.items() if a.labels[name] != b.labels[name])

@@ -1,0 +1,24 @@
+"""What the cache keeps of searches."""
+
+from dataclasses import dataclass, field
+
+from orchestrator.backends.base import Params
+from orchestrator.tuning.base import Trial
+
+
+@dataclass(frozen=True)
+class Page:
+    """One entry of a search's logbook."""
+
+    planner: str  # Its key.
+    params: Params  # As they were proposed.
+    trial: Trial
+
+
+@dataclass(frozen=True)
+class Winner:
+    labels: dict[str, str]  # Its device model, dtype and problem.
+    sizes: dict[str, float]
+    plan: str = ""
+    params: Params = field(default_factory=dict)
+    time_us: float = 0.0

@@ -1,0 +1,126 @@
+"""`tuning=full`."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from orchestrator.backends.base import Backend, Params
+from orchestrator.devices import Device
+from orchestrator.keys import digest
+from orchestrator.ops.base import Problem
+from orchestrator.planning.base import Planner
+from orchestrator.tuning.base import (
+    Attempt,
+    Memory,
+    Proposal,
+    Recall,
+    Screening,
+    Search,
+    Tuner,
+    distinct,
+)
+from orchestrator.tuning.final import final
+from orchestrator.tuning.heuristic import Heuristic
+from orchestrator.tuning.pool import Pool
+
+# A plan whose heuristic kernel takes this much longer than another's is not searched.
+_HOPELESS = 1.5
+_SMALLEST_ROUND = 4
+
+
+class Full(Tuner):
+    """Searches the back end's space until that or a budget ends, then holds a final."""
+
+    strategy: Literal["auto", "exhaustive", "random", "optuna"]
+    trials: int | None = Field(gt=0)
+    seconds: float | None = Field(gt=0)
+    seed: int = Field(ge=0)
+    finalists: int = Field(ge=2)
+
+    @property
+    def _strategy(self) -> str:
+        limited = self.trials or self.seconds
+        return {"auto": "optuna" if limited else "exhaustive"}.get(self.strategy, self.strategy)
+
+    def search(
+        self, problem: Problem, device: Device, backend: Backend, *planners: Planner
+    ) -> Search:
+        seed = None if self._strategy == "exhaustive" else self.seed
+        pools = {p: Pool(backend.space(problem, device, p), seed) for p in planners}
+        if not any(pools.values()):
+            return (yield from Heuristic().search(problem, device, backend, *planners))
+        # The budget is no part of the name, so a larger one goes on in the same logbook.
+        logbook = digest(self._strategy, seed, planners)
+        memory: Memory = yield Recall(logbook, planners)
+        openers = [Proposal(planner, {}) for planner in planners]
+        if not memory.earlier and (hint := memory.nearest) and (pool := pools[hint.planner]):
+            openers.insert(0, Proposal(hint.planner, pool.take_at(pool.place(hint.params))))
+
+        attempts: list[Attempt] = []
+        proposals = self._affordable(memory.earlier)
+        while True:
+            if proposals:
+                attempts += (batch := (yield Screening(proposals, logbook)))
+                for proposal, trial in batch:
+                    pools[proposal.planner].discard(proposal.params or trial.params)
+            room = self._room(attempts, memory.builders)
+            asked = [attempt.proposal for attempt in attempts]
+            proposals = [opener for opener in openers if opener not in asked][:room]
+            # Among several plans, the heuristic's kernels first show which are worth a search.
+            if not proposals or len(planners) == 1:
+                open_ = [p for p in planners if pools[p] and not _is_hopeless(p, attempts)]
+                for index, planner in enumerate(open_):
+                    share = -(-(room - len(proposals)) // (len(open_) - index))
+                    leads = backend.shortlist(problem, device, planner)
+                    own = [attempt for attempt in attempts if attempt.proposal.planner == planner]
+                    found = self._propose(pools[planner], own, leads, share)
+                    proposals += [Proposal(planner, params) for params in found]
+            if not proposals:
+                return (yield from final(attempts, planners, self.finalists))
+
+    def _affordable(self, earlier: Sequence[Attempt]) -> list[Proposal]:
+        """As much of an earlier search as this budget would have paid for."""
+        seen: set[str] = set()
+        spent = 0.0
+        for count, (_, trial) in enumerate(earlier):
+            if len(seen) >= (self.trials or math.inf) or spent >= (self.seconds or math.inf):
+                earlier = earlier[:count]
+                break
+            seen.add(trial.identity)
+            spent += trial.seconds
+        return [attempt.proposal for attempt in earlier]
+
+    def _room(self, attempts: Sequence[Attempt], builders: int) -> int:
+        """How many the next round may propose."""
+        trials = [attempt.trial for attempt in attempts]
+        room = self.trials - distinct(trials) if self.trials else 2**31
+        if self.seconds:
+            spent = sum(trial.seconds for trial in trials)
+            # Half of what the rest would pay for, since trials differ in their cost.
+            likely = (self.seconds - spent) * len(trials) / spent / 2 if spent else builders
+            room = min(room, math.ceil(likely))
+        if self._strategy == "optuna":  # The model learns between rounds only.
+            room = min(room, max(_SMALLEST_ROUND, min(builders, (self.trials or room) // 4)))
+        return max(0, room)
+
+    def _propose(
+        self, pool: Pool, attempts: Sequence[Attempt], leads: list[Params], count: int
+    ) -> list[Params]:
+        count = min(count, len(pool))
+        if self._strategy != "optuna":
+            return [pool.take() for _ in range(count)]
+        if len(attempts) < _SMALLEST_ROUND:  # The short list beats a blind start.
+            spread = leads[:: max(1, len(leads) // max(1, count))][:count]
+            found = [pool.take_at(pool.place(params)) for params in spread]
+            return found + [pool.take() for _ in range(count - len(found))]
+        from orchestrator.tuning.model import suggested  # Optuna is slow to import.
+
+        return suggested(pool, [attempt.trial for attempt in attempts], count, self.seed)
+
+
+def _is_hopeless(planner: Planner, attempts: Sequence[Attempt]) -> bool:
+    """A heuristic's kernel that failed says nothing about the others of its plan."""
+    times = {a.proposal.planner: a.trial.us for a in attempts if not a.proposal.params}
+    return planner in times and _HOPELESS * min(times.values()) < times[planner] < math.inf
