@@ -22,11 +22,11 @@ MAIN_JOB = ("seq_len=128,256,512",)
 Row = dict[str, Any]
 
 
-def sweep(folder: str, *overrides: str) -> tuple[list[Row], float]:
+def sweep(folder: str, *overrides: str, check: bool = True) -> tuple[list[Row], float]:
     """The rows of a sweep, and its wall time."""
     command = [sys.executable, str(RUN), "-m", *overrides, "hydra.sweep.dir=out"]
     started = time.perf_counter()
-    subprocess.run(command, cwd=folder, stdout=sys.stderr, check=True)
+    subprocess.run(command, cwd=folder, stdout=sys.stderr, check=check)
     seconds = time.perf_counter() - started
     lines = Path(folder, "out", "results.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines], seconds

@@ -23,7 +23,8 @@ def _checked(reply: tuple[Any, ...]) -> Any:
 class Binary:
     def __init__(self, name: str, content: bytes) -> None:
         self._module = _checked(driver.cuModuleLoadData(content))
-        weakref.finalize(self, driver.cuModuleUnload, self._module)
+        # At exit the profiler's hooks into the driver may be gone.
+        weakref.finalize(self, driver.cuModuleUnload, self._module).atexit = False
 
     def bind(self, launch: Launch, buffers: dict[str, Array]) -> Call:
         assert launch.grid

@@ -60,7 +60,7 @@ def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
         config
         for config in space(problem, device, planner)
         if (config["tile_rows"], config["tile_cols"], config["num_warps"]) in _SHORT
-        and config["num_stages"] in (2, 3)
+        and config["num_stages"] == (2 if config["tile_cols"] == 128 else 3)
     ]
 
 
@@ -90,7 +90,6 @@ def write(
             "STEP": choice["tile_cols"],
             "GRAIN": walks.grain,
             "MASKED": len(walks.bits) > 1,
-            "SCALAR": choice.get("scalar", 1),
         },
         options=options_of(dict(choice)),
     )

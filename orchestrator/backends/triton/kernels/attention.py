@@ -11,12 +11,12 @@ import triton.language as tl
 
 @triton.jit
 def gather_keys(
-    keys: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr, STEP: tl.constexpr, SCALAR: tl.constexpr
+    keys: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
     lane = tl.arange(0, STEP)
     if BLOCK % STEP == 0:
         key = tl.load(keys + step // (BLOCK // STEP)) * BLOCK + step % (BLOCK // STEP) * STEP + lane
-    elif SCALAR and STEP % BLOCK == 0 and STEP // BLOCK <= 8:
+    elif STEP % BLOCK == 0 and STEP // BLOCK <= 8:  # Loads of scalars take fewer instructions.
         block = tl.zeros((STEP,), tl.int32)
         for place in tl.static_range(STEP // BLOCK):
             found = tl.load(keys + step * (STEP // BLOCK) + place)
@@ -49,7 +49,6 @@ def attention(
     STEP: tl.constexpr,
     GRAIN: tl.constexpr,
     MASKED: tl.constexpr,  # Whether any step needs a mask.
-    SCALAR: tl.constexpr,
 ) -> None:
     WORDS: tl.constexpr = (STEP + 31) // 32
     SCALE: tl.constexpr = 1.4426950408889634 * DIM**-0.5  # For exp2.
@@ -71,14 +70,11 @@ def attention(
     top = tl.full((ROWS,), -1e30, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, PADDED_DIM), tl.float32)
-    if SCALAR >= 2:
-        coming = gather_keys(keys, 0, BLOCK, STEP, SCALAR % 2)
+    # Looked up a step ahead, the keys leave all of the pipeline's stages to K and V.
+    coming = gather_keys(keys, 0, BLOCK, STEP)
     for step in range(steps):
-        if SCALAR >= 2:
-            key = coming
-            coming = gather_keys(keys, tl.minimum(step + 1, steps - 1), BLOCK, STEP, SCALAR % 2)
-        else:
-            key = gather_keys(keys, step, BLOCK, STEP, SCALAR)
+        key = coming
+        coming = gather_keys(keys, tl.minimum(step + 1, steps - 1), BLOCK, STEP)
         if KV_LEN % BLOCK:
             key = tl.minimum(key, KV_LEN - 1)
         if KV_LEN * DIM >= 2**31:

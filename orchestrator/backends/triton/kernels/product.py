@@ -4,6 +4,8 @@ A tile has the block rows `rows[t]` and the block columns `cols[t]`, with -1 in 
 walks `depths[t]` blocks of K from `ks[starts[t]]`. `slots[t, i, j]` is a block's place in a packed
 output, or -1. Bit x of bits[kinds[slot], y, word] says whether it keeps (y, 32 * word + x).
 
+With `seats`, W is packed in panels: panel `seats[t]` has the tile's rows, as K x rows.
+
 Inside a tile each block is padded, from BM to PAD_M and likewise for N and K, so that it divides a
 program's share or is divided by it. Tables that a problem doesn't need are None.
 """
@@ -14,25 +16,13 @@ import triton.language as tl
 
 @triton.jit
 def look_up(
-    table: tl.tensor,
-    count: tl.tensor,
-    first: tl.tensor,
-    LANES: tl.constexpr,
-    PAD: tl.constexpr,
-    SCALAR: tl.constexpr,
+    table: tl.tensor, count: tl.tensor, first: tl.tensor, LANES: tl.constexpr, PAD: tl.constexpr
 ) -> tl.tensor:
     """The block, or -1, and the place in it, of a run of lanes."""
     lane = tl.arange(0, LANES)
     if PAD >= LANES:
         block = tl.load(table + first // PAD, mask=first // PAD < count, other=-1)
-        return tl.full((LANES,), 0, tl.int32) + block, tl.multiple_of(first % PAD, LANES) + lane
-    elif SCALAR and LANES // PAD <= 8:
-        blocks = tl.zeros((LANES,), tl.int32)
-        for place in tl.static_range(LANES // PAD):
-            at = first // PAD + place
-            found = tl.load(table + at, mask=at < count, other=-1)
-            blocks = tl.where(lane // PAD == place, found, blocks)
-        return blocks, lane % PAD
+        return tl.zeros((LANES,), tl.int32) + block, first // LANES % (PAD // LANES) * LANES + lane
     else:
         places = first // PAD + lane // PAD
         return tl.load(table + places, mask=places < count, other=-1), lane % PAD
@@ -59,6 +49,7 @@ def product(
     starts: tl.tensor,
     depths: tl.tensor,
     ks: tl.tensor,
+    seats: tl.tensor,
     kinds: tl.tensor,
     bits: tl.tensor,
     M: tl.constexpr,
@@ -71,13 +62,13 @@ def product(
     PAD_N: tl.constexpr,
     PAD_K: tl.constexpr,
     W_COUNT: tl.constexpr,  # Matrices, which the batch takes in turn.
-    W_SIZE: tl.constexpr,  # Elements from one matrix, row and block of K to the next.
+    W_SIZE: tl.constexpr,  # Elements from one matrix, row and k to the next.
     W_ROW: tl.constexpr,
-    W_BLOCK: tl.constexpr,
+    W_STEP: tl.constexpr,
     I_COUNT: tl.constexpr,
     I_SIZE: tl.constexpr,
     I_ROW: tl.constexpr,
-    I_BLOCK: tl.constexpr,
+    I_STEP: tl.constexpr,
     LAYOUTS: tl.constexpr,
     BLOCKS: tl.constexpr,  # Of a packed output, for each repeat.
     TILES: tl.constexpr,
@@ -88,7 +79,6 @@ def product(
     DEPTH: tl.constexpr,
     SPAN: tl.constexpr,
     SWAP: tl.constexpr,  # Compute Oᵀ, since tensor cores want many rows.
-    SCALAR: tl.constexpr,
 ) -> None:
     BANDS: tl.constexpr = (HEIGHT * PAD_M + ROWS - 1) // ROWS
     PANELS: tl.constexpr = (WIDTH * PAD_N + SPAN * COLS - 1) // (SPAN * COLS)
@@ -104,10 +94,14 @@ def product(
     if layouts is not None:
         matrix = repeat * LAYOUTS + tl.load(layouts + tile)
 
-    block_m, y = look_up(rows + tile * HEIGHT, HEIGHT, top, ROWS, PAD_M, SCALAR)
+    block_m, y = look_up(rows + tile * HEIGHT, HEIGHT, top, ROWS, PAD_M)
     row = block_m * BM + y
     has_row = (block_m >= 0) & (y < BM) & (row < M)
-    W += matrix % W_COUNT * W_SIZE + tl.where(has_row, row, 0).to(tl.int64)[:, None] * W_ROW
+    if seats is None:
+        W += matrix % W_COUNT * W_SIZE + tl.where(has_row, row, 0).to(tl.int64)[:, None] * W_ROW
+    else:
+        W += repeat % W_COUNT * W_SIZE + tl.load(seats + tile).to(tl.int64) * (K * W_STEP)
+        W += top + tl.arange(0, ROWS)[:, None]
     I += matrix % I_COUNT * I_SIZE
     z = tl.arange(0, DEPTH)
     RESIDENT: tl.constexpr = ks is None and K <= DEPTH
@@ -119,12 +113,13 @@ def product(
         last = tl.minimum(SPAN, tl.cdiv(tl.load(widths + tile) * PAD_N, COLS) - panel * SPAN)
     for step in range(last):
         left = (panel * SPAN + step) * COLS
-        block_n, x = look_up(cols + tile * WIDTH, WIDTH, left, COLS, PAD_N, SCALAR)
-        col = block_n * BN + x
-        has_col = (block_n >= 0) & (x < BN)
-        if N % BN:
-            has_col &= col < N
-        lines = I + tl.where(has_col, col, 0).to(tl.int64)[:, None] * I_ROW
+        block_n, x = look_up(cols + tile * WIDTH, WIDTH, left, COLS, PAD_N)
+        has_col = block_n >= 0
+        col = tl.where(has_col, block_n, 0) * BN + x
+        if PAD_N > BN or N % BN:  # Only then, since it hides from Triton that columns are in runs.
+            has_col &= (x < BN) & (col < N)
+            col = tl.where(has_col, col, 0)
+        lines = I + col.to(tl.int64)[:, None] * I_ROW
         if slots is not None:  # Asked for early, the answer is there when the product is.
             down = top + tl.arange(0, CELLS)[:, None] // (COLS // WIDE) * HIGH
             across = left + tl.arange(0, CELLS)[:, None] % (COLS // WIDE) * WIDE
@@ -144,24 +139,18 @@ def product(
                 acc = multiply(w, i, acc, SWAP)
         else:
             own, count = ks + tl.load(starts + tile), tl.load(depths + tile)
-            if SCALAR >= 2:
-                next_k, next_z = look_up(own, count, count * 0, DEPTH, PAD_K, SCALAR % 2)
             for turn in range(tl.cdiv(count * PAD_K, DEPTH)):
-                if SCALAR >= 2:
-                    block_k = next_k
-                    k = tl.multiple_of(turn * DEPTH % PAD_K, DEPTH) + z if PAD_K > DEPTH else z % PAD_K
-                    next_k, next_z = look_up(own, count, (turn + 1) * DEPTH, DEPTH, PAD_K, SCALAR % 2)
-                else:
-                    block_k, k = look_up(own, count, turn * DEPTH, DEPTH, PAD_K, SCALAR)
+                block_k, place_k = look_up(own, count, turn * DEPTH, DEPTH, PAD_K)
+                k = block_k * BK + place_k
                 exists = block_k >= 0
                 if PAD_K > BK:
-                    exists &= k < BK
+                    exists &= place_k < BK
                 if K % BK:
-                    exists &= block_k * BK + k < K
+                    exists &= k < K
                 if W_SIZE >= 2**31 or I_SIZE >= 2**31:
-                    block_k = block_k.to(tl.int64)
-                w = tl.load(W + (block_k * W_BLOCK + k)[None, :], mask=exists[None, :], other=0.0)
-                i = tl.load(lines + (block_k * I_BLOCK + k)[None, :], exists[None, :], other=0.0)
+                    k = k.to(tl.int64)
+                w = tl.load(W + k[None, :] * W_STEP, mask=exists[None, :], other=0.0)
+                i = tl.load(lines + k[None, :] * I_STEP, mask=exists[None, :], other=0.0)
                 acc = multiply(w, i, acc, SWAP)
         out = acc.to(O.dtype.element_ty)
         if SWAP:
