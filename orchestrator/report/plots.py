@@ -56,13 +56,18 @@ def curves(rows: list[Row], axes: list[str]) -> dict[str, dict[str, list[Row]]]:
     along: dict[str, str | None] = {axis: axis for axis in numeric if axis not in of_mask}
     if of_mask:
         # A seed or a pattern's name orders nothing, so those stay apart as separate marks.
-        knobs = [axis for axis in of_mask if axis in numeric and axis != "mask.seed"]
+        numbers = (
+            a for a in of_mask if all(isinstance(row[a], int | float | None) for row in rows)
+        )
+        knobs = [axis for axis in numbers if axis != "mask.seed"]
         along["sparsity"] = "mask.sparsity" if "mask.sparsity" in knobs else next(iter(knobs), None)
     result = {}
     for x, key in (along or {"point": None}).items():
         lines = defaultdict(list)
         for row in sorted(rows, key=lambda row: row[x]):
-            lines[" ".join(f"{axis}={row[axis]}" for axis in axes if axis != key)].append(row)
+            lines[
+                " ".join(f"{a}={row[a]}" for a in axes if a != key and row[a] is not None)
+            ].append(row)
         result[x] = dict(lines)
     # Of several grids, one may have a key that no line runs along.
     marks = {x for x, lines in result.items() if len(lines) == len(rows) and x != "sparsity"}

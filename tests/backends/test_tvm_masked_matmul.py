@@ -49,6 +49,14 @@ def test_every_thread_block_is_right(name, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("name", ["output by head", "weight, 16"])
+def test_the_space_is_right(name, dtype):
+    for params in list(Tvm().space(CASES[name].problem(dtype), support.gpu(), Tiles()))[::5]:
+        agrees(CASES[name], "tiles", support.gpu(), dtype, **params)
+
+
+@pytest.mark.gpu
 def test_the_path_of_older_gpus_is_right():
     older = {"asynchronous": 0, "mma_k": 8, "cta_depth": 32, "stages": 2}
     agrees(CASES["three exact masks, 12"], "tiles", support.gpu(), "float16", **older)

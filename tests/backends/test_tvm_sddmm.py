@@ -75,6 +75,13 @@ def test_the_short_list_is_right(device):
         passes(problem, device, **params)
 
 
+def test_the_corners_of_the_space_are_right(device):
+    problem = support.problem(**SHAPES["ragged"])
+    configs = list(Tvm().space(problem, device, planners.Tiles()))
+    for params in configs[0], configs[-1]:
+        passes(problem, device, **params)
+
+
 def test_the_dense_plan_computes_every_block(device):
     problem = support.problem(m=100)
     assert Tvm().generate(problem, device, planners.Dense(), {}).plan.output_shape(problem) == (

@@ -38,6 +38,9 @@ from tests.e2e.project import ROOT, Project
         ("-m mask=file,fixed", "mask.path needs a value"),
         ("mask=file mask.path=no.npy", "mask file no.npy: cannot read"),
         ("weight_mask=random", "op=sddmm has no weight_mask: use op=masked_matmul"),
+        ("op=attention op.kv_heads=2", "op.kv_heads=2: should divide the 3 query heads"),
+        ("op=custom op.path=no.py", "op.path=no.py: cannot read it"),
+        ("tuning=full tuning.strategy=best", "should be 'auto', 'exhaustive', 'random' or"),
         ("plan=cubes plan.granularity=0", "plan.granularity=0: should be 'auto' or 'search', or"),
     ],
 )

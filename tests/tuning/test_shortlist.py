@@ -3,7 +3,7 @@ import pytest
 from orchestrator.errors import Failure, Status
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Dense, Tiles
-from orchestrator.tuning.base import Trial
+from orchestrator.tuning.base import Attempt, Trial
 from orchestrator.tuning.shortlist import Shortlist
 from tests import support
 from tests.faulty import Faulty
@@ -16,31 +16,30 @@ def trial(name, us):
     return Trial(outcome, params={"name": name}, candidate_key=name)
 
 
-def started():
-    backend = Faulty(others="b+c+d")
-    search = Shortlist(finalists=2).search(support.problem(), support.cpu(), backend, Tiles())
-    assert [len(heat) for heat in next(search)] == [1, 1, 1, 1]
-    return search
+def screened(trials, others="b+c+d", planners=(Tiles(),)):  # noqa: B008
+    """The search, and the reply to its screening."""
+    backend = Faulty(others=others)
+    search = Shortlist(finalists=2).search(support.problem(), support.cpu(), backend, *planners)
+    return search, [Attempt(*pair) for pair in zip(next(search).proposals, trials, strict=True)]
 
 
-def winner(search, trials):
+def winner(search, reply):
     with pytest.raises(StopIteration) as end:
-        search.send(trials)
+        search.send(reply)
     return end.value.value
 
 
 def test_the_final_decides_and_not_the_luckiest_trial():
-    search = started()
-    (final,) = search.send([trial("a", 5), trial("a", 5), trial("c", 9), trial("d", 6)])
+    search, reply = screened([trial("a", 5), trial("a", 5), trial("c", 9), trial("d", 6)])
+    (final,) = search.send(reply)
     assert [proposal.params["name"] for proposal in final] == ["a", "d"]
     assert winner(search, [trial("a", 8), trial("d", 7)]) == trial("d", 7)
 
 
 def test_each_planners_best_is_in_the_final_and_the_first_wins_a_tie():
-    tuner, backend = Shortlist(finalists=2), Faulty(others="b")
-    search = tuner.search(support.problem(), support.cpu(), backend, Tiles(), Dense())
-    next(search)
-    (final,) = search.send([trial("a", 5), trial("b", 6), trial("c", 9), trial("d", 8)])
+    trials = [trial("a", 5), trial("b", 6), trial("c", 9), trial("d", 8)]
+    search, reply = screened(trials, "b", (Tiles(), Dense()))
+    (final,) = search.send(reply)
     assert [(p.planner.name, p.params["name"]) for p in final] == [
         ("tiles", "a"),
         ("tiles", "b"),
@@ -49,7 +48,9 @@ def test_each_planners_best_is_in_the_final_and_the_first_wins_a_tie():
     assert winner(search, [trial("a", 7), trial("b", 6), trial("d", 6)]) == trial("b", 6)
 
 
-def test_with_one_survivor_or_none_there_is_no_final():
+def test_a_lone_survivor_is_timed_again_and_with_none_there_is_no_final():
     failed = [trial(name, None) for name in "abc"]
-    assert winner(started(), [*failed, trial("d", 3)]) == trial("d", 3)
-    assert winner(started(), [*failed, trial("d", None)]) == failed[0]
+    search, reply = screened([*failed, trial("d", 3)])
+    assert [len(heat) for heat in search.send(reply)] == [1]
+    assert winner(search, [trial("d", 4)]) == trial("d", 4)
+    assert winner(*screened([*failed, trial("d", None)])) == failed[0]

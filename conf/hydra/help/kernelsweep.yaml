@@ -7,6 +7,7 @@ template: |
     kernelsweep seq_len=512 mask=fixed          one point
     kernelsweep -m seq_len=128,256,512          a sweep: lists, range(...) and glob(*)
     kernelsweep +experiment=sparsity_curve      a named sweep
+    kernelsweep op=custom op.path=kernel.py     your own Triton kernel
     kernelsweep --cfg job                       show the config and stop
 
   In a checkout, python run.py does the same. --hydra-help lists Hydra's own flags.

@@ -20,7 +20,8 @@ _SHORT = 12
 
 def unsupported(problem: Problem) -> str | None:
     """A fault in the file is bad input, and this is the driver's moment to say so."""
-    _recipe(problem, _first(_op(problem)))
+    configs = list(_space(_op(problem)))
+    _recipe(problem, configs[0] if configs else _first(_op(problem)))
     return None
 
 

@@ -1,0 +1,59 @@
+import pytest
+
+from tests.e2e.project import ROOT, Project
+
+EXAMPLE = (ROOT / "examples/rmsnorm.py").read_text()
+OWN = ("op=custom", "backend.interpret=true", "+op.rows=4", "+op.cols=48")
+
+
+def test_all_back_ends_in_one_sweep_and_what_cannot_run_does_not_end_it(tmp_path, device):
+    axes = ("op=attention", "backend=tvm,triton,torch,numpy", "plan=dense,cubes", "seq_len=65")
+    project = Project(tmp_path)
+    outcome = project.run("-m", *axes, "mask=causal", "op.kv_heads=1", device=device.kind)
+    runs = {"tvm", "torch", "numpy"} if device.kind == "cpu" else {"triton", "torch"}
+    assert (outcome.code, outcome.stderr) == (0, "")
+    for row in outcome.rows:
+        if row["backend"] in runs and row["plan"] == "dense":
+            assert (row["status"], row["speedup"] > 0, row["rel_error"] < 1e-3) == (
+                "ok",
+                True,
+                True,
+            )
+        else:
+            assert (row["status"], len(row["error"]) > 20) == ("unsupported", True)
+    plots = project.artifacts(project.parent_of(outcome).info.run_id) / "plots"
+    assert (plots / "speedup_vs_point.png").exists()
+
+
+def test_an_own_kernel_needs_no_file_on_the_workers_and_an_edit_is_measured_anew(tmp_path, device):
+    project, path = Project(tmp_path), tmp_path / "own.py"
+    # The driver is the first to run it.
+    vanishing = f"{EXAMPLE}\nimport pathlib; pathlib.Path({str(path)!r}).unlink(missing_ok=True)\n"
+    results = []
+    for text in vanishing, vanishing, vanishing.replace("values * scale", "values * -scale"):
+        path.write_text(text)
+        outcome = project.run(*OWN, "op.path=own.py", device=device.kind)
+        assert (outcome.stderr, path.exists()) == ("", False)
+        results.append((outcome.rows[0]["status"], outcome.rows[0]["cached"]))
+    assert results == [("ok", False), ("ok", True), ("wrong_result", False)]
+
+
+@pytest.mark.gpu
+def test_an_illegal_access_costs_one_point(tmp_path):
+    (tmp_path / "good.py").write_text(EXAMPLE)
+    (tmp_path / "wild.py").write_text(EXAMPLE.replace("tl.store(out +", "tl.store(out + 2**40 +"))
+    axes = ("op.path=wild.py,good.py", "cluster.cpus=1")
+    outcome = Project(tmp_path).run("-m", *OWN, *axes, device="cuda")
+    assert outcome.column("status") == ["runtime_error", "ok"]
+    assert "illegal memory access" in outcome.rows[0]["error"]
+
+
+def test_the_peers_experiment_has_each_case_for_both_back_ends(tmp_path):
+    rows = Project(tmp_path).run("+experiment=peers", "dtype=float16").rows
+    assert [row["backend"] for row in rows].count("triton") == len(rows) / 2 == 32
+    windows = [row for row in rows if row["mask"] == "window"]
+    assert {(row["mask.local"] - 1) * row["block"] for row in windows} == {256}
+    assert {row["mask.sparsity"] for row in windows} == {None}
+    assert {(row["op.m"], row["op.n"], row["op.k"]) for row in rows if row["op"] == "spmm"} == {
+        (4096,) * 3
+    }

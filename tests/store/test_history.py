@@ -1,0 +1,60 @@
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.errors import Failure, Status
+from orchestrator.planning.planners import Dense, Tiles
+from orchestrator.store.history import History
+from orchestrator.store.store import Store
+from orchestrator.tuning.base import Attempt, Proposal, Trial
+from tests import support
+from tests.store.samples import TIMING
+
+
+def point(m=128, model="a"):
+    problem, options = support.problem(m=m), SimpleNamespace(measure=support.QUICK)
+    request = SimpleNamespace(op=problem.op, backend=Tvm(), options=options)
+    device = dataclasses.replace(support.cpu(), model=model)
+    return SimpleNamespace(problem=problem, device=device, request=request)
+
+
+def history(folder, refresh=False):
+    return History(Store(folder, pytest.fail), refresh)
+
+
+def test_the_nearest_winner_goes_by_size_and_device_and_the_fastest_stays(tmp_path):
+    for m, model, us in ((128, "a", 2.0), (128, "a", 3.0), (128, "b", 1.0), (2048, "a", 9.0)):
+        timing = dataclasses.replace(TIMING, samples_us=(us,))
+        history(tmp_path).crown(point(m, model), Trial(timing, None, {"us": us}, "tiles"))
+    asked = (160, "a"), (160, "b"), (1024, "a"), (4096, "c")
+    assert [history(tmp_path).nearest(point(*at), [Tiles()]).params["us"] for at in asked] == [
+        2,
+        1,
+        9,
+        9,
+    ]
+    assert history(tmp_path).nearest(point(), [Dense()]) is None
+
+
+def test_a_logbook_spares_all_but_passing_failures_and_a_refresh_starts_anew(tmp_path):
+    outcomes = TIMING, Failure(Status.WRONG_RESULT, ""), Failure(Status.TIMEOUT, "", transient=True)
+    attempts = [
+        Attempt(Proposal(Tiles(), {"n": n, "flag": True}), Trial(o)) for n, o in enumerate(outcomes)
+    ]
+    proposals = [attempt.proposal for attempt in attempts]
+    history(tmp_path).write(point(), "book", attempts[:2])
+    history(tmp_path).write(point(), "book", attempts[1:])
+    assert history(tmp_path).attempts(point(), "book", [Tiles()]) == attempts
+    assert history(tmp_path).known(point(), "book", proposals) == [
+        attempts[0].trial,
+        attempts[1].trial,
+        None,
+    ]
+    for other in point(m=64), point(model="b"):
+        assert history(tmp_path).attempts(other, "book", [Tiles()]) == []
+    fresh = history(tmp_path, refresh=True)
+    assert fresh.known(point(), "book", proposals) == [None] * 3
+    fresh.write(point(), "book", attempts[:1])
+    assert fresh.attempts(point(), "book", [Tiles()]) == attempts[:1]
