@@ -11,6 +11,9 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 QUICK = ("measure.min_time=0", "measure.max_time=0.2", "measure.precision=0.5", "heads=3")
 
+# Spares a test that reads only the result files the time to log its many points.
+NO_MLFLOW = {"MLFLOW_TRACKING_URI": "nowhere://"}
+
 
 @dataclass
 class Outcome:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.e2e.project import ROOT, Project
+from tests.e2e.project import NO_MLFLOW, ROOT, Project
 
 EXAMPLE = (ROOT / "examples/rmsnorm.py").read_text()
 OWN = ("op=custom", "backend.interpret=true", "+op.rows=4", "+op.cols=48")
@@ -29,13 +29,15 @@ def test_an_own_kernel_needs_no_file_on_the_workers_and_an_edit_is_measured_anew
     project, path = Project(tmp_path), tmp_path / "own.py"
     # The driver is the first to run it.
     vanishing = f"{EXAMPLE}\nimport pathlib; pathlib.Path({str(path)!r}).unlink(missing_ok=True)\n"
-    results = []
-    for text in vanishing, vanishing, vanishing.replace("values * scale", "values * -scale"):
-        path.write_text(text)
-        outcome = project.run(*OWN, "op.path=own.py", device=device.kind)
-        assert (outcome.stderr, path.exists()) == ("", False)
-        results.append((outcome.rows[0]["status"], outcome.rows[0]["cached"]))
-    assert results == [("ok", False), ("ok", True), ("wrong_result", False)]
+    path.write_text(vanishing)
+    first = project.run(*OWN, "op.path=own.py", device=device.kind)
+    assert (first.stderr, first.column("status"), path.exists()) == ("", ["ok"], False)
+
+    (tmp_path / "copy.py").write_text(vanishing.replace("\n", "\r\n"))
+    path.write_text(vanishing.replace("values * scale", "values * -scale"))
+    second = project.run("-m", *OWN, "op.path=own.py,copy.py", device=device.kind, env=NO_MLFLOW)
+    assert second.column("status") == ["wrong_result", "ok"]
+    assert second.column("cached") == [False, True]
 
 
 @pytest.mark.gpu
@@ -49,7 +51,7 @@ def test_an_illegal_access_costs_one_point(tmp_path):
 
 
 def test_the_peers_experiment_has_each_case_for_both_back_ends(tmp_path):
-    rows = Project(tmp_path).run("+experiment=peers", "dtype=float16").rows
+    rows = Project(tmp_path).run("+experiment=peers", "dtype=float16", env=NO_MLFLOW).rows
     assert [row["backend"] for row in rows].count("triton") == len(rows) / 2 == 32
     windows = [row for row in rows if row["mask"] == "window"]
     assert {(row["mask.local"] - 1) * row["block"] for row in windows} == {256}

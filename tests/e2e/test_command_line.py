@@ -5,7 +5,7 @@ import zipfile
 import pytest
 import yaml
 
-from tests.e2e.project import ROOT, Project
+from tests.e2e.project import NO_MLFLOW, ROOT, Project
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_help_and_cfg(tmp_path):
 
 def test_the_sweep_grammar_with_values_that_need_no_device(tmp_path):
     axes = ("mask=glob(*,exclude=[columns])", "seq_len=range(32,96,32)", "+k=choice(8,9)")
-    outcome = Project(tmp_path).run("-m", "dtype=float16", *axes, "op.k=${k}")
+    outcome = Project(tmp_path).run("-m", "dtype=float16", *axes, "op.k=${k}", env=NO_MLFLOW)
     needs_a_value = {"deepspeed", "file", "function"}
     assert "glob leaves out mask=deepspeed (needs mask.path), mask=file" in outcome.stderr
     assert [(row["mask"], row["op.n"], row["op.k"]) for row in outcome.rows] == [

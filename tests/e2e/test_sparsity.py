@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.e2e.project import Project
+from tests.e2e.project import NO_MLFLOW, Project
 
 
 def test_all_plans_on_three_masks_with_a_file(tmp_path, device):
@@ -54,7 +54,9 @@ def test_a_shape_is_compiled_once_in_a_sweep_and_the_database_can_be_off(tmp_pat
 
 
 def test_the_experiment_has_its_points(tmp_path):
-    outcome = Project(tmp_path).run("+experiment=split_merge", "dtype=float16", "plan=cubes,tiles")
+    outcome = Project(tmp_path).run(
+        "+experiment=split_merge", "dtype=float16", "plan=cubes,tiles", env=NO_MLFLOW
+    )
     sizes = [("stride", n) for n in range(128, 1921, 128)]
     assert [(row["plan"], row["mask"], row["seq_len"]) for row in outcome.rows] == [
         (plan, *size)
