@@ -75,6 +75,8 @@ class Point:
         words = [request.choices[group] for group in ("op", "mask") if group not in request.swept]
         swept = {key: value for key, value in request.swept.items() if value is not None}
         shown = swept or request.fitted or {"seq_len": request.options.seq_len}
+        if not request.op.roles:  # A user's kernel has no mask, and sizes of its own.
+            words, shown = [request.op.kind], swept
         return " ".join([*words, *(f"{key}={value}" for key, value in shown.items())])
 
     @property

@@ -5,7 +5,6 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from orchestrator.errors import Failure
 from orchestrator.point import Point
 from orchestrator.runner import Entry, Runner
 from orchestrator.store.history import History
@@ -18,9 +17,9 @@ _IN_FLIGHT = 8
 
 class Screener:
     def __init__(
-        self, runner: Runner, history: History, on_failure: Callable[[Point, Trial], None]
+        self, runner: Runner, history: History, on_trial: Callable[[Point, Trial], None]
     ) -> None:
-        self._runner, self._history, self._on_failure = runner, history, on_failure
+        self._runner, self._history, self._on_trial = runner, history, on_trial
         self._room = asyncio.Semaphore(_IN_FLIGHT * runner.builders)
 
     async def screen(self, point: Point, step: Screening, earlier: list[Trial]) -> list[Attempt]:
@@ -53,6 +52,5 @@ class Screener:
             trial, seconds = entry, 0.0
         seconds += (trial.generate_ms + trial.plan_stats.get("build_ms", 0)) / 1e3 / runner.builders
         trial = dataclasses.replace(trial, screened=True, seconds=seconds)
-        if isinstance(trial.outcome, Failure):
-            self._on_failure(point, trial)
+        self._on_trial(point, trial)
         return trial

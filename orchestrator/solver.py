@@ -59,12 +59,12 @@ class Solver:
         workers: Workers,
         store: Store,
         refresh: bool,
-        on_failure: Callable[[Point, Trial], None],
+        on_trial: Callable[[Point, Trial], None],
     ) -> None:
         self._runner = Runner(workers, store, refresh)
-        self._store, self._on_failure = store, on_failure
+        self._store, self._on_trial = store, on_trial
         self._history = History(store, refresh)
-        self._screener = Screener(self._runner, self._history, on_failure)
+        self._screener = Screener(self._runner, self._history, on_trial)
 
     async def solve(self, point: Point) -> Result:
         request, problem = point.request, point.problem
@@ -133,7 +133,7 @@ class Solver:
         async def enter(proposal: Proposal) -> Entry | Trial:
             entry = await self._runner.enter(point, problem, point.request.backend, proposal, draw)
             if isinstance(entry, Trial):
-                self._on_failure(point, entry)
+                self._on_trial(point, entry)
             return entry
 
         entries = await asyncio.gather(*map(enter, heat))
@@ -141,8 +141,7 @@ class Solver:
         dense = await baseline if baseline and built else None
         timed = await self._time(point, problem, built, settings, dense, shelf) if built else []
         for trial in timed:
-            if isinstance(trial.outcome, Failure):
-                self._on_failure(point, trial)
+            self._on_trial(point, trial)
         return [timed.pop(0) if isinstance(entry, Entry) else entry for entry in entries]
 
     async def _time(

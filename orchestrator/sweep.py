@@ -78,7 +78,7 @@ def run_sweep(
                 if all(point.device == first.device for point in pending):  # Or it could disturb.
                     imports = partial(harness.import_runtime, first.request.backend, first.device)
                     scheduler.warm_up(first.device, imports, first.request.options.timeout.measure)
-                solver = Solver(scheduler, store, refresh, terminal.failure)
+                solver = Solver(scheduler, store, refresh, terminal.trial)
                 asyncio.run(_solve(solver, pending, _POINTS_PER_SEAT * scheduler.capacity, finish))
             recorder.end()
             ray.close()  # While the recorder draws its plots.

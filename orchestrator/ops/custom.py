@@ -24,8 +24,6 @@ from orchestrator.ops.base import (
 )
 from orchestrator.ops.kernel_file import KernelFile, is_shape, is_value
 
-_STANDARD = {"seq_len", "batch", "heads", "head_dim"}
-
 
 class Custom(Op):
     """Whatever a user's file says. Its further keys set the file's `SIZES`."""
@@ -45,7 +43,18 @@ class Custom(Op):
     _file: KernelFile = PrivateAttr()
 
     def model_post_init(self, context: object) -> None:
-        self._file = KernelFile.read(self.path)
+        self._file = file = KernelFile.read(self.path)
+        own = file.table("SIZES", file.get("SIZES", {}), is_value, "a number or a text")
+        for name in sorted(own.keys() & type(self).model_fields.keys()):
+            raise file.error(f"SIZES has {name}, which the config's key of that name sets")
+        for name, value in self.__pydantic_extra__.items():
+            if name not in own:
+                known = ", ".join(own) or "nothing"
+                raise UsageError(f"unknown key op.{name}: SIZES in {self.path} has {known}")
+            if not is_value(value):
+                raise UsageError(f"op.{name}={value}: should be a number or a text")
+        # As fields, the defaults reach the results too.
+        self.__pydantic_extra__.update(own | self.__pydantic_extra__)
 
     def files(self) -> list[Path]:
         return [*super().files(), Path(__file__).with_name("kernel_file.py")]
@@ -68,17 +77,7 @@ class Custom(Op):
     @property
     def sizes(self) -> dict[str, Any]:
         """All that the file's functions may name, beside parameters and tensors."""
-        file = self._file
-        own = file.table("SIZES", file.get("SIZES", {}), is_value, "a number or a text")
-        for name in sorted(_STANDARD & own.keys()):
-            raise file.error(f"SIZES has {name}, which the config's key of that name sets")
-        for name, value in self.__pydantic_extra__.items():
-            if name not in own:
-                known = ", ".join(own) or "nothing"
-                raise UsageError(f"unknown key op.{name}: SIZES in {self.path} has {known}")
-            if not is_value(value):
-                raise UsageError(f"op.{name}={value}: should be a number or a text")
-        return {**self.model_dump(include=_STANDARD), **own, **self.__pydantic_extra__}
+        return self.model_dump(exclude={"path"})
 
     def shapes(self) -> dict[str, Shape]:
         found = self._file.call("shapes", self.sizes)

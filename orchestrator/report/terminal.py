@@ -43,13 +43,14 @@ def _console(stderr: bool) -> Console:
 class Terminal:
     def __init__(self, total: int) -> None:
         self._out, self._err = _console(stderr=False), _console(stderr=True)
-        self._total, self._done = total, 0
+        self._total, self._done, self._trials = total, 0, 0
         self._said: set[str] = set()
         self._progress = Progress(
             BarColumn(),
             MofNCompleteColumn(),
             "points",
             TimeElapsedColumn(),
+            "{task.description}",
             console=self._out,
             transient=True,
             refresh_per_second=1,  # Drawing takes time from a CPU that is being timed.
@@ -83,9 +84,13 @@ class Terminal:
         if self._out.is_terminal:
             self._progress.start()
 
-    def failure(self, point: Point, trial: Trial) -> None:
-        """A candidate has failed. Its point may still have others."""
-        assert isinstance(trial.outcome, Failure)
+    def trial(self, point: Point, trial: Trial) -> None:
+        """If a candidate has failed, its point may still have others."""
+        if trial.screened:
+            self._trials += 1
+            self._progress.update(self._bar, description=_count(self._trials, "trial"))
+        if not isinstance(trial.outcome, Failure):
+            return
         if trial.screened and trial.outcome.status is Status.UNSUPPORTED:
             return  # A search space may well reach past what a device can run.
         params = " ".join(f"{name}={value}" for name, value in trial.params.items())

@@ -100,6 +100,11 @@ def test_the_key_follows_the_text_and_not_the_place_or_the_line_ends(tmp_path):
     assert pickle.loads(pickle.dumps(problem_of(tmp_path, FLAT, n=9).op)).sizes["n"] == 9
 
 
+def test_a_size_that_the_file_lacks_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"unknown key op\.m: SIZES in .* has n"):
+        problem_of(tmp_path, FLAT, m=3)
+
+
 def test_a_compile_error_has_its_line(tmp_path):
     problem = problem_of(tmp_path, FLAT.replace("return x + x", "return x + y"))
     with pytest.raises(StageError, match=r"line 10: .*y is not defined") as raised:

@@ -1,9 +1,11 @@
 """Runs the real command in a folder, as a user would."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,10 +29,22 @@ class Outcome:
         return [row[name] for row in self.rows]
 
 
+@functools.cache
+def empty_database():
+    from mlflow import MlflowClient
+
+    with tempfile.TemporaryDirectory() as folder:
+        MlflowClient(f"sqlite:///{folder}/mlflow.db").search_experiments()
+        return Path(folder, "mlflow.db").read_bytes()
+
+
 class Project:
-    def __init__(self, folder, command=(sys.executable, ROOT / "run.py"), path=ROOT):
+    def __init__(self, folder, command=(sys.executable, ROOT / "run.py"), path=ROOT, lean=False):
+        """A lean one starts seconds sooner, with one CPU and MLflow's tables in place."""
         self.folder, self.command, self.path = Path(folder), command, path
-        self.runs = 0
+        self.runs, self.limits = 0, ("cluster.cpus=1",) if lean else ()
+        if lean:
+            (self.folder / "mlflow.db").write_bytes(empty_database())
 
     def start(self, *arguments, device="cpu", env=None):
         self.runs += 1
@@ -44,6 +58,7 @@ class Project:
                 f"--config-dir={HERE / 'conf'}",
                 *(a for a in arguments if a == "-m"),
                 *QUICK,
+                *self.limits,
                 f"device={device}",
                 f"hydra.sweep.dir={self.out.name}",
                 f"hydra.run.dir={self.out.name}",

@@ -8,7 +8,7 @@ OWN = ("op=custom", "backend.interpret=true", "+op.rows=4", "+op.cols=48")
 
 def test_all_back_ends_in_one_sweep_and_what_cannot_run_does_not_end_it(tmp_path, device):
     axes = ("op=attention", "backend=tvm,triton,torch,numpy", "plan=dense,cubes", "seq_len=65")
-    project = Project(tmp_path)
+    project = Project(tmp_path, lean=True)
     outcome = project.run("-m", *axes, "mask=causal", "op.kv_heads=1", device=device.kind)
     runs = {"tvm", "torch", "numpy"} if device.kind == "cpu" else {"triton", "torch"}
     assert (outcome.code, outcome.stderr) == (0, "")
@@ -26,16 +26,17 @@ def test_all_back_ends_in_one_sweep_and_what_cannot_run_does_not_end_it(tmp_path
 
 
 def test_an_own_kernel_needs_no_file_on_the_workers_and_an_edit_is_measured_anew(tmp_path, device):
-    project, path = Project(tmp_path), tmp_path / "own.py"
+    project, path = Project(tmp_path, lean=True), tmp_path / "own.py"
     # The driver is the first to run it.
     vanishing = f"{EXAMPLE}\nimport pathlib; pathlib.Path({str(path)!r}).unlink(missing_ok=True)\n"
     path.write_text(vanishing)
     first = project.run(*OWN, "op.path=own.py", device=device.kind)
     assert (first.stderr, first.column("status"), path.exists()) == ("", ["ok"], False)
+    assert first.rows[0].items() >= {"name": "own.py", "op.rows": 4, "op.eps": 1e-6}.items()
 
-    (tmp_path / "copy.py").write_text(vanishing.replace("\n", "\r\n"))
+    (tmp_path / "twin.py").write_text(vanishing.replace("\n", "\r\n"))
     path.write_text(vanishing.replace("values * scale", "values * -scale"))
-    second = project.run("-m", *OWN, "op.path=own.py,copy.py", device=device.kind, env=NO_MLFLOW)
+    second = project.run("-m", *OWN, "op.path=own.py,twin.py", device=device.kind, env=NO_MLFLOW)
     assert second.column("status") == ["wrong_result", "ok"]
     assert second.column("cached") == [False, True]
 
@@ -44,14 +45,16 @@ def test_an_own_kernel_needs_no_file_on_the_workers_and_an_edit_is_measured_anew
 def test_an_illegal_access_costs_one_point(tmp_path):
     (tmp_path / "good.py").write_text(EXAMPLE)
     (tmp_path / "wild.py").write_text(EXAMPLE.replace("tl.store(out +", "tl.store(out + 2**40 +"))
-    axes = ("op.path=wild.py,good.py", "cluster.cpus=1")
-    outcome = Project(tmp_path).run("-m", *OWN, *axes, device="cuda")
+    axes = ("op.path=wild.py,good.py",)  # With one builder, they reach the device in this order.
+    outcome = Project(tmp_path, lean=True).run("-m", *OWN, *axes, device="cuda")
     assert outcome.column("status") == ["runtime_error", "ok"]
     assert "illegal memory access" in outcome.rows[0]["error"]
 
 
 def test_the_peers_experiment_has_each_case_for_both_back_ends(tmp_path):
-    rows = Project(tmp_path).run("+experiment=peers", "dtype=float16", env=NO_MLFLOW).rows
+    rows = (
+        Project(tmp_path, lean=True).run("+experiment=peers", "dtype=float16", env=NO_MLFLOW).rows
+    )
     assert [row["backend"] for row in rows].count("triton") == len(rows) / 2 == 32
     windows = [row for row in rows if row["mask"] == "window"]
     assert {(row["mask.local"] - 1) * row["block"] for row in windows} == {256}

@@ -13,7 +13,7 @@ class Columns(Pattern):
 
 
 def test_sharing_refreshing_editing_and_damage(tmp_path):
-    project = Project(tmp_path)
+    project = Project(tmp_path, lean=True)
     (tmp_path / "my_masks.py").write_text(MASK)
     command = ("-m", "mask=columns", "seq_len=64", "plan=tiles,dense", "+twin=1,2", "baseline=own")
     first = project.run(*command)

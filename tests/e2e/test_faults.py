@@ -20,7 +20,7 @@ def test_each_fault_costs_its_own_point_and_only_lasting_ones_are_cached(tmp_pat
         "lose_worker_once": "ok",
         "none": "ok",
     }
-    project = Project(tmp_path)
+    project = Project(tmp_path, lean=True)
     command = ("-m", *FAULTY, f"backend.fault={','.join(expected)}")
     command += ("timeout.measure=15", "timeout.compile=15")
     env = {"FAULT_MARKER": str(tmp_path / "lost"), "HANG_MARKER": str(tmp_path / "hung")}
@@ -46,7 +46,7 @@ def test_each_fault_costs_its_own_point_and_only_lasting_ones_are_cached(tmp_pat
 
 
 def test_a_search_outlives_its_bad_candidates(tmp_path, device):
-    project = Project(tmp_path)
+    project = Project(tmp_path, lean=True)
     others = "backend.others=wild_table+nan+syntax+none"
     outcome = project.run(
         *FAULTY, "tuning=partial", "backend.fault=slow", others, device=device.kind
@@ -67,7 +67,7 @@ def test_a_search_outlives_its_bad_candidates(tmp_path, device):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
 def test_ray_stays_on_loopback_and_ends_with_the_driver(tmp_path, stop):
-    project = Project(tmp_path)
+    project = Project(tmp_path, lean=True)
     marker = tmp_path / "hung"
     # A process that a shell put in the background would hand down an ignored SIGINT.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -9,7 +9,7 @@ from tests.e2e.project import NO_MLFLOW, Project
 def test_all_plans_on_three_masks_with_a_file(tmp_path, device):
     weight = np.kron([[1, 0, 0], [0, 1, 0], [0, 0, 1]], np.tri(16))[:44]
     np.save(tmp_path / "w.npy", weight)
-    project = Project(tmp_path)
+    project = Project(tmp_path, lean=True)
     masks = ("weight_mask=file", "weight_mask.path=w.npy", "input_mask=causal", "mask=fixed")
     command = ("-m", "op=masked_matmul", *masks, "seq_len=48", "plan=cubes,merged,auto")
     first = project.run(*command, device=device.kind)
@@ -41,7 +41,7 @@ def test_all_plans_on_three_masks_with_a_file(tmp_path, device):
 
 
 def test_a_shape_is_compiled_once_in_a_sweep_and_the_database_can_be_off(tmp_path):
-    project, log = Project(tmp_path), tmp_path / "log"
+    project, log = Project(tmp_path, lean=True), tmp_path / "log"
     masks = ("mask=window", "mask.local=1", "seq_len=32,48")
     outcome = project.run(
         "-m", "backend=logged", f"backend.log={log}", *masks, "plan=merged", "plan.database=false"
@@ -54,7 +54,7 @@ def test_a_shape_is_compiled_once_in_a_sweep_and_the_database_can_be_off(tmp_pat
 
 
 def test_the_experiment_has_its_points(tmp_path):
-    outcome = Project(tmp_path).run(
+    outcome = Project(tmp_path, lean=True).run(
         "+experiment=split_merge", "dtype=float16", "plan=cubes,tiles", env=NO_MLFLOW
     )
     sizes = [("stride", n) for n in range(128, 1921, 128)]
@@ -69,7 +69,7 @@ def test_the_experiment_has_its_points(tmp_path):
 def test_a_key_of_a_swept_group_needs_not_be_in_the_groups_default(tmp_path):
     plans = ("plan=cubes,merged", "plan.granularity=[2,2,1]")
     masks = ("op=masked_matmul", "input_mask=random,bigbird", "input_mask.seed=7")
-    outcome = Project(tmp_path).run("-m", "dtype=float16", *plans, *masks)
+    outcome = Project(tmp_path, lean=True).run("-m", "dtype=float16", *plans, *masks)
     assert outcome.column("input_mask.seed") == [7] * 4
     assert outcome.rows[0]["name"] == "masked_matmul stride plan=cubes input_mask=random"
 
@@ -79,7 +79,7 @@ def test_files_are_found_from_where_the_command_was_typed(tmp_path):
     (tmp_path / "m.csv").write_text("1,1,0\n0,1,1\n")
     parts = ("mask@mask.a=file", "mask.a.path=m.csv", "mask@mask.b=function")
     parts += ("mask.b.function=rules.py:odd",)
-    outcome = Project(tmp_path).run(
+    outcome = Project(tmp_path, lean=True).run(
         "hydra.job.chdir=true", "op=spmm", "dtype=float16", "mask=intersection", *parts
     )
     (row,) = outcome.rows

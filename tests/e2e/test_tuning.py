@@ -14,7 +14,10 @@ def params(line):
 
 
 def test_a_search_is_logged_continued_and_handed_on(tmp_path, device):
-    project, command = Project(tmp_path), ("plan=tiles", "tuning=full", "tuning.finalists=2")
+    project, command = (
+        Project(tmp_path, lean=True),
+        ("plan=tiles", "tuning=full", "tuning.finalists=2"),
+    )
     first = project.run(*command, "seq_len=64", "tuning.trials=3", device=device.kind)
     (row,), before = first.rows, table(project, 0)
     assert (first.code, first.stderr, row["trials"]) == (0, "", 3)

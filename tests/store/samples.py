@@ -4,6 +4,7 @@ from orchestrator.backends.base import Build, Launch, Manifest
 from orchestrator.errors import Failure, Status
 from orchestrator.measure.records import Measurement, Timing
 from orchestrator.result import Verdict
+from orchestrator.store.records import Page, Winner
 from orchestrator.tuning.base import Trial
 
 FAILURE = Failure(Status.COMPILE_ERROR, "line 3: µ?", "the log")
@@ -15,9 +16,14 @@ WINNER = Trial(
     TIMING, TIMING, {"i": 1, "f": 2.0, "s": "3"}, "tiles", {"tiles": 2}, 1.0, "c", "b", "m1"
 )
 VERDICT = Verdict(WINNER, (Trial(FAILURE), WINNER))
+SCREENED = Trial(TIMING, None, {"flag": True, "i": 1}, "tiles", screened=True, seconds=0.25)
+LOGBOOK = [Page("p", {}, SCREENED), Page("p", {"i": 2}, Trial(FAILURE))]
+BEST = Winner({"device": "d", "dtype": "float16", "problem": "x"}, {"m": 8}, "tiles", {"i": 1}, 2.5)
 
 
 def fill(store):
+    store.put_logbook("ee", LOGBOOK)
+    store.put_winner("ff", "1", BEST)
     store.put_build("aa", BUILD)
     store.put_build("bb", FAILURE)
     store.put_measurement("cc", MEASUREMENT)
@@ -26,4 +32,5 @@ def fill(store):
 
 def is_whole(store):
     found = store.build("aa"), store.build("bb"), store.measurement("cc"), store.verdict("dd")
-    return found == (BUILD, FAILURE, MEASUREMENT, VERDICT)
+    searches = store.logbook("ee"), store.winners("ff")
+    return (found, searches) == ((BUILD, FAILURE, MEASUREMENT, VERDICT), (LOGBOOK, [BEST]))

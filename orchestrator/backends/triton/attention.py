@@ -118,9 +118,7 @@ def _choose(
         "num_warps": min(8, rows // (8 if wide else 16)),
         "num_stages": 3,
     } | given
-    while "num_stages" not in given and choice["num_stages"] > 1:
-        if _fits(problem, device, choice):
-            break
+    while choice["num_stages"] > given.get("num_stages", 1) and not _fits(problem, device, choice):
         choice["num_stages"] -= 1
     return choice
 

@@ -12,7 +12,10 @@ from orchestrator.planning.planners import Tiles
 
 
 class Triton(Backend):
-    """Each family of ops has a module beside this one, with `space`, `shortlist` and `write`."""
+    """Each family of ops has a module beside this one.
+
+    That has `unsupported`, `space`, `shortlist` and `write`.
+    """
 
     interpret: bool = False
 

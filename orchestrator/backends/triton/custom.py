@@ -20,8 +20,9 @@ _SHORT = 12
 
 def unsupported(problem: Problem) -> str | None:
     """A fault in the file is bad input, and this is the driver's moment to say so."""
-    configs = list(_space(_op(problem)))
-    _recipe(problem, configs[0] if configs else _first(_op(problem)))
+    op = _op(problem)
+    list(_space(op))  # This runs all of `allows`.
+    _recipe(problem, _first(op))
     return None
 
 

@@ -29,10 +29,8 @@ def write(
     choice = choose(problem, device, planner, tiler, {k: int(v) for k, v in params.items()})
     tiling = cut(planner, tiler, choice)
     tiling = tiling.ordered(balance.for_queue(tiling.widths * tiling.depths))
-    tables, layout = (
-        tiling.tables() | {"rows": tiling.rows, "cols": tiling.cols},
-        planner.layout(problem),
-    )
+    tables = tiling.tables() | {"rows": tiling.rows, "cols": tiling.cols}  # With their -1.
+    layout = planner.layout(problem)
     split_ms = (time.perf_counter() - started) * 1e3
     if not len(tiling):
         program.add(MAIN, source_of("product"), recipe=Recipe("nothing", (1, 1, 1)))

@@ -1,5 +1,8 @@
 """The product kernel's search space, short list and heuristic. The constants come from an H100."""
 
+import itertools
+import math
+
 from orchestrator.backends.base import Params, Space
 from orchestrator.backends.triton.recipe import power_of_two, shared_limit
 from orchestrator.devices import Device
@@ -11,8 +14,10 @@ from orchestrator.planning.work import Work
 Choice = dict[str, int]
 
 _SHALLOW = 128  # Up to this K, a program keeps its rows of W while it walks along a tile.
-_SHALLOW_SHAPES = [(64, 64), (32, 32), (16, 32)]
 _SHORTEST_RUN = 64  # Bytes. Gathering shorter runs along K halves what L2 delivers.
+# In multiplications: loading an element, the same in short runs, and transposing one.
+_LOAD, _NARROW_LOAD, _COPY = 160, 260, 1200
+_PARAMETERS = "tile_rows", "tile_cols", "tile_depth", "span", "transpose", "num_warps", "num_stages"
 
 
 def space(problem: Problem, device: Device, planner: Tiles) -> Space:
@@ -43,54 +48,65 @@ def space(problem: Problem, device: Device, planner: Tiles) -> Space:
 
 def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
     work = planner.work(problem)
+    shapes = _shapes(problem, work)
     if _is_shallow(problem, work):
-        return [
-            {"tile_rows": r, "tile_cols": c} for r, c in (*_SHALLOW_SHAPES, (128, 64), (64, 128))
-        ]
-    return [
-        {"tile_rows": rows, "tile_cols": cols, "transpose": transpose}
-        for rows, cols in _deep_shapes(problem)
-        for transpose in range(1 + _is_narrow(problem, work))
-    ]
+        shapes += [{"tile_rows": 128, "tile_cols": 64}, {"tile_rows": 64, "tile_cols": 128}]
+    return [dict(shape) for shape in shapes]
 
 
 def choose(problem: Problem, device: Device, planner: Tiles, tiler: Tiler, given: Choice) -> Choice:
     work = tiler.work
-    shallow = _is_shallow(problem, work)
-
-    def completed(shape: tuple[int, int]) -> Choice:
-        rows, cols = given.get("tile_rows", shape[0]), given.get("tile_cols", shape[1])
-        outputs = 32 if shallow or problem.dtype == "float32" else 128  # Of one thread.
-        warps = rows * cols // (32 * outputs)
-        choice = {
-            "tile_rows": rows,
-            "tile_cols": cols,
-            "tile_depth": _whole_depth(problem) if shallow else 32 if work.block[2] == 32 else 64,
-            "span": 1 if not shallow else 4 if rows > 16 else 16,
-            "transpose": int(_is_narrow(problem, work)),
-            "num_warps": max(1, min(4, warps)) if shallow else max(4, min(8, warps)),
-            "num_stages": 5 if work.skips_k else 1 if shallow and rows >= 64 else 3,
-        } | given
-        if shallow and choice["span"] == 1 and "num_stages" not in given:
-            choice["num_stages"] = 1
-        while "num_stages" not in given and choice["num_stages"] > 1:
-            if _fits(problem, work, device, choice):
-                break
-            choice["num_stages"] -= 1
-        return choice
 
     def time(choice: Choice) -> float:
-        """Loading a line costs as much as so many multiplications."""
+        """In multiplications of one multiprocessor. Starting and storing count as 128 of k."""
         rows, cols = choice["tile_rows"], choice["tile_cols"]
         tiling, (bm, bn, bk) = cut(planner, tiler, choice), work.block
         bands = -(-tiling.height * padded_block(bm, rows) // rows)
         steps = -(-tiling.widths * padded_block(bn, cols) // cols)
-        each = (tiling.depths * float(bk) + 128) * (rows * cols + 160 * (rows + cols))
-        return float(problem.repeats * bands * (steps @ each) / device.units + each.max(initial=0))
+        gathered = _is_narrow(problem, work) and not choice["transpose"]
+        loads = _LOAD * rows + (_NARROW_LOAD if gathered else _LOAD) * cols
+        each = (tiling.depths * float(bk) + 128) * (rows * cols + loads)
+        copy = _COPY * choice["transpose"] * math.prod(problem.op.input_shapes()["I"])
+        busy = problem.repeats * bands * (steps @ each) + copy
+        return float(busy / device.units + each.max(initial=0))
 
-    shapes = _SHALLOW_SHAPES if shallow else _deep_shapes(problem)
-    options = list({tuple(c.values()): c for c in map(completed, shapes)}.values())
+    choices = (_completed(problem, work, device, shape | given) for shape in _shapes(problem, work))
+    options = list({tuple(choice.values()): choice for choice in choices}.values())
     return min(options, key=time) if len(options) > 1 else options[0]
+
+
+def _shapes(problem: Problem, work: Work) -> list[Choice]:
+    """What the heuristic chooses from. Tiles lower than a block skip no more."""
+    if _is_shallow(problem, work):
+        sides = [(64, 64), (32, 32), (16, 32)]
+    elif problem.dtype == "float32" or problem.sizes["n"] <= 64:
+        sides = [(64, 64), (32, 64), (16, 64)]
+    else:
+        sides = [*itertools.product((128, 64, 32, 16), (256, 128)), (64, 64)]
+    return [
+        {"tile_rows": rows, "tile_cols": cols, "transpose": transpose}
+        for rows, cols in sides
+        for transpose in range(1 + (_is_narrow(problem, work) and rows * cols <= 64 * 256))
+        if rows >= min(64, work.block[0])
+    ]
+
+
+def _completed(problem: Problem, work: Work, device: Device, given: Choice) -> Choice:
+    rows, cols = given["tile_rows"], given["tile_cols"]
+    if _is_shallow(problem, work):
+        depth, span, warps = _whole_depth(problem), 4 if rows > 16 else 16, rows * cols // 1024
+        warps, stages = max(1, min(4, warps)), 1 if rows >= 64 or given.get("span") == 1 else 3
+    else:
+        depth, span = 32 if given["transpose"] or work.block[2] == 32 else 64, 1
+        outputs = 32 if problem.dtype == "float32" else 128  # Of one thread.
+        warps = max(4, min(8, rows * cols // (32 * outputs)))
+        stages = 7 if given["transpose"] else 5 if work.skips_k else 3
+    values = rows, cols, depth, span, given["transpose"], warps, stages
+    choice = dict(zip(_PARAMETERS, values, strict=True)) | given
+    fewest = given.get("num_stages", 1)
+    while choice["num_stages"] > fewest and not _fits(problem, work, device, choice):
+        choice["num_stages"] -= 1
+    return choice
 
 
 def cut(planner: Tiles, tiler: Tiler, choice: Choice) -> Tiling:
@@ -112,13 +128,6 @@ def _is_shallow(problem: Problem, work: Work) -> bool:
 
 def _is_narrow(problem: Problem, work: Work) -> bool:
     return work.skips_k and work.block[2] * ITEM_BYTES[problem.dtype] < _SHORTEST_RUN
-
-
-def _deep_shapes(problem: Problem) -> list[tuple[int, int]]:
-    small = [(64, 64), (32, 64), (16, 64)]
-    if problem.dtype == "float32" or problem.sizes["n"] <= 64:
-        return small
-    return [(rows, cols) for rows in (128, 64, 32, 16) for cols in (256, 128)] + small[:1]
 
 
 def _whole_depth(problem: Problem) -> int:

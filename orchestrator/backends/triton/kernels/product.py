@@ -23,6 +23,13 @@ def look_up(
     if PAD >= LANES:
         block = tl.load(table + first // PAD, mask=first // PAD < count, other=-1)
         return tl.zeros((LANES,), tl.int32) + block, first // LANES % (PAD // LANES) * LANES + lane
+    elif LANES // PAD <= 4:  # With a tensor of places, each thread would load one for each line.
+        blocks = tl.zeros((LANES,), tl.int32)
+        for place in tl.static_range(LANES // PAD):
+            at = first // PAD + place
+            found = tl.load(table + at, mask=at < count, other=-1)
+            blocks = tl.where(lane // PAD == place, found, blocks)
+        return blocks, lane % PAD
     else:
         places = first // PAD + lane // PAD
         return tl.load(table + places, mask=places < count, other=-1), lane % PAD
