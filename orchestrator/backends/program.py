@@ -67,7 +67,7 @@ class Program:
                 backend, plan, kernel.source, params, arch, toolchain, None, kernel.recipe
             )
 
-        if len(self.steps) == 1 and all(a == b for a, b in self.steps[0].args.items()):
+        if len(self.steps) == 1 and not self.spans:
             return of(self.kernels[self.steps[0].part], plan, params)
         parts = {n: of(k, Plan(n, Layout.MATRIX), k.params) for n, k in self.kernels.items()}
         assembly = Assembly(parts, tuple(self.steps), self.spans)

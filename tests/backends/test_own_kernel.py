@@ -41,6 +41,20 @@ allows = lambda n, BLOCK: BLOCK > 64
 flops = lambda n: 2 * n
 reference = lambda X: 2 * X + 2.5
 """
+DESCRIPTORS = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def twice(x, out):
+    source = tl.make_tensor_descriptor(x, [256, 64], [64, 1], [64, 64])
+    target = tl.make_tensor_descriptor(out, [256, 64], [64, 1], [64, 64])
+    target.store([tl.program_id(0) * 64, 0], 2 * source.load([tl.program_id(0) * 64, 0]))
+
+shapes = lambda: {"x": (256, 64), "out": (256, 64)}
+grid = lambda: (4,)
+reference = lambda x: 2 * x
+"""
 
 
 def problem_of(folder, text, name="own.py", dtype="float32", **sizes):
@@ -82,6 +96,14 @@ def test_scalars_are_specialised_as_by_tritons_jit(tmp_path, arch):
     (launch,) = build.manifest.launches
     assert launch.args[:6] == ("X", "O", "n", "far", "low", "shift")
     assert [launch.scalars[name][0] for name in launch.args[2:6]] == ["i32", "i64", "fp32", "fp32"]
+
+
+def test_tensor_descriptors_get_their_scratch_memory(tmp_path, device):
+    problem = problem_of(tmp_path, DESCRIPTORS)
+    manifest = support.contender(problem, support.gpu_model("sm_90"), TRITON).build.manifest
+    assert manifest.launches[0].args[:3] == ("x", "O", "global_scratch")
+    assert manifest.workspace["global_scratch"].size == 4 * 2 * 128
+    assert support.with_triton(device, outcomes, problem, device)[0].rel_error == 0
 
 
 def test_a_wrong_kernel_fails_the_check_unless_the_file_allows_for_it(tmp_path):

@@ -55,7 +55,8 @@ def build(source: str, recipe: Recipe, arch: str) -> Build:
     workspace = {_SCRATCH[0]: Span(0, scratch)} if scratch else {}
     scalars |= {name: ("i64", "0") for name in _SCRATCH if name not in workspace}
     threads = meta.num_warps * target.warp_size, 1, 1
-    launch = Launch(meta.name, (*args, *_SCRATCH), recipe.grid, threads, meta.shared, "", scalars)
+    names = *recipe.buffers(args), *_SCRATCH
+    launch = Launch(meta.name, names, recipe.grid, threads, meta.shared, "", scalars)
     used = _amd_resources(stages["amdgcn"]) if on_amd else _resources(files["kernel.cubin"])
     resources = {meta.name: used | {"shared_bytes": meta.shared}}
     manifest = Manifest(f"kernel.{binary}", (launch,), resources, workspace=workspace)

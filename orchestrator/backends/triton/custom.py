@@ -42,7 +42,7 @@ def write(
     op, program = _op(problem), Program()
     params = params or _first(op)
     recipe = _recipe(problem, params)
-    program.add(MAIN, op.file.source, params, args={op.output: "O"}, recipe=recipe)
+    program.add(MAIN, op.file.source, params, recipe=recipe)
     return Plan(planner.name, Layout.MATRIX), program, params
 
 
@@ -90,7 +90,7 @@ def _recipe(problem: Problem, params: Params) -> Recipe:
     if not is_shape(grid) or not 1 <= len(grid) <= 3:
         raise file.error(f"grid should give one to three positive sizes, and gave {grid!r}")
     x, y, z, *_ = *map(int, grid), 1, 1
-    recipe = Recipe(name, (x, y, z), options=options_of(params))
+    recipe = Recipe(name, (x, y, z), options=options_of(params), output=op.output)
     parameters = inspect.signature(function).parameters
     for missing in (tensor for tensor in shapes if tensor not in parameters):
         raise file.error(f"shapes has {missing}, which is no argument of {name}")

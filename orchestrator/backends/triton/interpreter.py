@@ -15,7 +15,8 @@ from orchestrator.sources import module_of
 def build(source: str, recipe: Recipe, arch: str) -> Build:
     """Nothing is compiled, and the recipe with its source stands for a binary."""
     whole = json.dumps({"recipe": dataclasses.asdict(recipe), "source": source}, indent=1)
-    manifest = Manifest(RECIPE_FILE, (Launch(recipe.kernel, tuple(recipe.tensors), recipe.grid),))
+    launch = Launch(recipe.kernel, recipe.buffers(recipe.tensors), recipe.grid)
+    manifest = Manifest(RECIPE_FILE, (launch,))
     return Build(manifest, {SOURCE_FILE: source.encode(), RECIPE_FILE: whole.encode()})
 
 

@@ -1,6 +1,7 @@
 """What it takes, beside the source, to compile and launch a Triton kernel."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,6 +26,11 @@ class Recipe:
     scalars: dict[str, Value] = field(default_factory=dict)
     constants: dict[str, Value] = field(default_factory=dict)
     options: dict[str, int] = field(default_factory=dict)
+    output: str = "O"  # The kernel's name for it.
+
+    def buffers(self, arguments: Iterable[str]) -> tuple[str, ...]:
+        """The harness's names for these."""
+        return tuple("O" if name == self.output else name for name in arguments)
 
 
 def options_of(params: Params) -> dict[str, int]:
