@@ -1,6 +1,6 @@
 """Measures the figures of docs/performance.md, through the command that users run.
 
-    .venv/bin/python scripts/benchmark.py main-job | cpu | gpu | cpu-plans | gpu-plans
+    .venv/bin/python scripts/benchmark.py main-job | cpu | gpu | cpu-plans | gpu-plans | attention
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
@@ -82,6 +82,14 @@ def cpu() -> dict[str, bool]:
     speedups(rows, "threads", "mask", "seq_len")
     worst = min((row["speedup"] - row["speedup_ci"]) * (1 - row["sparsity"]) for row in rows)
     return {f"speedup at least 0.75 / density (lowest interval's end: {worst:.2f})": worst >= 0.75}
+
+
+def attention() -> dict[str, bool]:
+    """On a CPU. The baseline is torch's SDPA where torch is installed."""
+    one_thread = ("device=cpu", "measure.threads=1", "measure.max_time=8", "plan=tiles")
+    rows = fresh_sweep("op=attention", *one_thread, "mask=stride,fixed,causal", "seq_len=512,2048")
+    speedups(rows, "mask", "seq_len")
+    return {"faster than the dense library": min(row["speedup"] for row in rows) > 1}
 
 
 def gpu() -> dict[str, bool]:
@@ -195,7 +203,7 @@ def profiled_cublas_us(heads: int, seq_len: int, calls: int = 100) -> float:
 
 def main() -> None:
     suites = {"main-job": main_job, "cpu": cpu, "gpu": gpu}
-    suites |= {"cpu-plans": cpu_plans, "gpu-plans": gpu_plans}
+    suites |= {"cpu-plans": cpu_plans, "gpu-plans": gpu_plans, "attention": attention}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=suites)
     finish(suites[parser.parse_args().suite]())

@@ -105,7 +105,7 @@ class Custom(Op):
         for function in ("reference", *(["baseline"] if self.has_library else [])):
             self._file.bound(function, known)
         self.tolerance("float32")
-        self._flops()
+        self.flops(self.problem(Absent(), "float32"))
         return {}
 
     def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
@@ -143,9 +143,6 @@ class Custom(Op):
         return Reference(at, math.sqrt((whole**2).mean()))
 
     def flops(self, problem: Problem) -> float | None:
-        return self._flops()
-
-    def _flops(self) -> float | None:
         if self._file.get("flops") is None:
             return None
         flops = self._file.call("flops", self.sizes)

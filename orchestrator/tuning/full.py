@@ -1,29 +1,34 @@
 """`tuning=full`."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Generator, Sequence
+from functools import partial
+from typing import Any, Literal
 
 from pydantic import Field
 
 from orchestrator.backends.base import Backend, Params
 from orchestrator.devices import Device
+from orchestrator.errors import Failure
 from orchestrator.keys import digest
 from orchestrator.ops.base import Problem
 from orchestrator.planning.base import Planner
 from orchestrator.tuning.base import (
     Attempt,
+    Errand,
     Memory,
     Proposal,
     Recall,
     Screening,
     Search,
+    Step,
     Tuner,
     distinct,
 )
 from orchestrator.tuning.final import final
 from orchestrator.tuning.heuristic import Heuristic
-from orchestrator.tuning.pool import Pool
+from orchestrator.tuning.model import suggested
+from orchestrator.tuning.pool import Place, Pool
 
 # A plan whose heuristic kernel takes this much longer than another's is not searched.
 _HOPELESS = 1.5
@@ -75,7 +80,7 @@ class Full(Tuner):
                     share = -(-(room - len(proposals)) // (len(open_) - index))
                     leads = backend.shortlist(problem, device, planner)
                     own = [attempt for attempt in attempts if attempt.proposal.planner == planner]
-                    found = self._propose(pools[planner], own, leads, share)
+                    found = yield from self._propose(pools[planner], own, leads, share)
                     proposals += [Proposal(planner, params) for params in found]
             if not proposals:
                 return (yield from final(attempts, planners, self.finalists))
@@ -107,20 +112,26 @@ class Full(Tuner):
 
     def _propose(
         self, pool: Pool, attempts: Sequence[Attempt], leads: list[Params], count: int
-    ) -> list[Params]:
-        count = min(count, len(pool))
-        if self._strategy != "optuna":
-            return [pool.take() for _ in range(count)]
-        if len(attempts) < _SMALLEST_ROUND:  # The short list beats a blind start.
-            spread = leads[:: max(1, len(leads) // max(1, count))][:count]
-            found = [pool.take_at(pool.place(params)) for params in spread]
-            return found + [pool.take() for _ in range(count - len(found))]
-        from orchestrator.tuning.model import suggested  # Optuna is slow to import.
-
-        return suggested(pool, [attempt.trial for attempt in attempts], count, self.seed)
+    ) -> Generator[Step, Any, list[Params]]:
+        if not (count := min(count, len(pool))):
+            return []
+        places: list[Place] = []
+        if self._strategy == "optuna" and len(attempts) < _SMALLEST_ROUND:
+            # The short list beats a blind start.
+            places = [pool.place(params) for params in leads[:: max(1, len(leads) // count)]]
+        elif self._strategy == "optuna":  # On the driver, it could disturb the timing of a CPU.
+            times = [(pool.place(trial.params), trial.us) for _, trial in attempts]
+            reply = yield Errand(partial(suggested, pool.axes, times, count, self.seed))
+            places = [] if isinstance(reply, Failure) else reply[0]
+        found = [pool.take_at(place) for place in places[:count]]
+        return found + [pool.take() for _ in range(count - len(found))]
 
 
 def _is_hopeless(planner: Planner, attempts: Sequence[Attempt]) -> bool:
-    """A heuristic's kernel that failed says nothing about the others of its plan."""
+    """A heuristic's kernel that failed says nothing about the others of its plan.
+
+    The first plan is the likely one, and one stalled timing must not cost it its search.
+    """
     times = {a.proposal.planner: a.trial.us for a in attempts if not a.proposal.params}
-    return planner in times and _HOPELESS * min(times.values()) < times[planner] < math.inf
+    rivals = list(times)[1:]
+    return planner in rivals and _HOPELESS * min(times.values()) < times[planner] < math.inf

@@ -4,10 +4,10 @@ import numpy as np
 
 from orchestrator.backends.base import Params, Space
 
+Place = tuple[int, ...]  # Of a configuration: the index of its value on each axis.
+
 
 class Pool:
-    """A configuration's place is the index of its value on each axis."""
-
     def __init__(self, space: Space, seed: int | None) -> None:
         """It hands them out in the space's order, or shuffled by a seed."""
         self.axes = {name: list(values) for name, values in space.axes.items()}
@@ -21,7 +21,7 @@ class Pool:
     def __len__(self) -> int:
         return len(self._left)
 
-    def place(self, params: Params) -> tuple[int, ...]:
+    def place(self, params: Params) -> Place:
         """With -1 for a value that is missing, or not on its axis."""
         return tuple(
             values.index(params[name]) if params.get(name) in values else -1
@@ -34,7 +34,7 @@ class Pool:
     def take(self) -> Params:
         return self._left.pop(next(iter(self._left)))
 
-    def take_at(self, place: tuple[int, ...]) -> Params:
+    def take_at(self, place: Place) -> Params:
         """The one that is the fewest steps away. Any value will do for an axis at -1."""
         if place not in self._left:
             places = np.array(list(self._left))

@@ -12,7 +12,7 @@ from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.errors import Failure, Status
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Dense, Tiles
-from orchestrator.tuning.base import Attempt, Memory, Proposal, Recall, Screening, Trial
+from orchestrator.tuning.base import Attempt, Errand, Memory, Proposal, Recall, Screening, Trial
 from orchestrator.tuning.full import Full
 from tests import support
 
@@ -68,6 +68,8 @@ def run(strategy, earlier=(), nearest=None, builders=4, dense=None, **keys):
             return Run(end.value, attempts, logbook)
         if isinstance(step, Recall):
             reply, logbook = Memory(list(earlier), nearest, builders), step.logbook
+        elif isinstance(step, Errand):
+            reply = step.work(), 1.0
         elif isinstance(step, Screening):
             reply = [Attempt(proposal, trial(proposal, dense)) for proposal in step.proposals]
             attempts += reply
@@ -130,7 +132,9 @@ def test_the_nearest_winner_goes_first_or_else_its_nearest_neighbour(strategy):
         assert (abs(first["x"] - 6) <= 1, first["mode"]) == (True, "fast")
 
 
-@pytest.mark.parametrize(("dense", "searched", "plan"), [(3, 1, "tiles"), (0.9, 10, "dense")])
+@pytest.mark.parametrize(
+    ("dense", "searched", "plan"), [(3, 1, "tiles"), (0.9, 10, "dense"), (0.1, 10, "dense")]
+)
 def test_a_hopeless_plan_gets_none_of_the_budget(dense, searched, plan):
     done = run("random", trials=20, dense=dense)
     assert (sum(key.startswith("dense") for key in done.tried), done.winner.plan) == (
