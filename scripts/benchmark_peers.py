@@ -148,7 +148,12 @@ def fault() -> dict[str, bool]:
     table(
         ["kernel", "status", "µs", "torch µs", "error"],
         (
-            [k, r["status"], r["time_us"], r["baseline_time_us"], r["error"]]
+            [
+                k,
+                r["status"],
+                *(f"{r[t]:.1f}" if r[t] else "" for t in ("time_us", "baseline_time_us")),
+                r["error"] or "",
+            ]
             for k, r in rows.items()
         ),
     )
