@@ -98,6 +98,14 @@ def test_scalars_are_specialised_as_by_tritons_jit(tmp_path, arch):
     assert [launch.scalars[name][0] for name in launch.args[2:6]] == ["i32", "i64", "fp32", "fp32"]
 
 
+def test_an_annotation_sets_a_scalars_type(tmp_path):
+    problem = problem_of(tmp_path, FLAT.replace("O, n, one,", "O, n: tl.int64, one: tl.int32,"))
+    (launch,) = support.contender(
+        problem, support.gpu_model("sm_90"), TRITON
+    ).build.manifest.launches
+    assert (launch.scalars["n"], launch.scalars["one"]) == (("i64", "1000"), ("i32", "1"))
+
+
 def test_tensor_descriptors_get_their_scratch_memory(tmp_path, device):
     problem = problem_of(tmp_path, DESCRIPTORS)
     manifest = support.contender(problem, support.gpu_model("sm_90"), TRITON).build.manifest

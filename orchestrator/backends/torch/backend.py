@@ -39,17 +39,16 @@ class Torch(Calling):
         return reason
 
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
-        if device.kind == "cpu":
-            return Space()
         if _is_dense(problem, planner):
-            return Space({"kernel": list(SDPA_KERNELS)} if problem.op.family == "attention" else {})
-        space: Space = _SPARSE[problem.op.family].space(problem)
+            several = problem.op.family == "attention" and device.kind == "cuda"
+            return Space({"kernel": list(SDPA_KERNELS)} if several else {})
+        space: Space = _SPARSE[problem.op.family].space(problem, device)
         return space
 
     def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
-        if device.kind == "cpu" or _is_dense(problem, planner):
+        if _is_dense(problem, planner):
             return list(self.space(problem, device, planner))
-        return list(_SPARSE[problem.op.family].shortlist(problem))
+        return list(_SPARSE[problem.op.family].shortlist(problem, device))
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params

@@ -29,9 +29,9 @@ def unsupported(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def space(problem: Problem) -> Space:
+def space(problem: Problem, device: Device) -> Space:
     """`sampled_addmm` has no settings. With `transpose`, each call first copies I to k x n."""
-    if "weight" not in problem.masks:
+    if "weight" not in problem.masks or device.kind == "cpu":
         return Space()
 
     def allows(config: dict[str, int]) -> bool:
@@ -42,10 +42,10 @@ def space(problem: Problem) -> Space:
     return Space(axes | {"num_stages": (1, 2, 3, 4), "transpose": (0, 1)}, allows)
 
 
-def shortlist(problem: Problem) -> list[Params]:
+def shortlist(problem: Problem, device: Device) -> list[Params]:
     return [
         config
-        for config in space(problem)
+        for config in space(problem, device)
         if config["tile_cols"] in (128, 256)
         and config["num_warps"] == 4
         and config["num_stages"] == 3

@@ -44,18 +44,21 @@ def unsupported(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def space(problem: Problem) -> Space:
+def space(problem: Problem, device: Device) -> Space:
     def allows(config: dict[str, int]) -> bool:
         return 8 <= config["tile_rows"] // config["num_warps"] <= 32
 
-    axes = {"tile_rows": _SIDES, "tile_cols": _SIDES, "num_warps": (1, 2, 4, 8)}
-    return Space(axes | {"num_stages": (2, 3)}, allows)
+    blocks = {"tile_rows": _SIDES, "tile_cols": _SIDES}
+    if device.kind == "cpu":
+        return Space(blocks)
+    return Space({**blocks, "num_warps": (1, 2, 4, 8), "num_stages": (2, 3)}, allows)
 
 
-def shortlist(problem: Problem) -> list[Params]:
+def shortlist(problem: Problem, device: Device) -> list[Params]:
     """Blocks under both the mask's and 64 skip no more, and only make the tiles small."""
     return [
-        {"tile_rows": rows, "tile_cols": cols, "num_warps": warps, "num_stages": 3}
+        {"tile_rows": rows, "tile_cols": cols}
+        | ({"num_warps": warps, "num_stages": 3} if device.kind == "cuda" else {})
         for rows, cols, warps in _SHORT
         if rows >= min(64, problem.block["m"]) and cols >= min(64, problem.block["n"])
     ]
@@ -78,8 +81,8 @@ def write(problem: Problem, planner: Tiles, params: Params) -> tuple[Plan, Param
             plain = np.broadcast_to(np.array([False, True])[:, None, None], (2, bm, bn))
             tables["elements"] = np.concatenate([plain, mask.elements])
             rule = f"elements[{rule}, i % {bm}, j % {bn}]"
-    options = {"BLOCK_M": block[0], "BLOCK_N": block[1]} if params else {}
-    options |= {name: int(params[name]) for name in ("num_warps", "num_stages") if name in params}
+    options = {name: int(params[name]) for name in ("num_warps", "num_stages") if name in params}
+    options |= {"BLOCK_M": block[0], "BLOCK_N": block[1]} if options else {}  # A CPU has none.
     shapes = problem.op.input_shapes()
     # torch compiles a function a few times only, so each problem gets a source of its own.
     described = f"{problem.dtype}, {shapes}, and tables { {n: t.shape for n, t in tables.items()} }"

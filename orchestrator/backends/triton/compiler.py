@@ -73,14 +73,15 @@ def _specialised(
     attributes: dict[tuple[int], object] = {}
     for index, param in enumerate(function.params):
         name, value = param.name, recipe.scalars.get(param.name)
-        whole = type(value) is int and not param.do_not_specialize
+        special = not param.do_not_specialize
         if name in recipe.tensors:
             signature[name], attributes[index,] = _POINTERS[recipe.tensors[name]], _ALIGNED
-        elif isinstance(value, float):
+        elif isinstance(value, float) or (value is not None and param.annotation_type == "fp32"):
             signature[name] = "fp32"
-        elif type(value) is int and not (whole and value == 1):
-            signature[name] = "i32" if -(2**31) <= value < 2**31 else "i64"
-            if whole and value % 16 == 0:
+        elif type(value) is int and not (special and value == 1 and not param.annotation_type):
+            narrow = -(2**31) <= value < 2**31 and param.annotation_type != "i64"
+            signature[name] = "i32" if narrow else "i64"
+            if special and value % 16 == 0:
                 attributes[index,] = _ALIGNED
         else:
             default = param.default if param.has_default else None
