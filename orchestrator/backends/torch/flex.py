@@ -81,7 +81,7 @@ def write(problem: Problem, planner: Tiles, params: Params) -> tuple[Plan, Param
             plain = np.broadcast_to(np.array([False, True])[:, None, None], (2, bm, bn))
             tables["elements"] = np.concatenate([plain, mask.elements])
             rule = f"elements[{rule}, i % {bm}, j % {bn}]"
-    options = {name: int(params[name]) for name in ("num_warps", "num_stages") if name in params}
+    options = {name: int(value) for name, value in params.items() if name.startswith("num_")}
     options |= {"BLOCK_M": block[0], "BLOCK_N": block[1]} if options else {}  # A CPU has none.
     shapes = problem.op.input_shapes()
     # torch compiles a function a few times only, so each problem gets a source of its own.
