@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -10,6 +11,7 @@ os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"
 for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "FORCE_COLOR"):
     os.environ.pop(name, None)
 
+gc.set_threshold(100_000)  # With TVM, torch and MLflow loaded, a collection takes long.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -32,6 +32,9 @@ def test_an_own_kernel_needs_no_file_on_the_workers_and_an_edit_is_measured_anew
     path.write_text(vanishing)
     first = project.run(*OWN, "op.path=own.py", device=device.kind)
     assert (first.stderr, first.column("status"), path.exists()) == ("", ["ok"], False)
+    assert (
+        project.artifacts(first.rows[0]["run_id"]) / "kernel/kernel.py"
+    ).read_text() == vanishing
     assert first.rows[0].items() >= {"name": "own.py", "op.rows": 4, "op.eps": 1e-6}.items()
 
     (tmp_path / "twin.py").write_text(vanishing.replace("\n", "\r\n"))

@@ -20,7 +20,7 @@ def test_each_fault_costs_its_own_point_and_only_lasting_ones_are_cached(tmp_pat
         "lose_worker_once": "ok",
         "none": "ok",
     }
-    project = Project(tmp_path, lean=True)
+    project = Project(tmp_path)  # A second builder works while the first one hangs.
     command = ("-m", *FAULTY, f"backend.fault={','.join(expected)}")
     command += ("timeout.measure=15", "timeout.compile=15")
     env = {"FAULT_MARKER": str(tmp_path / "lost"), "HANG_MARKER": str(tmp_path / "hung")}

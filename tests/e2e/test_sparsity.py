@@ -44,7 +44,13 @@ def test_a_shape_is_compiled_once_in_a_sweep_and_the_database_can_be_off(tmp_pat
     project, log = Project(tmp_path, lean=True), tmp_path / "log"
     masks = ("mask=window", "mask.local=1", "seq_len=32,48")
     outcome = project.run(
-        "-m", "backend=logged", f"backend.log={log}", *masks, "plan=merged", "plan.database=false"
+        "-m",
+        "backend=logged",
+        f"backend.log={log}",
+        *masks,
+        "plan=merged",
+        "plan.database=false",
+        env=NO_MLFLOW,
     )
     assert (outcome.code, outcome.column("boxes_before_merging")) == (0, [2, 3])
     builds = list(tmp_path.glob("kernelsweep-cache/v1/builds/*/*"))
@@ -69,7 +75,7 @@ def test_the_experiment_has_its_points(tmp_path):
 def test_a_key_of_a_swept_group_needs_not_be_in_the_groups_default(tmp_path):
     plans = ("plan=cubes,merged", "plan.granularity=[2,2,1]")
     masks = ("op=masked_matmul", "input_mask=random,bigbird", "input_mask.seed=7")
-    outcome = Project(tmp_path, lean=True).run("-m", "dtype=float16", *plans, *masks)
+    outcome = Project(tmp_path, lean=True).run("-m", "dtype=float16", *plans, *masks, env=NO_MLFLOW)
     assert outcome.column("input_mask.seed") == [7] * 4
     assert outcome.rows[0]["name"] == "masked_matmul stride plan=cubes input_mask=random"
 

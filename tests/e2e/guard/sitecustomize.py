@@ -3,6 +3,7 @@
 A look-up or a connection that would leave is refused before it happens, and written down.
 """
 
+import gc
 import os
 import sys
 
@@ -28,3 +29,4 @@ def audit(event, args):
 
 
 sys.addaudithook(audit)
+gc.set_threshold(100_000)  # These processes mostly import, and collecting takes a tenth of that.
