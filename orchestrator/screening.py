@@ -25,7 +25,9 @@ class Screener:
     async def screen(self, point: Point, step: Screening, earlier: list[Trial]) -> list[Attempt]:
         """`earlier` are the point's trials so far, whose best a candidate must come near."""
         proposals = step.proposals
-        known = self._history.known(point, step.logbook, proposals)
+        known: list[Trial | None] = [None] * len(proposals)
+        if step.logbook:
+            known = self._history.known(point, step.logbook, proposals)
         screened = (trial for trial in (*earlier, *known) if trial and trial.screened)
         best_us = min((trial.us for trial in screened), default=math.inf)
 

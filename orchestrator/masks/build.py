@@ -139,13 +139,7 @@ def combined(masks: Sequence[Mask], operation: Callable[[Grid, Grid], Grid]) -> 
 
 def reblocked(mask: Mask, block: Pair) -> Mask:
     """The same elements in blocks of another size."""
-    side = mask.block[0]
-
-    def strip(head: int, rows: slice) -> Grid:
-        lines = mask.strip(head, rows.start // side, -(-rows.stop // side))
-        return lines[rows.start % side :][: rows.stop - rows.start]
-
-    return mask if block == mask.block else from_strips(mask.shape, block, mask.heads, strip)
+    return mask if block == mask.block else from_strips(mask.shape, block, mask.heads, mask.rows)
 
 
 def inverted(mask: Mask) -> Mask:

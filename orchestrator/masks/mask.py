@@ -106,6 +106,12 @@ class Mask:
         whole = lines.reshape((bottom - top) * self.block[0], -1)
         return whole[: self.shape[0] - top * self.block[0], : self.shape[1]]
 
+    def rows(self, head: int, rows: slice) -> Grid:
+        """The same for a run of single rows, which need not start or end with a block."""
+        side = self.block[0]
+        lines = self.strip(head, rows.start // side, -(-rows.stop // side))
+        return lines[rows.start % side :][: rows.stop - rows.start]
+
     def dense(self) -> Grid:
         """Every element of every head. This is for masks the size of an operand."""
         return np.stack([self.strip(head, 0, self.blocks.shape[1]) for head in range(self.heads)])

@@ -86,8 +86,7 @@ class Attention(Op):
         @functools.lru_cache(maxsize=1)
         def reach(layout: int, top: int, bottom: int) -> tuple[Array, Array]:
             """The keys that some of these rows keep, and which rows do."""
-            kept = mask.strip(layout, top // self.block_m, -(-bottom // self.block_m))
-            kept = kept[top % self.block_m :][: bottom - top]
+            kept = mask.rows(layout, slice(top, bottom))
             keys = np.flatnonzero(kept.any(axis=0))
             return upload(keys), upload(kept.take(keys, axis=1))
 

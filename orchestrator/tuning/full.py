@@ -63,6 +63,7 @@ class Full(Tuner):
         if not memory.earlier and (hint := memory.nearest) and (pool := pools[hint.planner]):
             openers.insert(0, Proposal(hint.planner, pool.take_at(pool.place(hint.params))))
 
+        leads = {planner: backend.shortlist(problem, device, planner) for planner in planners}
         attempts: list[Attempt] = []
         proposals = self._affordable(memory.earlier)
         while True:
@@ -78,9 +79,8 @@ class Full(Tuner):
                 open_ = [p for p in planners if pools[p] and not _is_hopeless(p, attempts)]
                 for index, planner in enumerate(open_):
                     share = -(-(room - len(proposals)) // (len(open_) - index))
-                    leads = backend.shortlist(problem, device, planner)
                     own = [attempt for attempt in attempts if attempt.proposal.planner == planner]
-                    found = yield from self._propose(pools[planner], own, leads, share)
+                    found = yield from self._propose(pools[planner], own, leads[planner], share)
                     proposals += [Proposal(planner, params) for params in found]
             if not proposals:
                 return (yield from final(attempts, planners, self.finalists))

@@ -8,6 +8,7 @@ from orchestrator.backends.base import Backend, Build, Call, Candidate, Params
 from orchestrator.devices import Device
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Layout, Plan, Planner
+from orchestrator.planning.planners import Dense
 
 _SETTINGS_FILE = "settings.json"
 
@@ -67,6 +68,11 @@ class Library(Calling):
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
         return bind_dense(_library(problem, device), problem, buffers, {})
+
+
+def is_dense(problem: Problem, planner: Planner) -> bool:
+    """Whether a peer takes its dense routine."""
+    return isinstance(planner, Dense) or not problem.masks
 
 
 def routines(problem: Problem) -> ModuleType:

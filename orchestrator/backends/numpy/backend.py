@@ -2,11 +2,11 @@ import numpy as np
 
 from orchestrator.backends.base import Build, Call, Candidate, Params, Returning
 from orchestrator.backends.library import blocks
-from orchestrator.backends.library.backend import Calling, bind_dense
+from orchestrator.backends.library.backend import Calling, bind_dense, is_dense
 from orchestrator.devices import Device
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Layout, Plan, Planner
-from orchestrator.planning.planners import Dense, Tiles
+from orchestrator.planning.planners import Tiles
 
 
 class Numpy(Calling):
@@ -24,7 +24,7 @@ class Numpy(Calling):
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
         if not isinstance(planner, Tiles):
             return "backend numpy has no plan of boxes"
-        if isinstance(planner, Dense) or not problem.masks:
+        if is_dense(problem, planner):
             return None
         if problem.op.family == "attention":
             return "SciPy has no sparse attention: use plan=dense"
@@ -34,7 +34,7 @@ class Numpy(Calling):
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
         assert isinstance(planner, Tiles)
-        if isinstance(planner, Dense) or not problem.masks:
+        if is_dense(problem, planner):
             return self.candidate(device, Plan("dense", Layout.MATRIX), {})
         return self.candidate(device, blocks.plan(problem, planner), {})
 

@@ -4,12 +4,12 @@ from types import ModuleType
 
 from orchestrator.backends.base import Build, Call, Candidate, Params, Space
 from orchestrator.backends.library.attention import SDPA_KERNELS
-from orchestrator.backends.library.backend import Calling, bind_dense
+from orchestrator.backends.library.backend import Calling, bind_dense, is_dense
 from orchestrator.backends.torch import bsr, flex
 from orchestrator.devices import Device
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Layout, Plan, Planner
-from orchestrator.planning.planners import Dense, Tiles
+from orchestrator.planning.planners import Tiles
 
 # The routines that skip blocks. Each has `unsupported`, `space`, `shortlist`, `write` and `bind`.
 _SPARSE: dict[str, ModuleType] = {"masked_matmul": bsr, "attention": flex}
@@ -33,27 +33,27 @@ class Torch(Calling):
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
         if not isinstance(planner, Tiles):
             return "backend torch has no plan of boxes"
-        if _is_dense(problem, planner):
+        if is_dense(problem, planner):
             return None
         reason: str | None = _SPARSE[problem.op.family].unsupported(problem, device)
         return reason
 
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
-        if _is_dense(problem, planner):
+        if is_dense(problem, planner):
             several = problem.op.family == "attention" and device.kind == "cuda"
             return Space({"kernel": list(SDPA_KERNELS)} if several else {})
         space: Space = _SPARSE[problem.op.family].space(problem, device)
         return space
 
     def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
-        if _is_dense(problem, planner):
+        if is_dense(problem, planner):
             return list(self.space(problem, device, planner))
         return list(_SPARSE[problem.op.family].shortlist(problem, device))
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
-        if _is_dense(problem, planner):
+        if is_dense(problem, planner):
             return self.candidate(device, Plan("dense", Layout.MATRIX), params)
         return self.candidate(device, *_SPARSE[problem.op.family].write(problem, planner, params))
 
@@ -70,7 +70,3 @@ class Torch(Calling):
         tensors = {name: torch.asarray(array) for name, array in buffers.items()}
         call: Call = _SPARSE[problem.op.family].bind(problem, tensors, settings, build)
         return call
-
-
-def _is_dense(problem: Problem, planner: Planner) -> bool:
-    return isinstance(planner, Dense) or not problem.masks

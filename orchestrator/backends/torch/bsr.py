@@ -17,8 +17,9 @@ from orchestrator.planning.planners import Tiles
 def unsupported(problem: Problem, device: Device) -> str | None:
     if device.kind == "cpu":
         reason = blocks.unsupported(problem, "on a CPU, torch's BSR product", ("weight",))
-        square = reason or problem.block["m"] == problem.block["k"] > 1
-        return reason if square else "on a CPU, torch's BSR product needs square blocks over 1 x 1"
+        if reason or problem.block["m"] == problem.block["k"] > 1:
+            return reason
+        return "on a CPU, torch's BSR product needs square blocks over 1 x 1"
     if reason := blocks.unsupported(problem, "torch's BSR product", ("weight", "output")):
         return reason
     ((role, mask),) = problem.masks.items()
