@@ -21,6 +21,7 @@ head_dim: 64
 block: 16
 
 device: auto
+rocm_arch: gfx90a
 dtype: auto
 baseline: library
 

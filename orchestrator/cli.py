@@ -28,10 +28,14 @@ def main() -> None:
     installed = package / "conf"
     conf = installed if installed.is_dir() else package.parent / "conf"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
-    sys.argv[1:] = respelt(sys.argv[1:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with _reporting_errors():
+            if sys.argv[1:2] == ["doctor"]:
+                from orchestrator import doctor
+
+                return doctor.main(sys.argv[2:])
+            sys.argv[1:] = respelt(sys.argv[1:])
             hydra.main(config_path=str(conf), config_name="config", version_base="1.3")(_single)()
     except KeyboardInterrupt:
         print("interrupted: the same command goes on from here", file=sys.stderr)

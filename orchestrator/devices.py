@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 import threadpoolctl
 
-DeviceKind = Literal["cpu", "cuda"]
+DeviceKind = Literal["cpu", "cuda", "rocm"]
 
 # Levels of the x86-64 ABI, widest first. Unlike a model name, flags stay true in a VM.
 _V2 = {"sse4_2", "popcnt", "ssse3"}
@@ -58,7 +58,14 @@ def probe(gpus: bool = True) -> Machine:
     missing = [name for name in _GPU_EXTRA if version(name) == "absent"]
     if version("torch").endswith("+cpu"):
         missing.append("a CUDA build of torch")
-    return Machine(platform.node(), _usable_cpus(), _cpu(), found, tuple(missing))
+    return Machine(platform.node(), usable_cpus(), _cpu(), found, tuple(missing))
+
+
+def absent(arch: str, versions: dict[str, str]) -> Device:
+    """A GPU that is only built for. The heuristics take it to be an H100 or an MI210."""
+    if arch.startswith("gfx"):
+        return Device("rocm", f"AMD {arch}", arch, 104, versions)
+    return Device("cuda", f"NVIDIA {arch}", arch, 132, versions)
 
 
 def version(distribution: str) -> str:
@@ -73,7 +80,7 @@ def _versions(*distributions: str) -> dict[str, str]:
     return {name: version(name) for name in (*everywhere, *distributions)}
 
 
-def _usable_cpus() -> int:
+def usable_cpus() -> int:
     cpus = len(os.sched_getaffinity(0))
     root = Path("/sys/fs/cgroup")
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
@@ -105,7 +112,7 @@ def _cpu() -> Device:
     else:
         arch = platform.machine()
         model = f"{arch} (implementer {info.get('CPU implementer')}, part {info.get('CPU part')})"
-    threads = min(_usable_cpus(), _physical_cores(), _MOST_BLAS_THREADS)
+    threads = min(usable_cpus(), _physical_cores(), _MOST_BLAS_THREADS)
     blas = [
         " ".join(str(pool.get(field)) for field in ("internal_api", "version", "architecture"))
         for pool in numpy_blas()

@@ -34,7 +34,8 @@ class Options(Settings):
     heads: Size
     head_dim: Size
     block: BlockSide
-    device: Literal["auto", "cpu", "cuda"]
+    device: Literal["auto", "cpu", "cuda", "rocm"]
+    rocm_arch: str = Field(default="gfx90a", pattern="^gfx[0-9a-f]+$")
     dtype: Literal["auto", "float32", "float16", "bfloat16"]
     baseline: Literal["library", "own"]
     measure: MeasureSettings
@@ -75,8 +76,8 @@ class Point:
         words = [request.choices[group] for group in ("op", "mask") if group not in request.swept]
         swept = {key: value for key, value in request.swept.items() if value is not None}
         shown = swept or request.fitted or {"seq_len": request.options.seq_len}
-        if not request.op.roles:  # A user's kernel has no mask, and sizes of its own.
-            words, shown = [request.op.kind], swept
+        if not request.op.roles:  # It has no mask, and may have sizes of its own.
+            words, shown = [] if "op" in swept else [request.op.kind], swept
         return " ".join([*words, *(f"{key}={value}" for key, value in shown.items())])
 
     @property
@@ -95,7 +96,7 @@ class Point:
         """Its dense plan is what the point's kernel is compared with."""
         if self.request.options.baseline == "own":
             return self.request.backend
-        return Library() if self.request.op.has_library else None
+        return Library() if self.problem.op.has_library else None
 
     @functools.cached_property
     def key(self) -> str:

@@ -9,6 +9,7 @@ from orchestrator.errors import Failure, Status
 from orchestrator.keys import digest
 from orchestrator.masks.dense import Dense
 from orchestrator.measure.records import Timing
+from orchestrator.measure.roofline import Roofline
 from orchestrator.point import Point
 from orchestrator.tuning.base import Trial, distinct
 
@@ -39,6 +40,9 @@ FIGURES = (
     "time_saved",
     "tflops",
     "gbps",
+    "roofline_share",
+    "peak_tflops",
+    "peak_gbps",
     "sparsity",
     "block_sparsity",
     "skipped_work",
@@ -57,6 +61,7 @@ class Verdict:
 
     winner: Trial
     trials: tuple[Trial, ...] = ()
+    roofline: Roofline | Failure | None = None
 
     @property
     def id(self) -> str:
@@ -68,7 +73,7 @@ class Verdict:
         """False if trying again might end differently."""
         trials = (self.winner, *self.trials)
         outcomes = [outcome for trial in trials for outcome in (trial.outcome, trial.baseline)]
-        return not any(isinstance(outcome, Failure) and outcome.transient for outcome in outcomes)
+        return not any(isinstance(o, Failure) and o.transient for o in (*outcomes, self.roofline))
 
     @property
     def failure(self) -> Failure | None:
@@ -102,7 +107,7 @@ class Result:
             "device": point.device.kind,
             "device_model": point.device.model,
             "threads": point.device.units if point.device.kind == "cpu" else None,
-            "dtype": point.dtype,
+            "dtype": point.problem.dtype,
             "baseline": options.baseline,
             "status": str(failure.status if failure else Status.OK),
             "error": remark.message if remark else None,
@@ -142,8 +147,12 @@ class Result:
         for backend in dict.fromkeys((request.backend, self.point.baseline)):
             if backend and (note := backend.note(self.point.problem, self.point.device)):
                 yield note
+        if note := self.point.problem.op.note():
+            yield note
+        if isinstance(self.verdict.roofline, Failure):
+            yield f"the device's roofline is not known ({self.verdict.roofline.message})"
         for group, source in request.masks.items():
-            if not isinstance(source, Dense):
+            if not isinstance(source, Dense) and group in request.op.roles:
                 mask = self.point.problem.masks[request.op.roles[group]]
                 if mask.block_density == 1:
                     yield (
@@ -177,6 +186,10 @@ class Result:
         }
         if (flops := problem.op.flops(problem)) is not None:
             figures["tflops"] = flops / time / 1e6
+        if isinstance(roofline := self.verdict.roofline, Roofline):
+            least_us = roofline.least_us(flops or 0, problem.op.bytes_moved(problem))
+            figures["roofline_share"] = least_us / time
+            figures |= {"peak_tflops": roofline.tflops, "peak_gbps": roofline.gbps}
         if isinstance(baseline, Timing):
             speedup = baseline.median_us / time
             spread = math.hypot(kernel.ci_us / time, baseline.ci_us / baseline.median_us)

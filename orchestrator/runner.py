@@ -13,9 +13,11 @@ from orchestrator.backends.base import Backend, Build, Candidate
 from orchestrator.backends.link import link
 from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status
-from orchestrator.measure import harness
+from orchestrator.keys import digest
+from orchestrator.measure import harness, roofline
 from orchestrator.measure.records import Contender, Measurement, MeasureSettings, Timing
-from orchestrator.ops.base import Problem
+from orchestrator.measure.roofline import Roofline
+from orchestrator.ops.base import DType, Problem
 from orchestrator.point import Point
 from orchestrator.report.plan_picture import plan_png
 from orchestrator.store.store import Store
@@ -125,6 +127,19 @@ class Runner:
 
         return await self._measure(point, problem, [entry], settings, "screenings", order)
 
+    async def roofline(self, point: Point) -> Roofline | Failure:
+        device = point.device
+        dtype: DType = "float32" if device.kind == "cpu" else point.problem.dtype
+        key = digest("roofline", device, dtype, harness.version())
+        work, timeout = partial(roofline.measure, device, dtype), point.request.options.timeout
+        found = await self._shelved(
+            key, "measurements", device, lambda: work, timeout.measure, key, 2
+        )
+        copy, product = found.outcomes
+        if isinstance(copy, Failure):
+            return copy
+        return product if isinstance(product, Failure) else Roofline.of(device, copy, product)
+
     async def _measure(
         self,
         point: Point,
@@ -136,16 +151,33 @@ class Runner:
     ) -> Measurement:
         candidates = [entry.candidate for entry in entries]
         key = harness.measurement_key(problem, point.device, settings, candidates)
+        # The time that the user grants for sampling doesn't count against the limit.
+        timeout = point.request.options.timeout.measure + settings.max_time
+        return await self._shelved(
+            key, shelf, point.device, order, timeout, problem.key, len(entries)
+        )
 
+    async def _shelved(
+        self,
+        key: str,
+        shelf: Shelf,
+        device: Device,
+        order: Callable[[], Callable[[], Measurement]],
+        timeout: float,
+        topic: str,
+        contenders: int,
+    ) -> Measurement:
         async def make() -> Measurement:
             if stored := self._stored(key, shelf):
                 return stored
-            # The time that the user grants for sampling doesn't count against the limit.
-            timeout = point.request.options.timeout.measure + settings.max_time
-            measurement = await self._workers.measure(point.device, order, timeout, problem.key)
+            if device.kind == "rocm":
+                message = f"it is built for {device.arch}, and kernelsweep runs nothing on AMD GPUs"
+                outcomes = (Failure(Status.UNSUPPORTED, message),) * contenders
+                return Measurement("", "", "", outcomes)
+            measurement = await self._workers.measure(device, order, timeout, topic)
             if isinstance(measurement, Failure):
                 seconds = timeout if measurement.status is Status.TIMEOUT else 0.0
-                outcomes = (measurement,) * len(entries)
+                outcomes = (measurement,) * contenders
                 measurement = Measurement(uuid.uuid4().hex, "", "", outcomes, seconds)
             self.fresh.add(measurement.id)
             if shelf is None:

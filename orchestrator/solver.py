@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 
 from orchestrator.errors import Failure, Status
+from orchestrator.masks.absent import Absent
 from orchestrator.measure.records import MeasureSettings, Timing
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Dense
@@ -17,6 +18,7 @@ from orchestrator.store.store import Store
 from orchestrator.strategies.base import Contest, Strategy
 from orchestrator.tuning.base import (
     Errand,
+    Errands,
     Heat,
     Memory,
     Pricing,
@@ -43,7 +45,13 @@ def settled(point: Point, store: Store, refresh: bool) -> Result | None:
 
 def _unsupported(point: Point) -> str | None:
     problem, device, backend = point.problem, point.device, point.request.backend
-    if reason := backend.unsupported(problem, device):
+    for group, source in point.request.masks.items():
+        if group not in problem.op.roles and not isinstance(source, Absent):
+            return f"op={problem.op.name} takes no {group}: use {group}=none"
+    tuner = point.request.tuning
+    if reason := backend.unsupported(problem, device) or tuner.unsupported(
+        problem, device, backend
+    ):
         return reason
     plan = point.request.plan
     planners = plan.planners(problem) if isinstance(plan, Strategy) else [plan]
@@ -84,6 +92,12 @@ class Solver:
                 if isinstance(step, Errand):
                     reply = await self._runner.errand(point, step.work)
                     trials += [Trial(reply)] if isinstance(reply, Failure) else []
+                elif isinstance(step, Errands):
+                    errands = (self._runner.errand(point, work) for work in step.works)
+                    reply = replies = await asyncio.gather(*errands)
+                    for failure in dict.fromkeys(r for r in replies if isinstance(r, Failure)):
+                        trials.append(Trial(failure))
+                        self._on_trial(point, trials[-1])
                 elif isinstance(step, Recall):
                     earlier = self._history.attempts(point, step.logbook, step.planners)
                     nearest = self._history.nearest(point, step.planners)
@@ -102,6 +116,8 @@ class Solver:
             verdict = Verdict(end.value, tuple(trials))
         if baseline:
             await baseline
+        if not verdict.failure and problem.op.has_roofline:
+            verdict = dataclasses.replace(verdict, roofline=await self._runner.roofline(point))
         if not verdict.failure and any(trial.screened for trial in trials):
             self._history.crown(point, verdict.winner)
         if verdict.lasting:

@@ -1,9 +1,12 @@
 """Runs Python source that came as text, so that no process needs its file."""
 
+import ast
 import linecache
 import sys
 import traceback
+from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 from orchestrator.keys import digest
 
@@ -13,8 +16,7 @@ def module_of(source: str) -> ModuleType:
     name = _name(source)
     if name not in sys.modules:
         module = ModuleType(name)
-        module.__file__ = file = f"{name}.py"
-        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+        module.__file__ = file = _registered(source)
         sys.modules[name] = module
         try:
             exec(compile(source, file, "exec", dont_inherit=True), vars(module))
@@ -24,13 +26,40 @@ def module_of(source: str) -> ModuleType:
     return sys.modules[name]
 
 
+def run_script(source: str, names: dict[str, Any]) -> object:
+    """Run it with these globals. Returns the last value that a top-level statement has or assigns.
+
+    Definitions, imports and the like after that statement don't count.
+    """
+    file, value = _registered(source), None
+    for statement in ast.parse(source, file).body:
+        if isinstance(statement, ast.Expr):
+            value = eval(compile(ast.Expression(statement.value), file, "eval"), names)
+            continue
+        exec(compile(ast.Module([statement], []), file, "exec", dont_inherit=True), names)
+        if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
+            value = names[statement.targets[0].id]
+    return value
+
+
 def line_of(error: BaseException, source: str) -> int | None:
     """The last line of the source that the error passed through."""
     file = f"{_name(source)}.py"
     if isinstance(error, SyntaxError) and error.filename == file:
         return error.lineno
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+    return last_line(traceback.extract_tb(error.__traceback__), source)
+
+
+def last_line(stack: Iterable[traceback.FrameSummary], source: str) -> int | None:
+    file = f"{_name(source)}.py"
+    lines = [frame.lineno for frame in stack if frame.filename == file]
     return lines[-1] if lines else None
+
+
+def _registered(source: str) -> str:
+    file = f"{_name(source)}.py"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    return file
 
 
 def _name(source: str) -> str:

@@ -43,7 +43,7 @@ def run_sweep(
     refresh = settings.cache == "refresh"
     with ExitStack() as stack:
         terminal = stack.enter_context(Terminal(len(requests)))
-        wants_gpus = any(request.options.device != "cpu" for request in requests)
+        wants_gpus = any(request.options.device in ("auto", "cuda") for request in requests)
         ray = stack.enter_context(ExitStack())
         cluster = Cluster(settings.cluster, wants_gpus, ray)
         points = [

@@ -13,11 +13,12 @@ from orchestrator.backends.library.backend import Library
 from orchestrator.backends.link import link
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.cluster.sandbox import Job, shared_sandbox
-from orchestrator.errors import Failure
+from orchestrator.errors import Failure, Status, failure_of
 from orchestrator.masks.stride import Stride
 from orchestrator.measure import harness
 from orchestrator.measure.buffers import Output, Workspace
 from orchestrator.measure.records import Contender, MeasureSettings
+from orchestrator.measure.sitting import Sitting
 from orchestrator.ops.sddmm import Sddmm
 from orchestrator.planning.planners import Tiles
 
@@ -79,6 +80,19 @@ def outcomes(problem, device, *contenders, settings=QUICK):
     return harness.measure(problem, device, settings, contenders).outcomes
 
 
+def checked(problem, device, entry):
+    """The relative error or the failure, without any timing."""
+    sitting = Sitting(harness.open_bench(device, QUICK), problem, device, QUICK, long=False)
+    try:
+        return float(sitting.admit(entry).rel_error)
+    except Exception as error:
+        return failure_of(error, Status.RUNTIME_ERROR)
+
+
+def dtypes_of(device):
+    return ("float32",) if device.kind == "cpu" else ("float16", "bfloat16", "float32")
+
+
 def arrays_after_a_call(problem, device, entry, scale=1):
     """The inputs and the output, in float64. The inputs change between the set-up and the call."""
     bench, shapes = harness.open_bench(device, QUICK), problem.op.input_shapes()
@@ -105,7 +119,7 @@ def with_triton(device, function, *args, **options):
 
 
 def gpu_model(arch):
-    return devices.Device("cuda", "a model", arch, 132, machine().cpu.versions)
+    return devices.absent(arch, machine().cpu.versions)
 
 
 def library(problem, device):

@@ -2,11 +2,14 @@
 
 import functools
 import itertools
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.component import Component
 from orchestrator.devices import Device
@@ -18,6 +21,7 @@ from orchestrator.planning.base import Plan, Planner
 Value = bool | int | float | str
 Params = dict[str, Value]
 Call = Callable[[], object]
+SUMMARY_FILE = "summary.json"  # Every handover has one.
 
 
 def in_order(calls: Sequence[Call]) -> Call:
@@ -57,6 +61,12 @@ class Space:
         combinations = itertools.product(*self.axes.values()) if self.axes else ()
         configs = (dict(zip(self.axes, values, strict=True)) for values in combinations)
         return filter(self.allows, configs)
+
+    def spread(self) -> list[Params]:
+        """A dozen from all over it but its first, where nothing says which are good."""
+        configs = list(self)[1:]
+        count = min(12, len(configs))
+        return [configs[(2 * index + 1) * len(configs) // (2 * count)] for index in range(count)]
 
 
 @dataclass(frozen=True)
@@ -122,6 +132,7 @@ class Launch:
     binary: str = ""  # The file that has the kernel, if not the manifest's.
     # A type (i32, i64 or fp32) and a value, as text because JSON has no infinity.
     scalars: dict[str, tuple[str, str]] = field(default_factory=dict)
+    shapes: tuple[tuple[int, ...], ...] = ()  # Of the arguments, where the kernel checks them.
 
 
 @dataclass(frozen=True)
@@ -141,6 +152,35 @@ class Build:
 
     manifest: Manifest = Manifest()
     files: dict[str, bytes] = field(default_factory=dict)
+
+
+# The builds of a point's candidates, each with its microseconds, which are infinite for a failure.
+Tried = Iterable[tuple[Build, float]]
+
+
+@dataclass(frozen=True)
+class Specimen:
+    """A schedule as a cost model sees it."""
+
+    params: Params
+    features: NDArray[np.float32]
+    score: float = 0.0  # The model's guess. Higher is faster.
+
+
+class Breeder(ABC):
+    """Proposes schedules that resemble the fastest so far. It travels to the cluster's CPUs."""
+
+    @abstractmethod
+    def opener(self) -> Params:
+        """The schedule to start with."""
+
+    @abstractmethod
+    def describe(self, configs: list[Params]) -> list[Specimen | None]:
+        """Their parameters may come back in another spelling. None for one that it can't vary."""
+
+    @abstractmethod
+    def breed(self, timed: list[tuple[Specimen, float]], count: int, seed: int) -> list[Specimen]:
+        """Up to `count` new ones, from those with their microseconds, infinite for a failure."""
 
 
 class Backend(Component):
@@ -177,6 +217,10 @@ class Backend(Component):
         """Changes to the heuristic's parameters that are worth trying."""
         return []
 
+    def breeder(self, problem: Problem, device: Device) -> "Breeder | None":
+        """Its way to schedules that no list could hold, if it has one for this problem."""
+        return None
+
     @abstractmethod
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
@@ -189,6 +233,15 @@ class Backend(Component):
     @abstractmethod
     def compile(self, candidate: Candidate) -> Build:
         """Needs no device. Of an assembly, it is given each part."""
+
+    def handover(
+        self, problem: Problem, build: Build, time_us: float | None, tried: Tried
+    ) -> dict[str, bytes]:
+        """Files for taking a point's kernel elsewhere, which its results' folder gets too.
+
+        They replace the build's of the same name. This runs on the driver.
+        """
+        return {}
 
     def import_runtime(self, device: Device) -> None:
         """Do the slow imports of `prepare`, so that they don't count as a kernel's set-up."""

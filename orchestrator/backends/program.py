@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.backends.base import Assembly, Backend, Candidate, Params, Span, Step
-from orchestrator.planning.base import Layout, Plan, Tables
+from orchestrator.planning.base import Layout, Plan, Planner, Tables
 from orchestrator.planning.copies import padded
 
 MAIN = "product"  # The kernel whose tables go by their own names.
@@ -48,6 +48,13 @@ class Program:
     def run(self, name: str, args: dict[str, str], once: bool = False) -> None:
         self.steps.append(Step(name, self.kernels[name].tables | args, once))
 
+    def redirect(self, buffers: dict[str, str]) -> None:
+        """Give the steps so far other buffers in place of these."""
+        self.steps = [
+            Step(step.part, {arg: buffers.get(to, to) for arg, to in step.args.items()}, step.once)
+            for step in self.steps
+        ]
+
     def reserve(
         self, name: str, size: int, item_bytes: int, parts: Sequence[tuple[int, int]]
     ) -> list[str]:
@@ -67,7 +74,8 @@ class Program:
                 backend, plan, kernel.source, params, arch, toolchain, None, kernel.recipe
             )
 
-        if len(self.steps) == 1 and not self.spans:
+        renames = any(arg != to for step in self.steps for arg, to in step.args.items())
+        if len(self.steps) == 1 and not self.spans and not renames:
             return of(self.kernels[self.steps[0].part], plan, params)
         parts = {n: of(k, Plan(n, Layout.MATRIX), k.params) for n, k in self.kernels.items()}
         assembly = Assembly(parts, tuple(self.steps), self.spans)
@@ -79,3 +87,12 @@ class Program:
         names = {table: table if name == MAIN else f"{name}.{table}" for table in tables}
         self.tables |= {names[table]: array for table, array in tables.items()}
         self.kernels[name] = Kernel(source, params, names, recipe)
+
+
+def one_kernel(
+    planner: Planner, source: str, params: Params, recipe: object = None
+) -> tuple[Plan, Program, Params]:
+    """A call that is one kernel, with no tables."""
+    program = Program()
+    program.add(MAIN, source, params, recipe=recipe)
+    return Plan(planner.name, Layout.MATRIX), program, params

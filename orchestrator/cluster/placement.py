@@ -4,13 +4,16 @@ import dataclasses
 from collections.abc import Callable
 
 from orchestrator.cluster.cluster import Node
-from orchestrator.devices import Device
+from orchestrator.devices import Device, absent
 from orchestrator.errors import UsageError
 from orchestrator.point import Options
 
 
 def choose_device(options: Options, nodes: list[Node], warn: Callable[[str], None]) -> Device:
     """The choice depends on the nodes' hardware and not on their order, so keys stay put."""
+    if options.device == "rocm":  # It is only built for, so no node need have one.
+        versions = min((node.machine.cpu.versions for node in nodes), key=repr)
+        return absent(options.rocm_arch, versions)
     if options.device != "cpu":
         with_gpus = [node.machine for node in nodes if node.gpus and node.machine.gpus]
         if gpus := [gpu for m in with_gpus if not m.missing for gpu in m.gpus.values()]:

@@ -26,6 +26,9 @@ class Composed:
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
+    # An expression's text stands in for its path.
+    if OmegaConf.select(config, "op.text") is not None and OmegaConf.is_missing(config.op, "path"):
+        config.op.path = None
     plain = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     return cast(dict[str, Any], plain)
 
@@ -71,7 +74,12 @@ def compose_jobs(
     for job in jobs:
         shared, choices = base(tuple(text for text in job if not is_plain(parse(text))))
         config = copy.deepcopy(shared)
-        for override in filter(is_plain, map(parse, job)):
+        overrides = list(filter(is_plain, map(parse, job)))
+        masked = any(override.key_or_group.startswith("mask.") for override in overrides)
+        if "op" in globbed and masked and choices.get("mask") == "none":
+            skipped[f"op={choices['op']} (has no mask)"] = None
+            continue
+        for override in overrides:
             try:
                 OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
             except (ConfigAttributeError, ConfigKeyError) as error:

@@ -36,7 +36,8 @@ def of_hydra(error: Exception) -> str:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return f"{group}={name}: choose from {_options(name, list(error.options), 'nothing')}"
     if isinstance(error, MissingMandatoryValue):
-        return f"{error.full_key} needs a value"
+        has_text = error.full_key == "op.path" and "text" in list(error.parent_node or ())
+        return f"{error.full_key}{' or op.text' if has_text else ''} needs a value"
     cause = error.__cause__
     if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.parent_node is not None:
         root = cause.parent_node._get_root()

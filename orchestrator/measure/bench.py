@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from orchestrator.backends.base import Call
-from orchestrator.ops.base import Array, DType, Shape
+from orchestrator.ops.base import Array, Shape
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Bench(ABC):
     def free_bytes(self) -> int: ...
 
     @abstractmethod
-    def full(self, size: int, value: float, dtype: DType) -> Array: ...
+    def full(self, size: int, value: float, dtype: str) -> Array: ...
 
     @abstractmethod
-    def normal(self, shape: Shape, dtype: DType) -> Array:
+    def normal(self, shape: Shape, dtype: str) -> Array:
         """The next standard normal values from the seeded generator."""
 
     @abstractmethod

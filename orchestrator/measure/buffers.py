@@ -2,13 +2,16 @@
 
 import math
 
+import numpy as np
+
 from orchestrator.backends.base import Span
 from orchestrator.errors import StageError, Status
 from orchestrator.measure.bench import Bench
-from orchestrator.ops.base import ITEM_BYTES, Array, DType, Problem, Shape
+from orchestrator.ops.base import ITEM_BYTES, Array, Problem, Shape, Values
 
 _GUARD_ELEMENTS = 1024
-_GUARD_VALUE = -12288.0  # Exact in every dtype.
+_GUARD_VALUE = -12288.0  # Exact in every type of float.
+_OF_INTEGERS = 113, 117  # In place of NaN and of that.
 _CHECK_BYTES = 2**28  # Room for the check's temporaries.
 
 
@@ -18,15 +21,21 @@ class Inputs:
     What a mask drops has values too, so a kernel that reads it fails the check.
     """
 
-    def __init__(self, bench: Bench, problem: Problem) -> None:
+    def __init__(self, bench: Bench, problem: Problem, seed: int) -> None:
         shapes = problem.op.input_shapes()
         elements = sum(math.prod(shape) for shape in shapes.values())
         masks = problem.op.input_masks(problem)
         copied = sum(
             max(math.prod(shapes[n]), m.heads * math.prod(m.shape)) for n, m in masks.items()
         )
-        _require(bench, "the inputs", elements * (ITEM_BYTES[problem.dtype] + 8) + copied * 12)
-        self.arrays = {name: bench.normal(shape, problem.dtype) for name, shape in shapes.items()}
+        require_memory(
+            bench, "the inputs", elements * (ITEM_BYTES[problem.dtype] + 8) + copied * 12
+        )
+        random = np.random.default_rng(seed)
+        self.arrays = {
+            name: _drawn(bench, shape, problem.op.input_values(name, problem.dtype), random)
+            for name, shape in shapes.items()
+        }
         self.exact = {name: bench.float64(array) for name, array in self.arrays.items()}
         self.masked = dict(self.exact)
         for name, mask in masks.items():
@@ -42,20 +51,34 @@ class Inputs:
             raise StageError(Status.WRONG_RESULT, f"the kernel changed its input {changed[0]}")
 
 
+def _drawn(bench: Bench, shape: Shape, values: Values, random: np.random.Generator) -> Array:
+    if values.range is None:
+        return bench.normal(shape, values.dtype)
+    array = bench.full(math.prod(shape), 0, values.dtype)
+    if "int" in values.dtype:
+        low, high = map(math.ceil, values.range)
+        array[...] = bench.upload(random.integers(low, high, len(array)))
+    else:
+        array[...] = bench.upload(random.uniform(*values.range, len(array)))
+    return array.reshape(shape)
+
+
 class Output:
     """NaN everywhere, so that what isn't written shows, between two guard zones."""
 
-    def __init__(self, bench: Bench, shape: Shape, dtype: DType, what: str = "output") -> None:
+    def __init__(self, bench: Bench, shape: Shape, dtype: str, what: str = "output") -> None:
         size, self._what = math.prod(shape), what
-        _require(bench, f"the {what}", size * ITEM_BYTES[dtype])
-        memory = bench.full(size + 2 * _GUARD_ELEMENTS, math.nan, dtype)
+        require_memory(bench, f"the {what}", size * ITEM_BYTES[dtype])
+        blank, guard_value = _OF_INTEGERS if "int" in dtype else (math.nan, _GUARD_VALUE)
+        self._guard: float = guard_value
+        memory = bench.full(size + 2 * _GUARD_ELEMENTS, blank, dtype)
         self._guards = memory[:_GUARD_ELEMENTS], memory[-_GUARD_ELEMENTS:]
         for guard in self._guards:
-            guard[...] = _GUARD_VALUE
+            guard[...] = self._guard
         self.array = memory[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].reshape(shape)
 
     def verify_guards(self) -> None:
-        if any((guard != _GUARD_VALUE).any() for guard in self._guards):
+        if any((guard != self._guard).any() for guard in self._guards):
             raise StageError(Status.WRONG_RESULT, f"the kernel wrote outside its {self._what}")
 
 
@@ -71,7 +94,7 @@ class Workspace(Output):
         self.spans: dict[str, Array] = {name: self.array[span] for name, span in words.items()}
 
 
-def _require(bench: Bench, what: str, size: int) -> None:
+def require_memory(bench: Bench, what: str, size: int) -> None:
     # Linux would grant the memory, and later kill a process of its choice.
     free = max(0, bench.free_bytes() - _CHECK_BYTES)
     if size > free:

@@ -19,7 +19,7 @@ from orchestrator.devices import Device, numpy_blas
 from orchestrator.errors import StageError, Status
 from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.records import MeasureSettings
-from orchestrator.ops.base import Array, DType, Shape
+from orchestrator.ops.base import Array, Shape
 
 # TVM's kernels segfault on less, and NumPy promises only 16.
 _ALIGNMENT = 64
@@ -59,12 +59,12 @@ class CpuBench(Bench):
     def free_bytes(self) -> int:
         return int(psutil.virtual_memory().available)
 
-    def full(self, size: int, value: float, dtype: DType) -> Array:
+    def full(self, size: int, value: float, dtype: str) -> Array:
         array = _aligned((size,), dtype)
         array.fill(value)
         return array
 
-    def normal(self, shape: Shape, dtype: DType) -> Array:
+    def normal(self, shape: Shape, dtype: str) -> Array:
         array = _aligned(shape, dtype)
         array[...] = self._random.standard_normal(shape, dtype=np.float32)
         return array

@@ -14,7 +14,7 @@ from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.clocks import Clocks
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.measure.trace import Activity, spans_between_markers
-from orchestrator.ops.base import Array, DType, Shape
+from orchestrator.ops.base import Array, Shape
 
 _FIRST_HOLD_CYCLES = 2**18
 _LONGEST_HOLD_CYCLES = 2**26  # Enough to queue a thousand launches.
@@ -37,6 +37,7 @@ class CudaBench(Bench):
             message = f"the point is for {device.model}, but Ray gave it {properties.name}"
             raise StageError(Status.RUNTIME_ERROR, message, transient=True)
         torch.set_float32_matmul_precision("highest")  # float32 means float32, not TF32.
+        torch.backends.cudnn.allow_tf32 = False
         self._cold = settings.l2 == "cold"
         self._random = torch.Generator("cuda").manual_seed(settings.seed)
         self._clocks = Clocks(f"GPU-{properties.uuid}")
@@ -49,10 +50,10 @@ class CudaBench(Bench):
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info()[0])
 
-    def full(self, size: int, value: float, dtype: DType) -> Array:
+    def full(self, size: int, value: float, dtype: str) -> Array:
         return torch.full((size,), value, dtype=getattr(torch, dtype), device="cuda")
 
-    def normal(self, shape: Shape, dtype: DType) -> Array:
+    def normal(self, shape: Shape, dtype: str) -> Array:
         return torch.randn(shape, generator=self._random, device="cuda").to(getattr(torch, dtype))
 
     def upload(self, array: NDArray[Any]) -> Array:

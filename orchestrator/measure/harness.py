@@ -22,11 +22,15 @@ from orchestrator.ops.base import Problem
 _OPEN: dict[str, Sitting] = {}
 
 
+def version() -> str:
+    return code_digest([Path(__file__).parent])
+
+
 def conditions_key(problem: Problem, device: Device, settings: MeasureSettings) -> str:
-    """All that decides a time apart from the kernels. The harness's code is its version."""
+    """All that decides a time apart from the kernels."""
     # The device record has the thread count in force, however it was chosen.
     options = settings.model_dump(exclude={"threads"})
-    return digest(problem, device, options, code_digest([Path(__file__).parent]))
+    return digest(problem, device, options, version())
 
 
 def measurement_key(
@@ -49,7 +53,7 @@ def measure(
             entries.append(failure_of(error, Status.RUNTIME_ERROR))
     entrants = [entry for entry in entries if isinstance(entry, Entrant)]
     timings = sitting.time(entrants) if entrants else []
-    return _record([timings.pop(0) if isinstance(e, Entrant) else e for e in entries], started)
+    return record([timings.pop(0) if isinstance(e, Entrant) else e for e in entries], started)
 
 
 def screen(
@@ -68,8 +72,8 @@ def screen(
         (timing,) = _OPEN[key].time([_OPEN[key].admit(contender)], best_us)
         _OPEN[key].inputs.verify_unchanged()  # Or the next candidate would get the blame.
     except Exception as error:
-        return _record([failure_of(error, Status.RUNTIME_ERROR)], started)
-    return _record([timing], started)
+        return record([failure_of(error, Status.RUNTIME_ERROR)], started)
+    return record([timing], started)
 
 
 def import_runtime(backend: Backend, device: Device) -> None:
@@ -85,7 +89,7 @@ def open_bench(device: Device, settings: MeasureSettings) -> Bench:
     return CpuBench(device, settings)
 
 
-def _record(outcomes: Sequence[Timing | Failure], started: float) -> Measurement:
+def record(outcomes: Sequence[Timing | Failure], started: float) -> Measurement:
     return Measurement(
         id=uuid.uuid4().hex,
         host=platform.node(),

@@ -20,8 +20,8 @@ class Entrant:
     """A contender that has passed the check."""
 
     call: Call
-    rel_error: float
-    prepare_ms: float
+    rel_error: float = 0.0
+    prepare_ms: float = 0.0
     valid: list[float] = field(default_factory=list)
     dropped: list[float] = field(default_factory=list)
 
@@ -33,7 +33,7 @@ class Sitting:
         """A `long` one will see many contenders, so it keeps its references."""
         self._bench, self._problem, self._device = bench, problem, device
         self._settings, self._long = settings, long
-        self.inputs = Inputs(bench, problem)
+        self.inputs = Inputs(bench, problem, settings.seed)
         self._checks: dict[tuple[str, Layout], Check] = {}
 
     def admit(self, contender: Contender) -> Entrant:
@@ -57,29 +57,36 @@ class Sitting:
         return Entrant(call, self._checks[kind].relative_error(output.array), prepare_ms)
 
     def time(self, entrants: list[Entrant], best_us: float = math.inf) -> list[Timing]:
-        """This ends early where all are clearly slower than `best_us`."""
-        calls = [entrant.call for entrant in entrants]
-        self._bench.warm_up(calls)
-        series = [entrant.valid for entrant in entrants]
-        started, rounds, lost = time.monotonic(), 0, False
-        while not (lost or should_stop(series, rounds, time.monotonic() - started, self._settings)):
-            for samples in self._bench.rounds(calls):
-                for entrant, sample in zip(entrants, samples, strict=True):
-                    (entrant.valid if sample.valid else entrant.dropped).append(sample.time_us)
-                rounds += 1
-            lost = all(is_loser(valid, best_us) for valid in series)
-        return [self._timing(entrant, lost) for entrant in entrants]
+        return time_in_turns(self._bench, entrants, self._settings, best_us)
 
-    def _timing(self, entrant: Entrant, cut_short: bool) -> Timing:
-        # With nothing better, a time that is flagged noisy.
-        samples = entrant.valid or entrant.dropped
-        return Timing(
-            samples_us=tuple(samples),
-            interval_us=median_interval(samples),
-            timer=self._bench.timer,
-            noisy=not is_precise(entrant.valid, self._settings),
-            dropped=len(entrant.dropped),
-            rel_error=entrant.rel_error,
-            prepare_ms=entrant.prepare_ms,
-            cut_short=cut_short,
-        )
+
+def time_in_turns(
+    bench: Bench, entrants: list[Entrant], settings: MeasureSettings, best_us: float = math.inf
+) -> list[Timing]:
+    """This ends early where all are clearly slower than `best_us`."""
+    calls = [entrant.call for entrant in entrants]
+    bench.warm_up(calls)
+    series = [entrant.valid for entrant in entrants]
+    started, rounds, lost = time.monotonic(), 0, False
+    while not (lost or should_stop(series, rounds, time.monotonic() - started, settings)):
+        for samples in bench.rounds(calls):
+            for entrant, sample in zip(entrants, samples, strict=True):
+                (entrant.valid if sample.valid else entrant.dropped).append(sample.time_us)
+            rounds += 1
+        lost = all(is_loser(valid, best_us) for valid in series)
+    return [_timing(entrant, bench.timer, settings, lost) for entrant in entrants]
+
+
+def _timing(entrant: Entrant, timer: str, settings: MeasureSettings, cut_short: bool) -> Timing:
+    # With nothing better, a time that is flagged noisy.
+    samples = entrant.valid or entrant.dropped
+    return Timing(
+        samples_us=tuple(samples),
+        interval_us=median_interval(samples),
+        timer=timer,
+        noisy=not is_precise(entrant.valid, settings),
+        dropped=len(entrant.dropped),
+        rel_error=entrant.rel_error,
+        prepare_ms=entrant.prepare_ms,
+        cut_short=cut_short,
+    )

@@ -22,7 +22,9 @@ from orchestrator.masks.mask import Mask, Pair
 Array = Any  # A NumPy array or a torch tensor; ops use only what the two have in common.
 Shape = tuple[int, ...]
 DType = Literal["float32", "float16", "bfloat16"]
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+# Only an expression has operands of the types beyond DType.
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float64": 8}
+ITEM_BYTES |= {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8}
 
 Lines = NDArray[np.intp]  # Some rows or some columns.
 Upload = Callable[[NDArray[Any]], Array]  # Copies to the device.
@@ -43,6 +45,13 @@ class Reference(NamedTuple):
     scale: float  # The typical magnitude of an output element.
 
 
+class Values(NamedTuple):
+    """What an input is filled with."""
+
+    dtype: str
+    range: tuple[float, float] | None = None  # Uniform, without its end. Or else standard normal.
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     op: "Op"
@@ -57,7 +66,7 @@ class Problem:
         return digest(self.op, self.dtype, self.sizes, self.block, self.masks, self.formula)
 
     @property
-    def output_dtype(self) -> DType:
+    def output_dtype(self) -> str:
         return self.op.output_dtype(self.dtype)
 
     @property
@@ -119,6 +128,11 @@ class Op(Component):
         """Whether `baseline=library` has anything to compare with."""
         return True
 
+    @property
+    def has_roofline(self) -> bool:
+        """Whether its times are held against the device's measured peaks."""
+        return False
+
     @abstractmethod
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
         """The values that masks of a fixed size demand of its fields."""
@@ -130,6 +144,9 @@ class Op(Component):
     @abstractmethod
     def input_shapes(self) -> dict[str, Shape]: ...
 
+    def input_values(self, name: str, dtype: DType) -> Values:
+        return Values(dtype)
+
     def input_masks(self, problem: Problem) -> dict[str, Mask]:
         """For each input that loses elements, a mask that lies as its matrices do."""
         return {}
@@ -138,8 +155,12 @@ class Op(Component):
     def output_shape(self) -> tuple[int, int, int]:
         """Matrices, rows and columns of the output, were it dense."""
 
-    def output_dtype(self, dtype: DType) -> DType:
+    def output_dtype(self, dtype: DType) -> str:
         return dtype
+
+    def note(self) -> str | None:
+        """What a reader of its results must know."""
+        return None
 
     def output_block(self, problem: Problem) -> Pair:
         """What the check judges by itself."""

@@ -1,4 +1,4 @@
-"""A user's file with a Triton kernel. docs/own-kernels.md says what it holds."""
+"""A user's Python file. docs/own-kernels.md and docs/expressions.md say what it holds."""
 
 import functools
 import inspect
@@ -33,12 +33,16 @@ class KernelFile:
         except (SyntaxError, UnicodeError) as error:
             raise UsageError(f"op.path={path}: it is not Python text in UTF-8: {error}") from error
 
-    def error(self, message: str) -> UsageError:
-        return UsageError(f"{self.name}: {message}")
+    def error(self, message: str, line: int | None = None) -> UsageError:
+        return UsageError(f"{self.name}{f', line {line}' if line else ''}: {message}")
+
+    def names(self) -> dict[str, Any]:
+        """Its globals, once it has run."""
+        with self.running():
+            return vars(module_of(self.source))
 
     def get(self, name: str, default: Any = None) -> Any:
-        with self._running():
-            return getattr(module_of(self.source), name, default)
+        return self.names().get(name, default)
 
     def takes(self, function: str) -> Mapping[str, inspect.Parameter]:
         if not callable(found := self.get(function)):
@@ -55,7 +59,7 @@ class KernelFile:
 
     def call(self, function: str, known: Mapping[str, Any]) -> Any:
         call = self.bound(function, known)
-        with self._running():
+        with self.running():
             return call()
 
     def table(self, what: str, value: object, fits: Callable[[Any], bool], wish: str) -> Any:
@@ -67,15 +71,20 @@ class KernelFile:
                 raise self.error(f"{what} has {name!r}: {entry!r}, which should be {wish}")
         return value
 
+    def tolerance(self) -> float | None:
+        limit = self.get("TOLERANCE")
+        if limit is not None and not (isinstance(limit, float) and 0 < limit < 0.5):
+            raise self.error(f"TOLERANCE should be over 0 and under 0.5, and is {limit!r}")
+        return limit
+
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:  # The code is the user's, and may raise anything.
-            line = line_of(error, self.source)
-            text = error.msg if isinstance(error, SyntaxError) else error
-            place = f"{self.name}, line {line}" if line else self.name
-            raise UsageError(f"{place}: {type(error).__name__}: {text}") from error
+            text = error.msg if isinstance(error, SyntaxError) else str(error).strip()
+            message = f"{type(error).__name__}: {text}"
+            raise self.error(message, line_of(error, self.source)) from error
 
 
 def is_value(value: object) -> bool:

@@ -1,11 +1,13 @@
-"""results.jsonl, results.csv, and the trials of each point that had a search."""
+"""results.jsonl, results.csv, and the trials and kernels of the points that have such files."""
 
 import csv
 import io
 import json
 import re
+import shutil
 from pathlib import Path
 
+from orchestrator.backends.base import SUMMARY_FILE
 from orchestrator.files import write_atomically
 from orchestrator.result import Row
 
@@ -24,6 +26,9 @@ class ResultFiles:
             for path in self._folder.glob("trials/*"):
                 if re.fullmatch(r"\d+\.(csv|t4\.json)", path.name):
                     path.unlink()
+            for mark in self._folder.glob(f"kernels/*/{SUMMARY_FILE}"):
+                if mark.parent.name.isdecimal():
+                    shutil.rmtree(mark.parent)
         with (self._folder / "results.jsonl").open("ab" if len(self.rows) > 1 else "wb") as file:
             file.write(_line(row))
 
@@ -39,6 +44,10 @@ class ResultFiles:
     def add_trials(self, point: int, files: dict[str, bytes]) -> None:
         for name, content in files.items():
             write_atomically(self._folder / "trials" / name.replace("trials", str(point)), content)
+
+    def add_kernel(self, point: int, files: dict[str, bytes]) -> None:
+        for name, content in files.items():
+            write_atomically(self._folder / "kernels" / str(point) / name, content)
 
 
 def as_csv(rows: list[Row]) -> bytes:

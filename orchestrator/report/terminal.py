@@ -31,6 +31,10 @@ _EXTRAS: dict[str, tuple[Callable[[Row], str], Callable[[Row], bool]]] = {
         lambda row: row["plan_used"] or "",
         lambda row: row["plan_used"] not in (None, "tiles", row["plan"]),
     ),
+    "of roofline": (
+        lambda row: f"{row['roofline_share']:.0%}" if row["roofline_share"] else "",
+        lambda row: bool(row["roofline_share"]),
+    ),
     "boxes": (lambda row: str(row["boxes"] or ""), lambda row: bool(row["boxes"])),
 }
 

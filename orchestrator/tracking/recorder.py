@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Self
 
 from orchestrator.errors import Status, failure_of
 from orchestrator.point import Point
+from orchestrator.report.kernels import kernel_files
 from orchestrator.report.tables import ResultFiles
 from orchestrator.report.trials import trial_files
 from orchestrator.result import Result, Row
@@ -37,7 +38,7 @@ class Recorder:
     def __init__(
         self, sweep: SweepInfo, store: Store, folder: Path, warn: Callable[[str], None]
     ) -> None:
-        self._warn = warn
+        self._warn, self._store = warn, store
         self._files = ResultFiles(folder)
         self._run: SweepRun | None = None
         self._interrupted = self._ended = False
@@ -91,13 +92,15 @@ class Recorder:
             self._run = SweepRun(sweep, store)
 
     def _record(self, result: Result, row: Row) -> None:
-        trials = trial_files(result)
+        trials, kernel = trial_files(result), kernel_files(result, self._store)
+        files = trials | {f"kernel/{name}": content for name, content in kernel.items()}
         # After an interrupt only the files matter: the next run logs the rest from the cache.
         if self._run and not self._interrupted:
             with self._surviving_mlflow():
-                row = row | {"run_id": self._run.log_point(result, row, trials)}
+                row = row | {"run_id": self._run.log_point(result, row, files)}
         self._files.add(row)
         self._files.add_trials(result.point.index, trials)
+        self._files.add_kernel(result.point.index, kernel)
 
     def _close(self) -> None:
         self._files.close()

@@ -80,6 +80,13 @@ class Errand:
 
 
 @dataclass(frozen=True)
+class Errands:
+    """Several at once. The reply is the list of theirs."""
+
+    works: Sequence[Callable[[], Any]]
+
+
+@dataclass(frozen=True)
 class Screening:
     """Proposals that are checked, then timed briefly and alone. The reply is their attempts."""
 
@@ -102,7 +109,7 @@ class Memory:
     builders: int  # So many candidates can compile at once.
 
 
-Step = list[Heat] | Screening | Recall | Pricing | Errand
+Step = list[Heat] | Screening | Recall | Pricing | Errand | Errands
 # Yields steps, is sent their replies (of heats, a trial for each proposal), and
 # returns the winner.
 # Where nothing ran, the winner is the trial whose failure stands for the point.
@@ -110,6 +117,9 @@ Search = Generator[Step, Any, Trial]
 
 
 class Tuner(Component):
+    def unsupported(self, problem: Problem, device: Device, backend: Backend) -> str | None:
+        return None
+
     @abstractmethod
     def search(
         self, problem: Problem, device: Device, backend: Backend, *planners: Planner

@@ -23,8 +23,9 @@ from orchestrator.tuning.base import (
     Search,
     Step,
     Tuner,
-    distinct,
 )
+from orchestrator.tuning.budget import Budget
+from orchestrator.tuning.evolution import Evolution
 from orchestrator.tuning.final import final
 from orchestrator.tuning.heuristic import Heuristic
 from orchestrator.tuning.model import suggested
@@ -38,7 +39,7 @@ _SMALLEST_ROUND = 4
 class Full(Tuner):
     """Searches the back end's space until that or a budget ends, then holds a final."""
 
-    strategy: Literal["auto", "exhaustive", "random", "optuna"]
+    strategy: Literal["auto", "exhaustive", "random", "optuna", "metaschedule"]
     trials: int | None = Field(gt=0)
     seconds: float | None = Field(gt=0)
     seed: int = Field(ge=0)
@@ -49,9 +50,27 @@ class Full(Tuner):
         limited = self.trials or self.seconds
         return {"auto": "optuna" if limited else "exhaustive"}.get(self.strategy, self.strategy)
 
+    @property
+    def _budget(self) -> Budget:
+        return Budget(self.trials, self.seconds)
+
+    def unsupported(self, problem: Problem, device: Device, backend: Backend) -> str | None:
+        if self.strategy == "metaschedule" and not backend.breeder(problem, device):
+            return "MetaSchedule takes backend=tvm, and a dense op or op=expr"
+        return None
+
     def search(
         self, problem: Problem, device: Device, backend: Backend, *planners: Planner
     ) -> Search:
+        bred = self.strategy == "metaschedule" or (self.strategy, problem.op.name) == (
+            "auto",
+            "expr",
+        )
+        if bred and (breeder := backend.breeder(problem, device)):
+            offspring = yield from Evolution(
+                breeder, planners[0], self._budget, self.seed
+            ).attempts()
+            return (yield from final(offspring, planners, self.finalists))
         seed = None if self._strategy == "exhaustive" else self.seed
         pools = {p: Pool(backend.space(problem, device, p), seed) for p in planners}
         if not any(pools.values()):
@@ -65,7 +84,7 @@ class Full(Tuner):
 
         leads = {planner: backend.shortlist(problem, device, planner) for planner in planners}
         attempts: list[Attempt] = []
-        proposals = self._affordable(memory.earlier)
+        proposals = self._budget.affordable(memory.earlier)
         while True:
             if proposals:
                 attempts += (batch := (yield Screening(proposals, logbook)))
@@ -85,30 +104,11 @@ class Full(Tuner):
             if not proposals:
                 return (yield from final(attempts, planners, self.finalists))
 
-    def _affordable(self, earlier: Sequence[Attempt]) -> list[Proposal]:
-        """As much of an earlier search as this budget would have paid for."""
-        seen: set[str] = set()
-        spent = 0.0
-        for count, (_, trial) in enumerate(earlier):
-            if len(seen) >= (self.trials or math.inf) or spent >= (self.seconds or math.inf):
-                earlier = earlier[:count]
-                break
-            seen.add(trial.identity)
-            spent += trial.seconds
-        return [attempt.proposal for attempt in earlier]
-
     def _room(self, attempts: Sequence[Attempt], builders: int) -> int:
-        """How many the next round may propose."""
-        trials = [attempt.trial for attempt in attempts]
-        room = self.trials - distinct(trials) if self.trials else 2**31
-        if self.seconds:
-            spent = sum(trial.seconds for trial in trials)
-            # Half of what the rest would pay for, since trials differ in their cost.
-            likely = (self.seconds - spent) * len(trials) / spent / 2 if spent else builders
-            room = min(room, math.ceil(likely))
+        room = self._budget.room(attempts, builders)
         if self._strategy == "optuna":  # The model learns between rounds only.
             room = min(room, max(_SMALLEST_ROUND, min(builders, (self.trials or room) // 4)))
-        return max(0, room)
+        return room
 
     def _propose(
         self, pool: Pool, attempts: Sequence[Attempt], leads: list[Params], count: int

@@ -8,6 +8,8 @@ template: |
     kernelsweep -m seq_len=128,256,512          a sweep: lists, range(...) and glob(*)
     kernelsweep +experiment=sparsity_curve      a named sweep
     kernelsweep op=custom op.path=kernel.py     your own Triton kernel
+    kernelsweep op=expr op.path=expression.py   your own tensor expression
+    kernelsweep doctor                          what works on this machine
     kernelsweep --cfg job                       show the config and stop
 
   In a checkout, python run.py does the same. --hydra-help lists Hydra's own flags.
@@ -18,7 +20,7 @@ template: |
   == Keys (key=value) ==
 
   weight_mask, input_mask: any mask, for op=masked_matmul
-  device:   auto, cpu, cuda
+  device:   auto, cpu, cuda, rocm
   dtype:    auto, float32, float16, bfloat16
   baseline: library, own
   cache:    use, refresh

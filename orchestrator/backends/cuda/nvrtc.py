@@ -1,7 +1,6 @@
 """Compiles CUDA C++ to a cubin with NVRTC, which needs neither a GPU nor a toolkit."""
 
 import contextlib
-import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -10,19 +9,12 @@ from typing import Any
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
+from orchestrator.backends.cuda import ptxas
 from orchestrator.errors import StageError, Status
 
 # No fast math: it would flush denormals. Generated code leaves variables unused (177, 550).
 # Where there is a driver, NVRTC has a cache, and a hit in it comes without ptxas's report.
 FLAGS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550", "--no-cache")
-
-_RESOURCES = {
-    "registers": r"Used (\d+) registers",
-    "spill_store_bytes": r"(\d+) bytes spill stores",
-    "spill_load_bytes": r"(\d+) bytes spill loads",
-    "stack_bytes": r"(\d+) bytes stack frame",
-    "shared_bytes": r"(\d+) bytes smem",
-}
 
 
 @dataclass(frozen=True)
@@ -55,7 +47,7 @@ def compile_cuda(source: str, arch: str) -> Compiled:
         nvrtc.nvrtcDestroyProgram(program)
     if sass := _disassemble(files["kernel.cubin"]):
         files["kernel.sass"] = sass
-    return Compiled(files, _resources(log))
+    return Compiled(files, ptxas.resources(log))
 
 
 def _headers() -> list[str]:
@@ -63,7 +55,9 @@ def _headers() -> list[str]:
     if None in paths:
         message = "CUDA's headers were not found: install kernelsweep[cuda]"
         raise StageError(Status.COMPILE_ERROR, message, transient=True)
-    return [str(path) for path in paths]
+    # For crt/mma.h, where only the runtime's wheel is installed beside a toolkit.
+    toolkit = pathfinder.find_nvidia_header_directory("nvcc")
+    return [str(path) for path in (*paths, toolkit) if path]
 
 
 def _read(program: Any, what: str) -> bytes:
@@ -71,18 +65,6 @@ def _read(program: Any, what: str) -> bytes:
     buffer = bytearray(size)
     getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
     return bytes(buffer)
-
-
-def _resources(log: str) -> dict[str, dict[str, int]]:
-    """Read ptxas's report, which leaves out what a kernel doesn't use."""
-    _, *parts = re.split(r"Compiling entry function '(\w+)'", log)
-    return {
-        kernel: {
-            name: int(found[1]) if (found := re.search(pattern, report)) else 0
-            for name, pattern in _RESOURCES.items()
-        }
-        for kernel, report in zip(parts[::2], parts[1::2], strict=True)
-    }
 
 
 def _disassemble(cubin: bytes) -> bytes:

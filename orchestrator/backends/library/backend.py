@@ -7,10 +7,12 @@ from types import ModuleType
 from orchestrator.backends.base import Backend, Build, Call, Candidate, Params
 from orchestrator.devices import Device
 from orchestrator.ops.base import Array, Problem
+from orchestrator.ops.user import UserOp
 from orchestrator.planning.base import Layout, Plan, Planner
 from orchestrator.planning.planners import Dense
 
 _SETTINGS_FILE = "settings.json"
+_GEMMS = "masked_matmul", "matmul"
 
 
 class Calling(Backend):
@@ -41,7 +43,7 @@ class Library(Calling):
     """
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
-        if not importlib.util.find_spec(f"{__package__}.{problem.op.family}"):
+        if not has_routine(problem):
             return f"there is no library baseline for {problem.op.name}; use baseline=own"
         if _library(problem, device) == "numpy" and problem.dtype != "float32":
             return f"NumPy's BLAS has no {problem.dtype}"
@@ -55,8 +57,8 @@ class Library(Calling):
         return twin
 
     def note(self, problem: Problem, device: Device) -> str | None:
-        if problem.op.family == "attention" and _library(problem, device) == "numpy":
-            return "torch is not installed, so the baseline is NumPy's slower attention"
+        if problem.op.family not in _GEMMS and _library(problem, device) == "numpy":
+            return f"torch is not installed, so the baseline is NumPy's slower {problem.op.name}"
         return None
 
     def generate(
@@ -75,6 +77,15 @@ def is_dense(problem: Problem, planner: Planner) -> bool:
     return isinstance(planner, Dense) or not problem.masks
 
 
+def has_routine(problem: Problem) -> bool:
+    return importlib.util.find_spec(f"{__package__}.{problem.op.family}") is not None
+
+
+def is_standard(problem: Problem) -> bool:
+    """Whether the libraries know the op themselves. A user's op has only the user's baseline."""
+    return has_routine(problem) and not isinstance(problem.op, UserOp)
+
+
 def routines(problem: Problem) -> ModuleType:
     return importlib.import_module(f"{__package__}.{problem.op.family}")
 
@@ -88,5 +99,5 @@ def bind_dense(name: str, problem: Problem, buffers: dict[str, Array], params: P
 
 def _library(problem: Problem, device: Device) -> str:
     """NumPy has a good GEMM for CPUs, and nothing fused."""
-    plain = problem.op.family == "masked_matmul" or not device.has("torch")
+    plain = problem.op.family in _GEMMS or not device.has("torch")
     return "numpy" if device.kind == "cpu" and plain else "torch"

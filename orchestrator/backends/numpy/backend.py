@@ -2,7 +2,7 @@ import numpy as np
 
 from orchestrator.backends.base import Build, Call, Candidate, Params, Returning
 from orchestrator.backends.library import blocks
-from orchestrator.backends.library.backend import Calling, bind_dense, is_dense
+from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard
 from orchestrator.devices import Device
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Layout, Plan, Planner
@@ -13,7 +13,7 @@ class Numpy(Calling):
     """The dense plan is NumPy's BLAS, and tiles are SciPy's BSR matrices."""
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
-        if problem.op.family not in ("masked_matmul", "attention"):
+        if not is_standard(problem):
             return f"backend numpy has no routine for {problem.op.name}"
         if device.kind != "cpu":
             return "backend numpy runs on a CPU only: use device=cpu"

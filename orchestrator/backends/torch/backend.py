@@ -4,7 +4,7 @@ from types import ModuleType
 
 from orchestrator.backends.base import Build, Call, Candidate, Params, Space
 from orchestrator.backends.library.attention import SDPA_KERNELS
-from orchestrator.backends.library.backend import Calling, bind_dense, is_dense
+from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard
 from orchestrator.backends.torch import bsr, flex
 from orchestrator.devices import Device
 from orchestrator.ops.base import Array, Problem
@@ -22,7 +22,7 @@ class Torch(Calling):
         return [*super().files(), Path(__file__).parent]
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
-        if problem.op.family not in _SPARSE:
+        if not is_standard(problem):
             return f"backend torch has no routine for {problem.op.name}"
         if not device.has("torch"):
             return "backend torch needs torch, which kernelsweep's triton and gpu extras install"

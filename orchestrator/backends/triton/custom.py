@@ -6,16 +6,15 @@ import numbers
 from typing import Any
 
 from orchestrator.backends.base import Params, Space, Value
-from orchestrator.backends.program import MAIN, Program
+from orchestrator.backends.program import Program, one_kernel
 from orchestrator.backends.triton.recipe import OPTIONS, Recipe, options_of
 from orchestrator.devices import Device
 from orchestrator.ops.base import Problem
 from orchestrator.ops.custom import Custom
 from orchestrator.ops.kernel_file import KernelFile, is_shape, is_value
-from orchestrator.planning.base import Layout, Plan, Planner
+from orchestrator.planning.base import Plan, Planner
 
 _MOST_CONFIGS = 10**6
-_SHORT = 12
 
 
 def unsupported(problem: Problem) -> str | None:
@@ -31,19 +30,15 @@ def space(problem: Problem, device: Device, planner: Planner) -> Space:
 
 
 def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
-    configs = list(_space(_op(problem)))[1:]
-    count = min(_SHORT, len(configs))
-    return [configs[(2 * index + 1) * len(configs) // (2 * count)] for index in range(count)]
+    return _space(_op(problem)).spread()
 
 
 def write(
     problem: Problem, device: Device, planner: Planner, params: Params
 ) -> tuple[Plan, Program, Params]:
-    op, program = _op(problem), Program()
+    op = _op(problem)
     params = params or _first(op)
-    recipe = _recipe(problem, params)
-    program.add(MAIN, op.file.source, params, recipe=recipe)
-    return Plan(planner.name, Layout.MATRIX), program, params
+    return one_kernel(planner, op.file.source, params, _recipe(problem, params))
 
 
 def _op(problem: Problem) -> Custom:
@@ -110,7 +105,7 @@ def _recipe(problem: Problem, params: Params) -> Recipe:
 
 def _kernel(file: KernelFile) -> tuple[str, Any]:
     """The name and the plain function of the file's only kernel, or of the one named `kernel`."""
-    names = [n for n, value in file.get("__dict__").items() if hasattr(value, "arg_names")]
+    names = [n for n, value in file.names().items() if hasattr(value, "arg_names")]
     if "kernel" not in names and len(names) != 1:
         found = ", ".join(names) or "none"
         raise file.error(

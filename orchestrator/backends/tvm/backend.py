@@ -1,13 +1,27 @@
 import importlib
 import importlib.util
-import sys
 from pathlib import Path
 from types import ModuleType
 
-from orchestrator.backends.base import Backend, Build, Call, Candidate, Params, Space
+from orchestrator.backends.base import (
+    Backend,
+    Breeder,
+    Build,
+    Call,
+    Candidate,
+    Params,
+    Space,
+    Tried,
+)
 from orchestrator.backends.load import load
+from orchestrator.backends.tvm.breeder import MetaSchedule
+from orchestrator.backends.tvm.handover import handover
+from orchestrator.backends.tvm.kernels import expr
+from orchestrator.backends.tvm.scheduled import RECORD_FILE
 from orchestrator.devices import Device, version
+from orchestrator.imports import with_tvm
 from orchestrator.ops.base import Array, Problem
+from orchestrator.ops.conv2d import Conv2d
 from orchestrator.planning.base import Planner
 from orchestrator.planning.planners import Boxes
 
@@ -23,7 +37,9 @@ class Tvm(Backend):
         return [*super().files(), folder, folder.parent / "cuda"]
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
-        if not importlib.util.find_spec(f"{__package__}.kernels.{problem.op.family}"):
+        if device.kind == "rocm":
+            return "TVM's wheel has no ROCm: use backend=template or backend=triton"
+        if not importlib.util.find_spec(f"{__package__}.kernels.{_family(problem)}"):
             return f"backend tvm has no kernel for {problem.op.name}"
         reason: str | None = _kernels(problem).unsupported(problem, device)
         return reason
@@ -44,10 +60,14 @@ class Tvm(Backend):
             return []
         return list(_kernels(problem).shortlist(problem, device, planner))
 
+    def breeder(self, problem: Problem, device: Device) -> Breeder | None:
+        return None if problem.op.roles else MetaSchedule(problem, device)
+
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
-        plan, program, chosen = _kernels(problem).write(problem, device, planner, params)
+        writer = expr if "schedule" in params else _kernels(problem)
+        plan, program, chosen = writer.write(problem, device, planner, params)
         candidate: Candidate = program.candidate(
             self, plan, chosen, device.arch, _toolchain(device.arch)
         )
@@ -58,8 +78,13 @@ class Tvm(Backend):
 
     def compile(self, candidate: Candidate) -> Build:
         candidate.require_toolchain(_toolchain(candidate.arch))
-        build: Build = _compiler(candidate.arch).build(candidate.source, candidate.arch)
+        build: Build = _compiler(candidate.arch).build(candidate)
         return build
+
+    def handover(
+        self, problem: Problem, build: Build, time_us: float | None, tried: Tried
+    ) -> dict[str, bytes]:
+        return handover(problem, build, time_us, tried) if RECORD_FILE in build.files else {}
 
     def import_runtime(self, device: Device) -> None:
         _runtime(device)
@@ -71,29 +96,24 @@ class Tvm(Backend):
 
 
 def _compiler(arch: str) -> ModuleType:
-    return _with_tvm("cuda" if _is_cuda(arch) else "cpu")
+    return with_tvm(f"{__package__}.{'cuda' if _is_cuda(arch) else 'cpu'}")
 
 
 def _runtime(device: Device) -> ModuleType:
     if device.kind == "cuda":
         return importlib.import_module("orchestrator.backends.cuda.launch")
-    return _with_tvm("cpu_launch")
-
-
-def _with_tvm(module: str) -> ModuleType:
-    """TVM imports torch wherever it is installed. That takes seconds, and gets us nothing."""
-    hidden = "torch" not in sys.modules
-    if hidden:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module(f"{__package__}.{module}")
-    finally:
-        if hidden:
-            del sys.modules["torch"]
+    return with_tvm(f"{__package__}.cpu_launch")
 
 
 def _kernels(problem: Problem) -> ModuleType:
-    return importlib.import_module(f"{__package__}.kernels.{problem.op.family}")
+    return importlib.import_module(f"{__package__}.kernels.{_family(problem)}")
+
+
+def _family(problem: Problem) -> str:
+    """A convolution is one product for each image, unless it has groups."""
+    if isinstance(problem.op, Conv2d):
+        return "matmul" if problem.op.groups == 1 else "expr"
+    return problem.op.family
 
 
 def _is_cuda(arch: str) -> bool:

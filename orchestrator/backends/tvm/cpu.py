@@ -7,15 +7,15 @@ from pathlib import Path
 
 import tvm
 
-from orchestrator.backends.base import Build, Launch, Manifest
-from orchestrator.backends.tvm.script import PIPELINE, SOURCE_FILE, parse
+from orchestrator.backends.base import Build, Candidate, Launch, Manifest
+from orchestrator.backends.tvm.script import parse
 
 
-def build(source: str, arch: str) -> Build:
-    function = parse(source)
-    module = tvm.tirx.build(function, target=_target(arch), pipeline=PIPELINE)
+def build(candidate: Candidate) -> Build:
+    function, pipeline, buffers, files = parse(candidate)
+    module = tvm.tirx.build(function, target=target_of(candidate.arch), pipeline=pipeline)
     assembly = module.inspect_source("asm")
-    files = {SOURCE_FILE: source.encode(), "kernel.s": assembly.encode()}
+    files["kernel.s"] = assembly.encode()
     if linker := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
         binary = "kernel.so"
         with tempfile.TemporaryDirectory() as folder:
@@ -26,11 +26,12 @@ def build(source: str, arch: str) -> Build:
         binary = "kernel.ll"
         files[binary] = module.inspect_source("ll").encode()
     name = str(function.attrs["global_symbol"])
-    launch = Launch(name, tuple(param.name for param in function.params))
+    shapes = [tuple(map(int, param.shape)) for param in function.params]
+    launch = Launch(name, buffers, shapes=tuple(shapes))
     return Build(Manifest(binary, (launch,), {name: _resources(assembly)}), files)
 
 
-def _target(arch: str) -> dict[str, object]:
+def target_of(arch: str) -> dict[str, object]:
     if arch.startswith("x86-64"):
         return {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": arch}
     return {"kind": "llvm", "mtriple": f"{arch}-linux-gnu"}

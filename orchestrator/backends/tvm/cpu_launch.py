@@ -24,9 +24,8 @@ class Binary:
             self._module = tvm_ffi.load_module(str(path))
 
     def bind(self, launch: Launch, buffers: dict[str, Array]) -> Call:
-        arrays = (buffers[name] for name in launch.args)
-        # Kernels declare their operands flat, and their tables as they are.
-        shaped = (array.reshape(-1) if array.dtype.kind == "f" else array for array in arrays)
+        arrays = zip(launch.args, launch.shapes, strict=True)
+        shaped = (buffers[name].reshape(shape) for name, shape in arrays)
         return functools.partial(self._module[launch.kernel], *map(tvm_ffi.from_dlpack, shaped))
 
 

@@ -1,36 +1,58 @@
 """Builds TVMScript for an NVIDIA GPU: TVM writes CUDA C++, and NVRTC compiles it."""
 
+import math
 import os
 
 import tvm
 import tvm_ffi
 
-from orchestrator.backends.base import Build, Launch, Manifest
-from orchestrator.backends.tvm.script import PIPELINE, SOURCE_FILE, parse
+from orchestrator.backends.base import Build, Candidate, Launch, Manifest, Span
+from orchestrator.backends.program import Program
+from orchestrator.backends.tvm.script import parse
 
 
-def build(source: str, arch: str) -> Build:
+def build(candidate: Candidate) -> Build:
     from orchestrator.backends.cuda.nvrtc import compile_cuda
 
     # Otherwise TVM compiles by itself wherever it finds a CUDA runtime, with its own flags.
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
-    target = tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
-    lower, _, finish = tvm.tirx.get_tir_pipeline(PIPELINE)
+    function, pipeline, buffers, files = parse(candidate)
+    target = tvm.target.Target({"kind": "cuda", "arch": candidate.arch}, host="llvm")
+    lower, _, finish = tvm.tirx.get_tir_pipeline(pipeline)
     with target:
-        module = tvm.IRModule.from_expr(parse(source))
-        module = lower(tvm.tirx.transform.BindTarget(target)(module))
+        module = lower(tvm.tirx.transform.BindTarget(target)(tvm.IRModule.from_expr(function)))
         kernels = finish()(tvm.tirx.transform.Filter(_runs_on_device)(module))
         code = tvm.get_global_func("target.build.cuda")(kernels, target).inspect_source("cuda")
-    compiled = compile_cuda(code, arch)
-    manifest = Manifest("kernel.cubin", _launches(module), compiled.resources)
-    return Build(manifest, {SOURCE_FILE: source.encode(), **compiled.files})
+    compiled = compile_cuda(code, candidate.arch)
+    (host,) = (f for f in module.functions.values() if not _runs_on_device(f))
+    names = dict(zip((param.name for param in function.params), buffers, strict=True))
+    launches, workspace = _launches(module, host, names), _workspace(host)
+    manifest = Manifest("kernel.cubin", launches, compiled.resources, workspace=workspace)
+    return Build(manifest, files | compiled.files)
 
 
 def _runs_on_device(function: tvm.tirx.PrimFunc) -> bool:
     return bool(function.attrs["target"].kind.name == "cuda")
 
 
-def _launches(module: tvm.IRModule) -> tuple[Launch, ...]:
+def _workspace(host: tvm.tirx.PrimFunc) -> dict[str, Span]:
+    """The tensors that the host function allocates, to pass from kernel to kernel."""
+    program = Program()
+
+    def visit(node: tvm.tirx.AllocBuffer) -> None:
+        size, bits = (
+            math.prod(map(int, node.buffer.shape)),
+            tvm.DataType(str(node.buffer.dtype)).bits,
+        )
+        program.reserve(node.buffer.name, size, -(-bits // 8), [])
+
+    tvm_ffi.structural_walk(host.body, (tvm.tirx.AllocBuffer, visit))
+    return program.spans
+
+
+def _launches(
+    module: tvm.IRModule, host: tvm.tirx.PrimFunc, names: dict[str, str]
+) -> tuple[Launch, ...]:
     """Read each launch from the call that the host function makes."""
     launches = []
 
@@ -39,7 +61,8 @@ def _launches(module: tvm.IRModule) -> tuple[Launch, ...]:
             return
         name = node.args[0].value
         kernel = module[name]
-        args = tuple(param.name.removesuffix("_ptr") for param in kernel.params)
+        own = (param.name.removesuffix("_ptr") for param in kernel.params)
+        args = tuple(names.get(buffer, buffer) for buffer in own)
         tags = kernel.attrs["tirx.kernel_launch_params"]
         values = node.args[1 + len(args) :]
         sizes = {str(tag): int(value) for tag, value in zip(tags, values, strict=True)}
@@ -50,7 +73,5 @@ def _launches(module: tvm.IRModule) -> tuple[Launch, ...]:
         shared = sizes.get("tirx.use_dyn_shared_memory", 0)
         launches.append(Launch(name, args, extent("blockIdx"), extent("threadIdx"), shared))
 
-    for function in module.functions.values():
-        if not _runs_on_device(function):
-            tvm_ffi.structural_walk(function.body, (tvm.ir.Call, visit))
+    tvm_ffi.structural_walk(host.body, (tvm.ir.Call, visit))
     return tuple(launches)

@@ -4,8 +4,8 @@ import math
 
 from orchestrator.backends.base import Params, Space
 from orchestrator.backends.program import MAIN, Program
-from orchestrator.backends.tvm.kernels.schedule_cpu import registers, vector_lanes
-from orchestrator.backends.tvm.templates import render
+from orchestrator.backends.simd import registers, vector_lanes
+from orchestrator.backends.tvm.templates import render, signature
 from orchestrator.devices import Device
 from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import Problem
@@ -52,14 +52,11 @@ def write(
     tiler = Tiler(planner.work(problem))
     walks = plan_walks(problem, planner, tiler, strips * lanes, choice["tile_cols"], by_query=True)
     tables = walks.tables(balance.for_shares(walks.steps + 1, device.units))
-    shapes = op.input_shapes() | {"O": op.output_shape()}
     source = render(
         "attention_cpu",
         **choice,
-        name=op.name,
-        operands={name: (math.prod(shape), problem.dtype) for name, shape in shapes.items()},
+        **signature(problem),
         tables=tables,
-        op=op,
         lanes=lanes,
         repeats=problem.repeats,
         layout_count=problem.layouts,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.backends import simd
 from orchestrator.backends.base import Params, Space
 from orchestrator.backends.program import MAIN, Program
 from orchestrator.backends.tvm.kernels import schedule_cpu, schedule_cuda
@@ -37,13 +38,13 @@ def unsupported(problem: Problem, device: Device) -> str | None:
 
 def space(problem: Problem, device: Device, planner: Tiles) -> Space:
     if device.kind == "cpu":
-        return schedule_cpu.space(device)
+        return simd.space(device)
     return schedule_cuda.space(problem, planner.work(problem), device)
 
 
 def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
     if device.kind == "cpu":
-        return schedule_cpu.shortlist(device)
+        return simd.shortlist(device)
     return schedule_cuda.shortlist(problem, planner.work(problem))
 
 
@@ -57,14 +58,14 @@ def write(
         plan = planner.plan(problem, program.tables)
     else:
         assert isinstance(planner, Tiles)
-        plan, chosen = _tiled(program, problem, device, planner, params)
+        plan, chosen = tiled(program, problem, device, planner, params)
     if not program.steps:
         source = render("nothing", name=problem.op.name, on_gpu=device.kind == "cuda")
         program.add(MAIN, source)
     return plan, program, chosen
 
 
-def _tiled(
+def tiled(
     program: Program, problem: Problem, device: Device, planner: Tiles, params: Params
 ) -> tuple[Plan, Params]:
     given = {name: int(value) for name, value in params.items()}

@@ -1,0 +1,7 @@
+_target_: orchestrator.backends.template.backend.Template
+path: null
+includes: []
+flags: []
+instances: []
+space: {}
+compiler: null

@@ -1,0 +1,10 @@
+# @package _global_
+defaults:
+  - override /mask: none
+
+op:
+  _target_: orchestrator.ops.softmax.Softmax
+  shape: null  # [batch, heads, seq_len, seq_len]
+  batch: ${batch}
+  seq_len: ${seq_len}
+  heads: ${heads}

@@ -1,0 +1,22 @@
+"""Reads the report of ptxas, which leaves out what a kernel doesn't use."""
+
+import re
+
+_RESOURCES = {
+    "registers": r"Used (\d+) registers",
+    "spill_store_bytes": r"(\d+) bytes spill stores",
+    "spill_load_bytes": r"(\d+) bytes spill loads",
+    "stack_bytes": r"(\d+) bytes stack frame",
+    "shared_bytes": r"(\d+) bytes smem",
+}
+
+
+def resources(log: str) -> dict[str, dict[str, int]]:
+    _, *parts = re.split(r"Compiling entry function '(\w+)'", log)
+    return {
+        kernel: {
+            name: int(found[1]) if (found := re.search(pattern, report)) else 0
+            for name, pattern in _RESOURCES.items()
+        }
+        for kernel, report in zip(parts[::2], parts[1::2], strict=True)
+    }

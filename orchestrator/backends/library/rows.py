@@ -1,0 +1,37 @@
+"""Layernorm and softmax: torch's fused kernels, or NumPy's several passes."""
+
+import functools
+from types import ModuleType
+
+import numpy as np
+
+from orchestrator.backends.base import Call, Params, Returning
+from orchestrator.ops.base import Array, Problem
+from orchestrator.ops.layernorm import Layernorm
+
+
+def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:
+    op, out = problem.op, buffers["O"]
+    x = buffers["X"].reshape(out.shape)
+    if not isinstance(op, Layernorm):
+        if library is np:
+            return functools.partial(_softmax, x, out)
+        return functools.partial(library.softmax, x, -1, out=out)
+    gamma, beta = (buffers[n].reshape(-1) if n in buffers else None for n in ("gamma", "beta"))
+    if library is np:
+        return functools.partial(_layernorm, x, gamma, beta, op.eps, out)
+    return Returning(functools.partial(library.layer_norm, x, x.shape[-1:], gamma, beta, op.eps))
+
+
+def _softmax(x: Array, out: Array) -> None:
+    np.exp(np.subtract(x, x.max(axis=-1, keepdims=True), out=out), out=out)
+    out *= 1 / out.sum(axis=-1, keepdims=True)
+
+
+def _layernorm(x: Array, gamma: Array, beta: Array, eps: float, out: Array) -> None:
+    np.subtract(x, x.mean(axis=-1, keepdims=True), out=out)
+    out *= (np.vecdot(out, out)[..., None] / x.shape[-1] + eps) ** -0.5
+    if gamma is not None:
+        out *= gamma
+    if beta is not None:
+        out += beta

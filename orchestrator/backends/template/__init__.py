@@ -1,0 +1,1 @@
+"""Kernels and standalone profilers in C++, CUDA and HIP, from Jinja templates."""

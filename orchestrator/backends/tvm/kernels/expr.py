@@ -1,0 +1,80 @@
+"""A tensor expression, under the default schedule or one that MetaSchedule has found."""
+
+from orchestrator.backends.base import Params, Space
+from orchestrator.backends.program import Program, one_kernel
+from orchestrator.backends.simd import registers
+from orchestrator.backends.tvm.kernels import masked_matmul
+from orchestrator.backends.tvm.scheduled import DEFAULT, SEARCHED
+from orchestrator.devices import Device
+from orchestrator.imports import with_tvm
+from orchestrator.ops.base import Problem
+from orchestrator.planning.base import Plan, Planner
+
+# The wishes of the default schedule. docs/expressions.md says what each one means.
+_AXES = {
+    "cuda": {
+        "sketch": (0, 1, 2, 3),
+        "threads": (64, 128, 256),
+        "outputs": (4, 16, 32, 64),
+        "depth": (8, 16, 32, 64),
+        "fetch": (1, 2, 8),
+        "unroll": (64, 512),
+    },
+    "cpu": {
+        "sketch": (0, 1, 2, 3),
+        "threads": (32, 128, 512),
+        "outputs": (4, 8, 12, 16),
+        "depth": (16, 64),
+        "fetch": (1, 2, 4),
+        "unroll": (16, 64, 512),
+    },
+}
+
+
+def unsupported(problem: Problem, device: Device) -> str | None:
+    op = problem.op
+    if op.family != "expr":
+        return masked_matmul.unsupported(problem, device)
+    dtypes = [op.input_values(name, problem.dtype).dtype for name in op.input_shapes()]
+    if "bfloat16" in (*dtypes, problem.output_dtype):
+        if device.kind == "cpu":
+            return "on a CPU, an expression has no operands of bfloat16"
+        if device.capability < 80:
+            return f"bfloat16 needs sm_80 or later, and this is {device.arch}"
+    return None
+
+
+def space(problem: Problem, device: Device, planner: Planner) -> Space:
+    return Space({"schedule": (DEFAULT,), **_AXES[device.kind]})
+
+
+def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
+    """Each wish changed by itself."""
+    usual = _usual(device)
+    return [
+        usual | {name: value}
+        for name, values in _AXES[device.kind].items()
+        for value in values
+        if value != usual[name]
+    ]
+
+
+def write(
+    problem: Problem, device: Device, planner: Planner, params: Params
+) -> tuple[Plan, Program, Params]:
+    params = completed(params, device)
+    writing = with_tvm("orchestrator.backends.tvm.meta.writing")
+    source, recipe = writing.write(problem, device, params)
+    return one_kernel(planner, source, params, recipe)
+
+
+def completed(params: Params, device: Device) -> Params:
+    return params if params.get("schedule") == SEARCHED else _usual(device) | params
+
+
+def _usual(device: Device) -> Params:
+    wishes = {"threads": 128, "outputs": 64, "depth": 16, "fetch": 8, "unroll": 512}
+    if device.kind == "cpu":
+        wishes = {"threads": 512, "outputs": registers(device) // 2, "depth": 64, "fetch": 2}
+        wishes["unroll"] = 64
+    return {"schedule": DEFAULT, "sketch": 0, **wishes}

@@ -1,0 +1,1 @@
+"""Schedules for tensor expressions, from MetaSchedule. These modules import TVM."""

@@ -1,0 +1,99 @@
+import itertools
+import math
+from typing import Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from orchestrator.masks.mask import Pair
+from orchestrator.ops.base import Array, Lines, Problem, Reference, Shape, Size, Upload
+from orchestrator.ops.unmasked import Unmasked
+
+Margin = Annotated[int, Field(ge=0, le=2**30)]
+_TWO = Field(min_length=2, max_length=2)
+_MOST_PIXELS = 2**30
+
+
+class Conv2d(Unmasked):
+    """The cross-correlation of X in NCHW with W in OIHW. An output matrix is channels x pixels."""
+
+    name: ClassVar[str] = "conv2d"
+    family: ClassVar[str] = "conv2d"
+
+    batch: Size
+    in_channels: Size
+    out_channels: Size
+    height: Size
+    width: Size
+    # One number for both axes, or one for the height and one for the width.
+    kernel: Size | Annotated[list[Size], _TWO] = 3
+    stride: Size | Annotated[list[Size], _TWO] = 1
+    padding: Margin | Annotated[list[Margin], _TWO] = 1
+    dilation: Size | Annotated[list[Size], _TWO] = 1
+    groups: Size = 1
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.in_channels % self.groups or self.out_channels % self.groups:
+            channels = f"{self.in_channels} and {self.out_channels} channels"
+            raise ValueError(f"groups={self.groups} should divide both the {channels}")
+        if min(self.image) < 1:
+            raise ValueError(
+                f"kernel={self.kernel} with dilation={self.dilation} is larger than "
+                f"{self.height} x {self.width} with padding={self.padding}"
+            )
+        if max(math.prod(self.image), self.height * self.width) > _MOST_PIXELS:
+            raise ValueError("an image may have 2^30 pixels")
+        return self
+
+    def pair(self, key: str) -> Pair:
+        value = getattr(self, key)
+        return (value, value) if isinstance(value, int) else (value[0], value[1])
+
+    @property
+    def image(self) -> Pair:
+        """The output's height and width."""
+        keys = "kernel", "stride", "padding", "dilation"
+        height, width = (
+            (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+            for side, kernel, stride, padding, dilation in zip(
+                (self.height, self.width), *map(self.pair, keys), strict=True
+            )
+        )
+        return height, width
+
+    @property
+    def depth(self) -> int:
+        """The terms of one output."""
+        return self.in_channels // self.groups * math.prod(self.pair("kernel"))
+
+    def further_sizes(self) -> dict[str, int]:
+        return {"k": self.depth}
+
+    def input_shapes(self) -> dict[str, Shape]:
+        return {
+            "X": (self.batch, self.in_channels, self.height, self.width),
+            "W": (self.out_channels, self.in_channels // self.groups, *self.pair("kernel")),
+        }
+
+    def output_shape(self) -> tuple[int, int, int]:
+        return self.batch, self.out_channels, math.prod(self.image)
+
+    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
+        x = inputs["X"].reshape(self.batch, self.groups, -1, self.height * self.width)
+        w = inputs["W"].reshape(self.groups, -1, *inputs["W"].shape[1:])
+        (sy, sx), (py, px), (dy, dx) = map(self.pair, ("stride", "padding", "dilation"))
+
+        def at(matrices: slice, rows: Lines, columns: Lines) -> Array:
+            total: Array = 0
+            for ky, kx in itertools.product(*map(range, self.pair("kernel"))):
+                down = columns // self.image[1] * sy + ky * dy - py
+                across = columns % self.image[1] * sx + kx * dx - px
+                inside = (down >= 0) & (down < self.height) & (across >= 0) & (across < self.width)
+                taps = x[matrices][..., upload((down * self.width + across) * inside)]
+                total = total + w[..., ky, kx] @ (taps * upload(inside))
+            return total.reshape(-1, self.out_channels, len(columns))[:, upload(rows)]
+
+        return Reference(at, math.sqrt(self.depth))
+
+    def flops(self, problem: Problem) -> float:
+        return 2 * self.depth * math.prod(self.output_shape())

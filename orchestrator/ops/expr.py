@@ -1,0 +1,195 @@
+import ast
+import re
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, cast
+
+import numpy as np
+from pydantic import Field, PrivateAttr, field_validator
+
+from orchestrator.component import Settings
+from orchestrator.errors import UsageError
+from orchestrator.imports import with_tvm
+from orchestrator.masks.base import MaskSource
+from orchestrator.ops.base import (
+    ITEM_BYTES,
+    Array,
+    DType,
+    Problem,
+    Reference,
+    Shape,
+    Upload,
+    Values,
+)
+from orchestrator.ops.expression import Expression, Input, Script
+from orchestrator.ops.kernel_file import KernelFile, is_shape
+from orchestrator.ops.unmasked import as_matrix, whole_reference
+from orchestrator.ops.user import UserOp
+
+
+class InputKeys(Settings):
+    shape: list[int | str] | None = None  # Null where the code makes the placeholder itself.
+    dtype: str | None = None
+    range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+
+
+class Expr(UserOp):
+    """A user's tensor expression. Only the op of a problem is traced, and knows its tensors."""
+
+    name: ClassVar[str] = "expr"
+    family: ClassVar[str] = "expr"
+
+    path: str | None = None
+    text: str | None = None
+    inputs: dict[str, InputKeys] = Field(default_factory=dict)
+    _expression: Expression = PrivateAttr()
+
+    @field_validator("inputs", mode="before")
+    @classmethod
+    def _shapes_alone(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {n: {"shape": keys} if isinstance(keys, list) else keys for n, keys in given.items()}
+
+    def model_post_init(self, context: object) -> None:
+        if (self.path is None) == (self.text is None):
+            raise UsageError("op=expr takes either op.path or op.text")
+        self._file = (
+            KernelFile("op.text", textwrap.dedent(self.text or ""))
+            if self.path is None
+            else KernelFile.read(self.path)
+        )
+        sides = [side for keys in self.inputs.values() for side in keys.shape or ()]
+        words = re.findall(r"\w+", " ".join([self._file.source, *map(str, sides)]))
+        self._take_sizes(self._literal("SIZES"), also_known=words)
+
+    def files(self) -> list[Path]:
+        own = (Path(__file__).with_stem(name) for name in ("expression", "tracing", "functions"))
+        return [*super().files(), *own]
+
+    def essence(self) -> dict[str, object]:
+        """Equal expressions are one op, however they are written."""
+        expression = self._expression
+        essence: dict[str, object] = {
+            "structure": expression.structural_hash,
+            "ranges": [tensor.range for tensor in expression.inputs.values()],
+            "tolerance": expression.tolerance,
+        }
+        if expression.has_reference or expression.has_baseline:
+            others = (s for s in self._tree().body if getattr(s, "name", "") != "expression")
+            names = [tensor.name for tensor in expression.inputs.values()]
+            essence["code"] = [ast.dump(statement) for statement in others], names, self.sizes
+        return essence
+
+    @property
+    def expression(self) -> Expression:
+        return self._expression
+
+    @property
+    def kind(self) -> str:
+        return Path(self.path).name if self.path else self.name
+
+    @property
+    def has_library(self) -> bool:
+        return self._expression.has_baseline
+
+    @property
+    def has_roofline(self) -> bool:
+        return self._expression.dtype is not None
+
+    def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
+        traced = self.model_copy()
+        declared = tuple(self._declared(name, keys, dtype) for name, keys in self.inputs.items())
+        values = tuple((self.sizes | {"dtype": dtype}).items())
+        traced._file = script = Script(self._file.name, self._file.source, values, declared)
+        traced._expression = with_tvm(f"{__package__}.tracing").trace(script)
+        # The code may have types of its own, whatever the key `dtype` says.
+        return super(Expr, traced).problem(mask, cast(DType, traced._expression.dtype or dtype))
+
+    def input_shapes(self) -> dict[str, Shape]:
+        return {name: tensor.shape or () for name, tensor in self._expression.inputs.items()}
+
+    def input_values(self, name: str, dtype: DType) -> Values:
+        tensor = self._expression.inputs[name]
+        return Values(tensor.dtype, tensor.range)
+
+    def output_shape(self) -> tuple[int, int, int]:
+        return as_matrix(self._expression.output_shape)
+
+    def output_dtype(self, dtype: DType) -> str:
+        return self._expression.output_dtype
+
+    def tolerance(self, dtype: DType) -> float:
+        return self._expression.tolerance
+
+    def note(self) -> str | None:
+        return self._expression.note
+
+    def bound(self, function: str, inputs: dict[str, Array]) -> Callable[[], Any]:
+        named = {tensor.name: inputs[name] for name, tensor in self._expression.inputs.items()}
+        return super().bound(function, named)
+
+    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
+        expression, file = self._expression, self._file
+        arrays = {
+            name: np.array(
+                array if isinstance(array, np.ndarray) else array.cpu().numpy(),
+                dtype="float64" if "float" in (own := expression.inputs[name].dtype) else own,
+            )
+            for name, array in inputs.items()
+        }
+        if expression.has_reference:
+            call = self.bound("reference", arrays)
+            with file.running():
+                whole = np.asarray(call(), dtype=np.float64)
+            if whole.shape != expression.output_shape:
+                wish = f"reference should give an array of {expression.output_shape}"
+                raise file.error(f"{wish}, and gave {whole.shape}")
+        else:
+            functions = with_tvm(f"{__package__}.functions")
+            whole = functions.evaluate(expression.function, list(arrays.values()))
+        if not np.isfinite(whole).all():
+            raise file.error(
+                "the reference has NaN or infinity; op.inputs.NAME.range limits an input's values"
+            )
+        return whole_reference(upload(whole.reshape(self.output_shape())), upload)
+
+    def flops(self, problem: Problem) -> float | None:
+        return self._expression.flops
+
+    def _tree(self) -> ast.Module:
+        try:
+            return ast.parse(self._file.source)
+        except (SyntaxError, ValueError) as error:  # The latter: a null byte.
+            message, line = getattr(error, "msg", error), getattr(error, "lineno", None)
+            raise self._file.error(f"SyntaxError: {message}", line) from error
+
+    def _literal(self, name: str) -> object:
+        """It is read without running the code, which needs these values."""
+        for statement in self._tree().body:
+            if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == name:
+                try:
+                    return ast.literal_eval(statement.value)
+                except (ValueError, TypeError) as error:
+                    message = f"{name} should be a dict of plain values"
+                    raise self._file.error(message, statement.lineno) from error
+        return {}
+
+    def _declared(self, name: str, keys: InputKeys, dtype: DType) -> Input:
+        key = f"op.inputs.{name}"
+        if not name.isidentifier() or name in self.sizes:
+            raise UsageError(f"{key}: it should have a Python name that no size has")
+        shape = keys.shape and [self.sizes.get(str(side), side) for side in keys.shape]
+        if shape is not None and not is_shape(shape):
+            known = ", ".join(self.sizes)
+            raise UsageError(f"{key}.shape={keys.shape}: should have positive sizes, or {known}")
+        if (keys.dtype or dtype) not in ITEM_BYTES:
+            raise UsageError(f"{key}.dtype={keys.dtype}: choose from {', '.join(ITEM_BYTES)}")
+        if keys.dtype and shape is None:
+            raise UsageError(f"{key} has a dtype, and needs a shape")
+        if keys.range and keys.range[0] >= keys.range[1]:
+            raise UsageError(f"{key}.range={keys.range}: its end should be above its start")
+        span = (keys.range[0], keys.range[1]) if keys.range else None
+        sides = None if shape is None else tuple(map(int, shape))
+        return Input(name, sides, keys.dtype or dtype, span)

@@ -1,0 +1,59 @@
+"""A user's tensor expression, before and after it has run."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from orchestrator.imports import with_tvm
+from orchestrator.ops.base import Shape
+from orchestrator.ops.kernel_file import KernelFile
+from orchestrator.sources import run_script
+
+
+class Input(NamedTuple):
+    name: str  # The user's.
+    shape: Shape | None  # A config may leave it to the code.
+    dtype: str
+    range: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class Script(KernelFile):
+    """Code that runs with TVM, the sizes and the config's inputs at hand."""
+
+    values: tuple[tuple[str, Any], ...]
+    declared: tuple[Input, ...]
+
+    def names(self) -> dict[str, Any]:
+        return self.run()[0]
+
+    def run(self) -> tuple[dict[str, Any], object]:
+        """Its globals, and the value of its last statement."""
+        return _run(self, repr(self.values))
+
+
+@dataclass(frozen=True)
+class Expression:
+    """All that the other processes need of it, so that only a reference runs the code again."""
+
+    function: str  # The unscheduled PrimFunc as JSON, with names that follow from its structure.
+    structural_hash: int
+    inputs: dict[str, Input]  # By the function's names for them, in its order.
+    user_order: tuple[str, ...]  # The same names as the user listed them.
+    output_name: str
+    output_shape: Shape
+    output_dtype: str
+    dtype: str | None  # Of its first operand that has a type of the key `dtype`.
+    flops: float | None
+    tolerance: float
+    note: str | None
+    has_reference: bool
+    has_baseline: bool
+
+
+@functools.lru_cache(maxsize=8)
+def _run(script: Script, spelt: str) -> tuple[dict[str, Any], object]:
+    """`spelt` tells 1 from 1.0, which are equal as keys."""
+    names = with_tvm(f"{__package__}.tracing").at_hand(script)
+    with script.running():
+        return names, run_script(script.source, names)

@@ -1,0 +1,47 @@
+import math
+from typing import ClassVar
+
+from pydantic import Field
+
+from orchestrator.ops.base import Array, Lines, Problem, Reference, Shape, Size, Upload
+from orchestrator.ops.rows import RowOp
+
+
+class Layernorm(RowOp):
+    """O = (X - mean) / sqrt(variance + eps) * gamma + beta, over the last `axes` axes."""
+
+    name: ClassVar[str] = "layernorm"
+
+    head_dim: Size = Field(default=1, exclude=True)
+    axes: Size = 1
+    eps: float = Field(default=1e-5, ge=1e-30, le=1e30)  # It is added in float32.
+    gamma: bool = True
+    beta: bool = True
+
+    def usual_shape(self) -> list[int]:
+        return [self.batch, self.seq_len, self.heads * self.head_dim]
+
+    @property
+    def row_axes(self) -> int:
+        return self.axes
+
+    def input_shapes(self) -> dict[str, Shape]:
+        weights = [name for name in ("gamma", "beta") if getattr(self, name)]
+        return super().input_shapes() | dict.fromkeys(weights, self.dims[-self.axes :])
+
+    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
+        x = inputs["X"].reshape(self.output_shape())
+        gamma = inputs["gamma"].reshape(-1) if self.gamma else 1
+        beta = inputs["beta"].reshape(-1) if self.beta else 0
+
+        def at(matrices: slice, rows: Lines, columns: Lines) -> Array:
+            some = x[:, upload(rows)]
+            centred = some - some.mean(2)[..., None]
+            spread = ((centred**2).mean(2)[..., None] + self.eps) ** 0.5
+            return (centred / spread * gamma + beta)[:, :, upload(columns)]
+
+        return Reference(at, math.sqrt(1 / (1 + self.eps) + self.beta))
+
+    def flops(self, problem: Problem) -> float:
+        """Each element is summed, centred, squared, summed and scaled, and then weighted."""
+        return (5 + self.gamma + self.beta) * math.prod(self.dims)

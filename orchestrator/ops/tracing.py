@@ -1,0 +1,181 @@
+"""Turns a user's code into a PrimFunc, or says what is wrong with it."""
+
+import math
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import te, topi
+
+from orchestrator.ops import functions
+from orchestrator.ops.base import ITEM_BYTES, TOLERANCE
+from orchestrator.ops.expression import Expression, Input, Script
+from orchestrator.sources import last_line
+
+_EXACT = 1e-12  # The tolerance where nothing is narrower than float64.
+_LOOSEST = 0.1
+_SMALL_INTEGERS = 8  # Without a range, integers are under this, and from its negative if signed.
+
+Lines = dict[Any, int | None]  # Where each of the user's operations was made.
+
+
+def at_hand(script: Script) -> dict[str, Any]:
+    names = {"__name__": "expression", "tvm": tvm, "te": te, "topi": topi, "np": np}
+    inputs = {
+        name: te.placeholder(shape, dtype, name=name)
+        for name, shape, dtype, _ in script.declared
+        if shape is not None
+    }
+    return names | dict(script.values) | inputs
+
+
+def trace(script: Script) -> Expression:
+    with _noting_lines(script) as lines:
+        names, value = script.run()
+        if "expression" in names:
+            known = [*dict(script.values), *(i.name for i in script.declared if i.name in names)]
+            given = {name: names[name] for name in known}
+            value = script.call("expression", given)
+    *listed, output = value if isinstance(value, list | tuple) and value else [value]
+    if not isinstance(output, te.Tensor) or isinstance(output.op, te.PlaceholderOp):
+        raise script.error(
+            "its last statement, or its function expression, should give a tensor that is "
+            f"computed, and gave {'an input' if isinstance(output, te.Tensor) else repr(output)}"
+        )
+    tensors = _graph(output)
+    for tensor in tensors:
+        is_operand = tensor.same_as(output) or isinstance(tensor.op, te.PlaceholderOp)
+        _require_plain(script, tensor, is_operand, lines.get(tensor.op))
+    placeholders = [t for t in tensors if isinstance(t.op, te.PlaceholderOp)]
+    for tensor in listed:
+        if not (isinstance(tensor, te.Tensor) and isinstance(tensor.op, te.PlaceholderOp)):
+            raise script.error("a list should have the inputs and then one output")
+    inputs = _inputs(script, placeholders)
+    try:
+        function = te.create_prim_func([*placeholders, output])
+    except Exception as error:  # TVM's errors have no common base.
+        raise script.error(f"TVM cannot lower it: {error}", lines.get(output.op)) from error
+    for name, nth, fault in functions.faults(function):
+        namesakes = [t for t in tensors if t.op.name == name and isinstance(t.op, te.ComputeOp)]
+        line = lines.get(namesakes[nth].op) if nth < len(namesakes) else None
+        raise script.error(f"{name} {fault}", line)
+    function = functions.renamed(function)
+    first = [_name(script, t) for t in listed] + [tensor.name for tensor in script.declared]
+    rank = {name: (*first, t.name).index(t.name) for name, t in inputs.items()}
+    dtypes = [str(tensor.dtype) for tensor in (*placeholders, output)]
+    tolerance, note = _tolerance(tensors)
+    known_names = dict(script.values) | {tensor.name: None for tensor in inputs.values()}
+    for name in {"reference", "baseline"} & names.keys():
+        script.bound(name, known_names)
+    return Expression(
+        function=tvm.ir.save_json(function),
+        structural_hash=int(tvm_ffi.structural_hash(function)),
+        inputs=inputs,
+        user_order=tuple(sorted(inputs, key=rank.__getitem__)),
+        output_name=_name(script, output),
+        output_shape=tuple(map(int, output.shape)),
+        output_dtype=str(output.dtype),
+        dtype=next((dtype for dtype in dtypes if dtype in TOLERANCE), None),
+        flops=functions.flops(function),
+        tolerance=script.tolerance() or tolerance,
+        note=None if script.tolerance() else note,
+        has_reference="reference" in names,
+        has_baseline="baseline" in names,
+    )
+
+
+@contextmanager
+def _noting_lines(script: Script) -> Iterator[Lines]:
+    """TVM keeps no places, and finds some faults only once the code has ended."""
+    lines: Lines = {}
+    originals = {name: getattr(te, name) for name in ("compute", "placeholder")}
+
+    def noting(make: Any) -> Any:
+        def noted(*args: object, **options: object) -> Any:
+            made = make(*args, **options)
+            op = (made[0] if isinstance(made, tuple) else made).op
+            lines[op] = last_line(traceback.extract_stack(), script.source)
+            return made
+
+        return noted
+
+    vars(te).update({name: noting(make) for name, make in originals.items()})
+    try:
+        yield lines
+    finally:
+        vars(te).update(originals)
+
+
+def _graph(output: te.Tensor) -> list[te.Tensor]:
+    """Each tensor after those that it reads. Equal expressions give the same order."""
+    order: dict[tuple[Any, int], te.Tensor] = {}
+
+    def visit(tensor: te.Tensor) -> None:
+        if (tensor.op, tensor.value_index) not in order:
+            for source in tensor.op.input_tensors:
+                visit(source)
+            order[tensor.op, tensor.value_index] = tensor
+
+    visit(output)
+    return list(order.values())
+
+
+def _require_plain(script: Script, tensor: te.Tensor, is_operand: bool, line: int | None) -> None:
+    name = _name(script, tensor) or "an input"
+    if is_operand and str(tensor.dtype) not in ITEM_BYTES:
+        raise script.error(f"{name} is {tensor.dtype}: choose from {', '.join(ITEM_BYTES)}", line)
+    body = tensor.op.body[0] if isinstance(tensor.op, te.ComputeOp) else None
+    # The reference would lose them too, and so the check would pass.
+    if isinstance(body, tvm.tirx.Reduce) and (body.init or not getattr(body.condition, "value", 0)):
+        message = "TVM drops a reduction's where and init: use te.if_then_else, or a further tensor"
+        raise script.error(message, line)
+    if not all(isinstance(side, tvm.tirx.IntImm) and side.value > 0 for side in tensor.shape):
+        shape = ", ".join(map(str, tensor.shape))
+        raise script.error(f"{name} should have fixed, positive sizes, and has ({shape})", line)
+
+
+def _name(script: Script, tensor: te.Tensor) -> str:
+    """The name that it was given, or else its variable's."""
+    if tensor.op.name not in ("placeholder", "compute"):
+        return str(tensor.op.name)
+    variables = (n for n, value in script.names().items() if tensor.same_as(value))
+    return next(variables, "output" if tensor.op.name == "compute" else "")
+
+
+def _inputs(script: Script, placeholders: list[te.Tensor]) -> dict[str, Input]:
+    declared = {tensor.name: tensor for tensor in script.declared}
+    inputs: dict[str, Input] = {}
+    for index, tensor in enumerate(placeholders):
+        key, dtype = functions.input_name(index), str(tensor.dtype)
+        name = _name(script, tensor) or key
+        if any(other.name == name for other in inputs.values()):
+            raise script.error(f"two inputs are named {name}")
+        span = declared.pop(name).range if name in declared else None
+        if "int" in dtype:
+            span = span or (0 if dtype.startswith("u") else -_SMALL_INTEGERS, _SMALL_INTEGERS)
+            limits = np.iinfo(dtype)
+            if not limits.min <= span[0] <= span[1] - 1 <= limits.max:
+                raise script.error(f"op.inputs.{name}.range should have values of {dtype}")
+        inputs[key] = Input(name, tuple(map(int, tensor.shape)), dtype, span)
+    for name in declared:
+        raise script.error(f"op.inputs has {name}, which the output doesn't depend on")
+    return inputs
+
+
+def _tolerance(tensors: list[te.Tensor]) -> tuple[float, str | None]:
+    """That of the narrowest type. A sum in 16 bits loses more, by the root of its length."""
+    limit, note = max(TOLERANCE.get(str(tensor.dtype), _EXACT) for tensor in tensors), None
+    for tensor in tensors:
+        dtype, axes = str(tensor.dtype), getattr(tensor.op, "reduce_axis", ())
+        if dtype in ("float16", "bfloat16") and axes:
+            terms = math.prod(int(getattr(axis.dom.extent, "value", 1)) for axis in axes)
+            wider = min(_LOOSEST, TOLERANCE[dtype] * math.sqrt(terms) / 3)
+            picks = isinstance(tensor.op.body[0].combiner.result[0], tvm.tirx.Max | tvm.tirx.Min)
+            if wider > limit and not picks:
+                limit = wider
+                note = f"the expression sums {terms} terms in {dtype}, so it may err by {limit:.1g}"
+    return limit, note
