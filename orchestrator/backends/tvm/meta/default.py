@@ -50,7 +50,8 @@ def _ranked(sketches: Sketches) -> list[int]:
         kinds = [instruction.kind.name for instruction in trace.insts]
         text = str(trace)
         tiled = text.count("tiling_structure")
-        sharing = text.count('"threadIdx.x"') - tiled if sketches.on_gpu else kinds.count("RFactor")
+        # Only the rule for threads that share a reduction offers as few as four.
+        sharing = kinds.count("RFactor") + kinds.count("SetScope") + ("candidates=[4," in text)
         staged = kinds.count("CacheWrite")
         return "Blockize" in kinds, tiled, sharing if shared else -sharing, staged
 
@@ -69,25 +70,29 @@ class _Rules:
     def __init__(self, sketches: Sketches, wishes: Wishes) -> None:
         self._sketches, self._wishes = sketches, wishes
         self._block: Any = None
-        self._tiles: list[list[int]] = []  # For the block's loops that are still to be asked for.
+        self._tiles: dict[Any, list[int]] = {}  # For the block's loops, by their variables.
 
     def decide(
         self, schedule: s_tir.Schedule, instruction: Any, inputs: Any, attributes: Any
     ) -> Decision | None:
         kind = instruction.kind.name
         if kind == "GetLoops":
-            self._block, self._tiles = inputs[0], []
+            self._block, self._tiles = inputs[0], {}
         elif kind == "SampleComputeLocation":
             return -1  # By itself, at the root.
         elif kind == "SampleCategorical":
             return self._pick([int(value) for value in attributes[0]])
         elif kind == "SamplePerfectTile":
-            extent, levels = int(schedule.get(inputs[0]).extent), int(attributes[0])
-            self._tiles = self._tiles or self._tile(schedule.get(self._block), int(attributes[1]))
-            tiles = self._tiles.pop(0)
+            loop, levels = schedule.get(inputs[0]), int(attributes[0])
+            extent, block = int(loop.extent), schedule.get(self._block)
+            if not self._tiles:
+                places = found(schedule.mod["main"].body, s_tir.SBlockRealize)
+                loops = next(place.iter_values for place in places if place.block.same_as(block))
+                self._tiles = dict(zip(loops, self._tile(block, int(attributes[1])), strict=True))
+            tiles = self._tiles.get(loop.loop_var, [])
             if (math.prod(tiles), len(tiles)) == (extent, levels):
                 return tiles
-            inner = _divisor(extent, 16)  # A reduction that is split for threads.
+            inner = _divisor(extent, int(attributes[1]) // 4)  # Such as a reduction's for threads.
             return [extent // inner, *[1] * (levels - 2), inner]
         return None
 

@@ -1,0 +1,283 @@
+"""Measures the figures of docs/performance.md on dense ops, profilers and expressions.
+
+    .venv/bin/python scripts/benchmark_dense.py cpu | gpu | expr-cpu | expr-gpu
+
+It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
+"""
+
+import argparse
+import ctypes
+import multiprocessing
+import shlex
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import yaml
+from benchmark import RUN, Row, finish, microseconds, sweep, table
+
+from orchestrator import devices
+from orchestrator.backends.base import Build, Candidate
+from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.backends.tvm.scheduled import Scheduled
+from orchestrator.masks.absent import Absent
+from orchestrator.measure import harness
+from orchestrator.measure.records import Contender, MeasureSettings, Timing
+from orchestrator.ops.base import Problem
+from orchestrator.ops.expr import Expr
+from orchestrator.planning.base import Layout, Plan
+from orchestrator.planning.planners import Tiles
+
+_EXAMPLE = RUN.parent / "examples" / "conv_transpose.py"
+_LARGE: dict[str, Any] = {"batch": 16, "channels": 256, "filters": 128}
+_TRIALS = 256
+_LAYOUTS = ["NN", "NT", "TN", "TT"]
+_RESNET = {"op": "conv2d", "heads": 64, "seq_len": 56}  # 3 x 3, from 64 channels to 64.
+
+
+def _grids(folder: str, common: list[str], *grids: dict[str, Any]) -> list[Row]:
+    """One sweep of several grids."""
+    spelt = [
+        {k: ",".join(map(str, v)) if isinstance(v, list) else str(v) for k, v in g.items()}
+        for g in grids
+    ]
+    path = Path(folder, "conf", "experiment", "it.yaml")
+    path.parent.mkdir(parents=True)
+    path.write_text(
+        "# @package _global_\n" + yaml.safe_dump({"hydra": {"sweeper": {"grids": spelt}}})
+    )
+    return sweep(folder, *common, "+experiment=it", f"hydra.searchpath=[file://{path.parents[1]}]")[
+        0
+    ]
+
+
+def _case(row: Row) -> str:
+    if row["op"] == "matmul":
+        return f"matmul {row['op.m']}³ {row['op.layout']}"
+    shape = row.get("op.shape") or [
+        row[f"op.{key}"] for key in ("batch", "in_channels", "height", "width")
+    ]
+    return f"{row['op']} {' x '.join(map(str, shape))}"
+
+
+def _report(rows: list[Row]) -> dict[str, Row]:
+    """Returns the fastest of each case."""
+    cases: dict[str, dict[str, Row]] = {}
+    for row in rows:
+        cases.setdefault(_case(row), {})[row["backend"]] = row
+    best = {case: max(own.values(), key=lambda row: row["speedup"]) for case, own in cases.items()}
+    backends = list(dict.fromkeys(row["backend"] for row in rows))
+    print(
+        f"{rows[0]['device_model']}: {rows[0]['peak_tflops']:.4g} TFLOP/s, {rows[0]['peak_gbps']:.4g} GB/s\n"
+    )
+    table(
+        ["case", *(f"{name} µs" for name in backends), "library µs", "best speedup", "of roofline"],
+        (
+            [
+                case,
+                *(
+                    microseconds(cases[case][b]["time_us"]) if b in cases[case] else ""
+                    for b in backends
+                ),
+                microseconds(row["baseline_time_us"]),
+                f"{row['speedup']:.2f} ± {row['speedup_ci']:.2f}",
+                f"{row['roofline_share']:.0%}",
+            ]
+            for case, row in best.items()
+        ),
+    )
+    return best
+
+
+def cpu() -> dict[str, bool]:
+    shapes = ["[256,512]", "[8192,64]", "[4096,1024]"]
+    with tempfile.TemporaryDirectory() as folder:
+        rows = _grids(
+            folder,
+            ["device=cpu", "measure.max_time=8"],
+            {"op": ["layernorm", "softmax"], "backend": ["tvm", "template"], "op.shape": shapes},
+            {"op": "matmul", "heads": 1, "seq_len": 1024, "head_dim": 1024, "op.layout": _LAYOUTS},
+            _RESNET | {"batch": 4},
+        )
+    _report(rows)
+    row_ops, products = (
+        min(row["speedup"] for row in rows if row["op"] in ops)
+        for ops in (("layernorm", "softmax"), ("matmul",))
+    )
+    return {
+        f"layernorm and softmax match torch (lowest: {row_ops:.2f}x)": row_ops >= 1,
+        f"matmul reaches 80% of OpenBLAS (lowest: {products:.0%})": products >= 0.8,
+    }
+
+
+def gpu() -> dict[str, bool]:
+    shapes, backends = ["[32768,4096]", "[262144,128]"], ["tvm", "triton", "template"]
+    cube = {"op": "matmul", "heads": 1, "seq_len": 4096, "head_dim": 4096, "op.layout": _LAYOUTS}
+    sddmm = {"op": "sddmm", "backend": "template", "heads": 32, "seq_len": 4096, "plan": "tiles"}
+    with tempfile.TemporaryDirectory() as folder:
+        rows = _grids(
+            folder,
+            ["device=cuda"],
+            {"op": ["layernorm", "softmax"], "backend": backends, "op.shape": shapes},
+            cube | {"backend": backends[:2]},
+            _RESNET | {"batch": 32},
+            sddmm,
+        )
+        best = _report([row for row in rows if row["op"] != "sddmm"])
+        profiled = [row for row in rows if row["backend"] == "template"]
+        with multiprocessing.get_context("spawn").Pool() as pool:
+            commands = pool.map(
+                _built, [Path(folder, "out/kernels", str(r["point"])) for r in profiled]
+            )
+        own_us = [float(subprocess.check_output(c).split(b"TIME:")[1]) * 1e3 for c in commands]
+    gaps = {}
+    for row, us in zip(profiled, own_us, strict=True):
+        gaps["sddmm" if row["op"] == "sddmm" else _case(row)] = (
+            row["time_us"],
+            us,
+            us / row["time_us"] - 1,
+        )
+    table(
+        ["template", "harness µs", "profiler µs", "difference"],
+        ([case, f"{a:.1f}", f"{b:.1f}", f"{gap:+.1%}"] for case, (a, b, gap) in gaps.items()),
+    )
+    targets = {}
+    for case in ("layernorm 32768 x 4096", "softmax 32768 x 4096"):
+        copies = 1 / best[case]["roofline_share"]  # The roofline's copy has just these bytes.
+        targets[f"{case}: at most 1.15 copies ({copies:.2f})"] = copies <= 1.15
+        targets[f"{case}: the profiler agrees within 5%"] = abs(gaps[case][2]) <= 0.05
+    share = min(row["speedup"] for row in best.values() if row["op"] == "matmul")
+    return targets | {f"matmul reaches 85% of cuBLAS (lowest: {share:.0%})": share >= 0.85}
+
+
+def _built(folder: Path) -> list[str]:
+    """By the profiler's first comment. Returns the command in its second."""
+    build, run = (
+        line.partition(":")[2] for line in (folder / "profiler.cu").read_text().splitlines()[:2]
+    )
+    subprocess.run(shlex.split(build), cwd=folder, check=True)
+    return [str(folder / "profiler"), *run.split()[1:]]
+
+
+def _tuned(folder: str, device: str, sizes: dict[str, Any]) -> tuple[Row, float]:
+    """Prints the default schedule beside the tuned one, which comes from an empty cache."""
+    keys = [f"batch={v}" if k == "batch" else f"+op.{k}={v}" for k, v in sizes.items()]
+    keys += ["op=expr", f"op.path={_EXAMPLE}", f"device={device}", "dtype=float32"]
+    (default,), first = sweep(folder, *keys, "workdir=default")
+    (tuned,), seconds = sweep(folder, *keys, "tuning=full", f"tuning.trials={_TRIALS}")
+    table(
+        ["schedule", "trials", "seconds", "µs", "torch µs", "of roofline"],
+        (
+            [
+                name,
+                row["trials"],
+                f"{wall:.0f}",
+                *(microseconds(row[t]) for t in ("time_us", "baseline_time_us")),
+                f"{row['roofline_share']:.0%}",
+            ]
+            for name, row, wall in (("default", default, first), ("tuned", tuned, seconds))
+        ),
+    )
+    return tuned, seconds
+
+
+def expr_cpu() -> dict[str, bool]:
+    with tempfile.TemporaryDirectory() as folder:
+        tuned, _ = _tuned(folder, "cpu", {})
+    return {"it is tuned, and passes the check": tuned["status"] == "ok"}
+
+
+def expr_gpu() -> dict[str, bool]:
+    """Ours, its export, MetaSchedule by itself, and then the two winners in turns."""
+    device = next(iter(devices.probe().gpus.values()))
+    with tempfile.TemporaryDirectory() as folder:
+        tuned, seconds = _tuned(folder, "cuda", _LARGE)
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            error = pool.apply(_export_s_error, [Path(folder, "out/kernels/0"), device.arch])
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        their_seconds, their_trials, theirs = pool.apply(_by_itself, [device])
+    problem, backend = _problem(), Tvm()
+    ours = backend.compile(backend.generate(problem, device, Tiles(), tuned["kernel_params"]))
+    contenders = [Contender(backend, Plan("", Layout.MATRIX), build) for build in (ours, theirs)]
+    config = yaml.safe_load((RUN.parent / "conf/config.yaml").read_text())
+    settings = MeasureSettings(**config["measure"] | {"min_samples": 100})
+    outcomes = harness.measure(problem, device, settings, contenders).outcomes
+    our_us, their_us = (o.median_us for o in outcomes if isinstance(o, Timing))
+    table(
+        ["tuner", "trials that ran", "seconds", "its winner's µs"],
+        [
+            ["kernelsweep", tuned["trials"], f"{seconds:.0f}", microseconds(our_us)],
+            ["MetaSchedule alone", their_trials, f"{their_seconds:.0f}", microseconds(their_us)],
+        ],
+    )
+    share = seconds / their_seconds
+    return {
+        f"the export builds with nvcc and is right (error: {error:.1g})": error <= 3e-5,
+        f"at most half of MetaSchedule's time ({share:.0%})": share <= 0.5,
+        "a winner within 2% of its winner, or better": our_us <= 1.02 * their_us,
+    }
+
+
+def _problem(sizes: dict[str, Any] = _LARGE) -> Problem:
+    op = Expr(
+        **{"path": str(_EXAMPLE), "seq_len": 1, "batch": 1, "heads": 1, "head_dim": 1} | sizes
+    )
+    return op.problem(Absent(), "float32")
+
+
+def _export_s_error(folder: Path, arch: str) -> float:
+    """Of kernel.cu and launch.cu alone, against torch in float64."""
+    import torch
+
+    flags = [f"-arch={arch}", "-shared", "-Xcompiler=-fPIC"]
+    subprocess.run(["nvcc", *flags, "launch.cu", "-o", "it.so"], cwd=folder, check=True)
+    library = ctypes.CDLL(str(folder / "it.so"))
+    x, w = (torch.randn(shape, device="cuda") for shape in _problem().op.input_shapes().values())
+    expected = torch.conv_transpose2d(x.double(), w.double(), stride=2, padding=1)
+    out = torch.full_like(expected, torch.nan, dtype=torch.float32)
+    workspace = torch.empty(library.expr_workspace_bytes() + 1, dtype=torch.uint8, device="cuda")
+    status = library.expr_launch(
+        *(ctypes.c_void_p(t.data_ptr()) for t in (x, w, out, workspace)), None
+    )
+    torch.cuda.synchronize()
+    return float((out - expected).norm() / expected.norm()) if status == 0 else 1.0
+
+
+def _by_itself(device: devices.Device) -> tuple[float, int, Build]:
+    """`tune_tir` with its defaults. Only that call counts, and a build may take longer than 30 s."""
+    problem = _problem()
+    import tvm
+    from tvm.s_tir import meta_schedule as ms
+
+    assert isinstance(problem.op, Expr)
+    function = tvm.ir.load_json(problem.op.expression.function)
+    target = tvm.target.Target(
+        "nvidia/nvidia-h100" if device.kind == "cuda" else {"kind": "llvm", "num-cores": 2}
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        builder = ms.builder.LocalBuilder(max_workers=devices.usable_cpus(), timeout_sec=300)
+        cores = devices.usable_cpus()
+        database = ms.tune_tir(
+            function, target, folder, _TRIALS, builder=builder, num_tuning_cores=cores, seed=1
+        )
+        seconds = time.perf_counter() - started
+        ran = sum(float(r.run_secs[0]) < 1e9 for r in database.get_all_tuning_records())
+        best = ms.tir_integration.compile_tir(database, function, target).mod["main"]
+    recipe = Scheduled(tvm.ir.save_json(best), (*problem.op.input_shapes(), "O"), "", "")
+    candidate = Tvm().generate(problem, device, Tiles(), {})
+    own = Candidate(Tvm(), candidate.plan, "", {}, device.arch, candidate.toolchain, None, recipe)
+    return seconds, ran, Tvm().compile(own)
+
+
+def main() -> None:
+    suites = {"cpu": cpu, "gpu": gpu, "expr-cpu": expr_cpu, "expr-gpu": expr_gpu}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=suites)
+    finish(suites[parser.parse_args().suite]())
+
+
+if __name__ == "__main__":
+    main()
