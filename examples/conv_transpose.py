@@ -17,18 +17,25 @@ def expression(batch, side, channels, filters, stride, dtype):
     x = te.placeholder((batch, channels, side, side), dtype, name="x")
     w = te.placeholder((channels, filters, 2 * stride, 2 * stride), dtype, name="w")
 
-    def padded_at(b, c, i, j):
-        inside = te.all(i > 0, i <= side, j > 0, j <= side)
-        return te.if_then_else(inside, x[b, c, i - 1, j - 1], te.const(0, dtype))
+    half = stride // 2
 
-    padded = te.compute((batch, channels, side + 2, side + 2), padded_at, name="padded")
+    def pixel_at(p, q, b, c, i, j):
+        i, j = i + (p + half) // stride - 1, j + (q + half) // stride - 1
+        inside = te.all(i >= 0, i < side, j >= 0, j < side)
+        return te.if_then_else(inside, x[b, c, i, j], te.const(0, dtype))
+
+    def tap_at(p, q, f, c, u, v):
+        return w[
+            c, f, (p + half) % stride + stride * (1 - u), (q + half) % stride + stride * (1 - v)
+        ]
+
+    pixels = te.compute((stride, stride, batch, channels, side + 1, side + 1), pixel_at, "pixels")
+    taps = te.compute((stride, stride, filters, channels, 2, 2), tap_at, "taps")
     c, u, v = te.reduce_axis((0, channels)), te.reduce_axis((0, 2)), te.reduce_axis((0, 2))
 
     def phase_at(p, q, b, f, i, j):
-        down, across = p + stride // 2, q + stride // 2
-        pixel = padded[b, c, i + down // stride + u, j + across // stride + v]
-        weight = w[c, f, down % stride + stride * (1 - u), across % stride + stride * (1 - v)]
-        return te.sum(pixel.astype("float32") * weight.astype("float32"), axis=(c, u, v))
+        pixel, tap = pixels[p, q, b, c, i + u, j + v], taps[p, q, f, c, u, v]
+        return te.sum(pixel.astype("float32") * tap.astype("float32"), axis=(c, u, v))
 
     phases = te.compute((stride, stride, batch, filters, side, side), phase_at, name="phases")
 

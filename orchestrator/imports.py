@@ -1,4 +1,4 @@
-"""Imports a module that needs TVM."""
+"""Imports without the optional packages that a library would load, and that we don't use."""
 
 import importlib
 import os
@@ -6,15 +6,18 @@ import sys
 from types import ModuleType
 
 
-def with_tvm(module: str) -> ModuleType:
-    """TVM imports torch wherever it is installed. That takes seconds, and gets us nothing."""
-    hidden = "torch" not in sys.modules
+def without(optional: str, module: str) -> ModuleType:
+    hidden = optional not in sys.modules
     if hidden:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    else:  # Then TVM would compile an extension for it.
-        os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
+        sys.modules[optional] = None  # type: ignore[assignment]
     try:
         return importlib.import_module(module)
     finally:
         if hidden:
-            del sys.modules["torch"]
+            del sys.modules[optional]
+
+
+def with_tvm(module: str) -> ModuleType:
+    """TVM imports torch wherever it is installed, and compiles an extension for it."""
+    os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
+    return without("torch", module)

@@ -21,6 +21,7 @@ class Screener:
     ) -> None:
         self._runner, self._history, self._on_trial = runner, history, on_trial
         self._room = asyncio.Semaphore(_IN_FLIGHT * runner.builders)
+        self._under_way: dict[Point, list[asyncio.Task[Attempt]]] = {}
 
     async def screen(self, point: Point, step: Screening, earlier: list[Trial]) -> list[Attempt]:
         """`earlier` are the point's trials so far, whose best a candidate must come near."""
@@ -39,8 +40,15 @@ class Screener:
                 best_us = min(best_us, trial.us)
             return Attempt(proposal, trial)
 
-        attempts = await asyncio.gather(*map(attempt, proposals, known))
-        if step.logbook and None in known:
+        late = self._under_way.pop(point, [])
+        tasks = [*late, *map(asyncio.create_task, map(attempt, proposals, known))]
+        while len(waiting := [task for task in tasks if not task.done()]) > step.lag:
+            until = asyncio.FIRST_COMPLETED if step.lag else asyncio.ALL_COMPLETED
+            await asyncio.wait(waiting, return_when=until)
+        if waiting:
+            self._under_way[point] = waiting
+        attempts = [task.result() for task in tasks if task.done()]
+        if step.logbook and (late or None in known):
             self._history.write(point, step.logbook, attempts)
         return attempts
 

@@ -69,9 +69,7 @@ def _report(rows: list[Row]) -> dict[str, Row]:
         cases.setdefault(_case(row), {})[row["backend"]] = row
     best = {case: max(own.values(), key=lambda row: row["speedup"]) for case, own in cases.items()}
     backends = list(dict.fromkeys(row["backend"] for row in rows))
-    print(
-        f"{rows[0]['device_model']}: {rows[0]['peak_tflops']:.4g} TFLOP/s, {rows[0]['peak_gbps']:.4g} GB/s\n"
-    )
+    print("{device_model}: {peak_tflops:.4g} TFLOP/s, {peak_gbps:.4g} GB/s\n".format_map(rows[0]))
     table(
         ["case", *(f"{name} µs" for name in backends), "library µs", "best speedup", "of roofline"],
         (
@@ -246,7 +244,7 @@ def _export_s_error(folder: Path, arch: str) -> float:
 
 
 def _by_itself(device: devices.Device) -> tuple[float, int, Build]:
-    """`tune_tir` with its defaults. Only that call counts, and a build may take longer than 30 s."""
+    """`tune_tir` with its defaults. Only that call counts, and builds may take over 30 s."""
     problem = _problem()
     import tvm
     from tvm.s_tir import meta_schedule as ms

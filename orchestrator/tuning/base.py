@@ -92,6 +92,8 @@ class Screening:
 
     proposals: list[Proposal]
     logbook: str = ""  # Where they are looked up first, and then written down.
+    # So many may still be under way at the reply. They come with a later screening's.
+    lag: int = 0
 
 
 @dataclass(frozen=True)

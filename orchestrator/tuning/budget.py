@@ -25,7 +25,7 @@ class Budget:
         return [attempt.proposal for attempt in earlier]
 
     def room(self, attempts: Sequence[Attempt], builders: int, overhead_s: float = 0.0) -> int:
-        """How many the next round may propose."""
+        """How many more a search may propose by now."""
         trials = [attempt.trial for attempt in attempts]
         room = self.trials - distinct(trials) if self.trials else 2**31
         if self.seconds:

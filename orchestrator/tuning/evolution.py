@@ -28,21 +28,26 @@ class Evolution:
         memory: Memory = yield Recall(logbook, [self._planner])
         self._builders = memory.builders
         attempts: list[Attempt] = []
-        proposals = self._budget.affordable(memory.earlier)
-        if not proposals:
-            opener = Proposal(self._planner, self._breeder.opener())
-            others = yield from self._offspring([], self._room([]) - 1)
-            proposals = [opener, *others]
-        while proposals:
-            attempts += yield Screening(proposals, logbook)
-            proposals = yield from self._offspring(attempts, self._room(attempts))
-        return attempts
+        if earlier := self._budget.affordable(memory.earlier):
+            attempts += yield Screening(earlier, logbook)
+        proposals = [] if earlier else [Proposal(self._planner, self._breeder.opener())]
+        under_way = 0
+        while True:
+            room = self._budget.room(attempts, self._builders, self._overhead_s) - under_way
+            count = min(room, self._round(len(attempts))) - len(proposals)
+            proposals += yield from self._offspring(attempts, count)
+            if not proposals and not under_way:
+                return attempts
+            # The next round is bred beside the slowest builds, so that no CPU waits for them.
+            lag = min(self._builders - 1, len(proposals) // 2)
+            attempts += (batch := (yield Screening(proposals, logbook, lag)))
+            under_way += len(proposals) - len(batch)
+            proposals = []
 
-    def _room(self, attempts: Sequence[Attempt]) -> int:
+    def _round(self, done: int) -> int:
         """The model learns between rounds only, and a round should fill all CPUs."""
         fewest, most = _ROUNDS
-        size = max(fewest, min(most, 2 * self._builders), min(most, len(attempts) // 8))
-        return min(size, self._budget.room(attempts, self._builders, self._overhead_s))
+        return max(fewest, min(most, max(2 * self._builders, done // 8)))
 
     def _offspring(
         self, attempts: Sequence[Attempt], count: int

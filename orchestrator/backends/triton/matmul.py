@@ -18,7 +18,7 @@ Choice = dict[str, int]
 # A tile's rows and columns, and its warps. Larger tiles come first.
 _TILES = {(128, 256): 8, (256, 128): 8, (128, 128): 4, (64, 128): 4, (64, 64): 4, (32, 32): 2}
 _GROUP = 8
-_DEEP = 1024  # From this K on, the copy engine's descriptors pay for themselves.
+_DEEP = 2048  # From this K on, the largest tiles and the copy engine pay for their start.
 
 
 def unsupported(problem: Problem) -> str | None:
@@ -89,13 +89,13 @@ def _choose(problem: Problem, device: Device, given: Params) -> Choice:
     for (rows, cols), warps in _TILES.items():
         choice = {"tile_rows": rows, "tile_cols": cols, "tile_depth": depth}
         choice |= {"bulk": int(k >= _DEEP and _can_bulk(problem, device)), "num_warps": warps}
-        choice["num_stages"] = 4 if k >= _DEEP else 2
+        choice["num_stages"] = 4 if k > 2 * depth else 2
         while choice["num_stages"] > 2 and not _fits(problem, device, choice):
             choice["num_stages"] -= 1
         if (
             rows < 2 * m
             and cols < 2 * n
-            and (k >= _DEEP or rows * cols <= 128 * 128)
+            and (k >= _DEEP or rows * cols <= (128 if k > 2 * depth else 64) * 128)
             and rows * cols <= 32 * warps * _most_accumulators(problem)
             and _tiles(problem, rows, cols) >= 0.9 * device.units
             and _fits(problem, device, choice)

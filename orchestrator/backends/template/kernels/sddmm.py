@@ -39,7 +39,12 @@ def choose(problem: Problem, device: Device, given: Params) -> Params:
         return {"reg_rows": 4, "reg_strips": 4 if simd.registers(device) == 32 else 3, **given}
     outputs = problem.op.output_shape()[0] * problem.sizes["m"] * problem.sizes["n"]
     large = outputs * problem.block_density >= device.units * 2**16
-    return {"rows": 32 if large else 16, "span": 256 if large else 32, "warps": 2, **given}
+    return {
+        "rows": 64 if large and problem.dtype != "float32" else 16,
+        "span": 256 if large else 32,
+        "warps": 2,
+        **given,
+    }
 
 
 def template(problem: Problem, device: Device, params: Params) -> tuple[str, dict[str, object]]:

@@ -49,9 +49,9 @@ def space(problem: Problem, device: Device, planner: Planner) -> Space:
 
 
 def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
-    """Each wish changed by itself."""
+    """Each wish changed by itself. The plain schedule is for where TVM miscompiles the others."""
     usual = _usual(device)
-    return [
+    return [usual | {"sketch": -1}] + [
         usual | {name: value}
         for name, values in _AXES[device.kind].items()
         for value in values

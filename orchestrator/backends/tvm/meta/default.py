@@ -19,7 +19,7 @@ _PLAIN_THREADS = 256
 
 def schedule_for(sketches: Sketches, wishes: Wishes) -> tuple[int | None, s_tir.Schedule]:
     """With its sketch. Wishes that no schedule meets are made smaller."""
-    ranked = _ranked(sketches)
+    ranked = _ranked(sketches) if wishes["sketch"] >= 0 else []
     first = wishes["sketch"] % max(1, len(ranked))
     for sketch in (ranked[first:] + ranked[:first])[:4]:
         for smaller in _ever_smaller(wishes):

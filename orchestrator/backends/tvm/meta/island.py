@@ -21,6 +21,7 @@ from orchestrator.backends.tvm.meta.sketches import Decision, decisions_of, sket
 from orchestrator.backends.tvm.scheduled import SEARCHED
 from orchestrator.devices import Device
 from orchestrator.errors import StageError
+from orchestrator.imports import without
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Tiles
 
@@ -138,6 +139,7 @@ def _params(sketch: int, decisions: list[Decision]) -> Params:
 
 def _trained(timed: list[tuple[Specimen, float]], best_us: float) -> Callable[[Specimen], float]:
     """The model's `update` and `predict` would make every schedule again, for its features."""
+    without("sklearn", "xgboost")  # That would take seconds.
     model = ms.cost_model.XGBModel(num_tuning_cores=1)
     speeds = np.array([best_us / us for _, us in timed], dtype=np.float32)
     model._train([specimen.features for specimen, _ in timed], speeds)
