@@ -25,7 +25,7 @@ def full(**keys):
 def made_up(params):
     """The wider the innermost tile of the last axis, the faster."""
     tiles = json.loads(params.get("decisions", "[[1], [1]]"))
-    us = 100 / tiles[1][-1] if isinstance(tiles[1], list) else math.inf
+    us = 100 / tiles[1][-1] if tiles[1:] and isinstance(tiles[1], list) else math.inf
     timing = Timing((us,), (us, us), "clock", False, 0, 0.0, 0.0)
     outcome = timing if us < math.inf else Failure(Status.WRONG_RESULT, "no")
     return Trial(outcome, params=params, candidate_key=digest(params), screened=True)
