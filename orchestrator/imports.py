@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 def without(optional: str, module: str) -> ModuleType:
-    hidden = optional not in sys.modules
+    hidden = optional not in sys.modules and module not in sys.modules
     if hidden:
         sys.modules[optional] = None  # type: ignore[assignment]
     try:

@@ -1,6 +1,6 @@
 """Measures the figures of docs/performance.md on dense ops, profilers and expressions.
 
-    .venv/bin/python scripts/benchmark_dense.py cpu | gpu | expr-cpu | expr-gpu
+    .venv/bin/python scripts/benchmark_dense.py cpu | gpu | expr-cpu | expr-gpu | metaschedule
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
@@ -8,10 +8,14 @@ It prints Markdown tables, and exits with 1 if a target is missed. Let nothing e
 import argparse
 import ctypes
 import multiprocessing
+import os
 import shlex
 import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +36,7 @@ from orchestrator.planning.planners import Tiles
 
 _EXAMPLE = RUN.parent / "examples" / "conv_transpose.py"
 _LARGE: dict[str, Any] = {"batch": 16, "channels": 256, "filters": 128}
-_TRIALS = 256
+_TRIALS = 64  # MetaSchedule by itself takes minutes for each round of so many.
 _LAYOUTS = ["NN", "NT", "TN", "TT"]
 _RESNET = {"op": "conv2d", "heads": 64, "seq_len": 56}  # 3 x 3, from 64 channels to 64.
 
@@ -159,39 +163,34 @@ def _built(folder: Path) -> list[str]:
     return [str(folder / "profiler"), *run.split()[1:]]
 
 
-def _tuned(folder: str, device: str, sizes: dict[str, Any]) -> tuple[Row, float]:
-    """Prints the default schedule beside the tuned one, which comes from an empty cache."""
+def _example(folder: str, device: str, trials: int) -> tuple[Row, float]:
+    """No trials give the default schedule."""
+    sizes = _LARGE if device == "cuda" else {}
     keys = [f"batch={v}" if k == "batch" else f"+op.{k}={v}" for k, v in sizes.items()]
     keys += ["op=expr", f"op.path={_EXAMPLE}", f"device={device}", "dtype=float32"]
-    (default,), first = sweep(folder, *keys, "workdir=default")
-    (tuned,), seconds = sweep(folder, *keys, "tuning=full", f"tuning.trials={_TRIALS}")
-    table(
-        ["schedule", "trials", "seconds", "µs", "torch µs", "of roofline"],
-        (
-            [
-                name,
-                row["trials"],
-                f"{wall:.0f}",
-                *(microseconds(row[t]) for t in ("time_us", "baseline_time_us")),
-                f"{row['roofline_share']:.0%}",
-            ]
-            for name, row, wall in (("default", default, first), ("tuned", tuned, seconds))
-        ),
+    (row,), seconds = sweep(
+        folder, *keys, *["tuning=full", f"tuning.trials={trials}"] * bool(trials)
     )
-    return tuned, seconds
+    return row, seconds
 
 
-def expr_cpu() -> dict[str, bool]:
-    with tempfile.TemporaryDirectory() as folder:
-        tuned, _ = _tuned(folder, "cpu", {})
-    return {"it is tuned, and passes the check": tuned["status"] == "ok"}
+def expression(device: str) -> dict[str, bool]:
+    lines, times = [], []
+    for name, trials in (("default", 0), ("tuned", 256 if device == "cuda" else 64)):
+        with tempfile.TemporaryDirectory() as folder:
+            row, seconds = _example(folder, device, trials)
+        times.append(row["time_us"])
+        us = (microseconds(row[key]) for key in ("time_us", "baseline_time_us"))
+        lines.append([name, row["trials"], f"{seconds:.0f}", *us, f"{row['roofline_share']:.0%}"])
+    table(["schedule", "trials", "seconds", "µs", "torch µs", "of roofline"], lines)
+    return {"the tuned schedule is no slower than the default": times[1] <= 1.05 * times[0]}
 
 
-def expr_gpu() -> dict[str, bool]:
+def metaschedule() -> dict[str, bool]:
     """Ours, its export, MetaSchedule by itself, and then the two winners in turns."""
     device = next(iter(devices.probe().gpus.values()))
     with tempfile.TemporaryDirectory() as folder:
-        tuned, seconds = _tuned(folder, "cuda", _LARGE)
+        tuned, seconds = _example(folder, "cuda", _TRIALS)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             error = pool.apply(_export_s_error, [Path(folder, "out/kernels/0"), device.arch])
     with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -218,9 +217,9 @@ def expr_gpu() -> dict[str, bool]:
     }
 
 
-def _problem(sizes: dict[str, Any] = _LARGE) -> Problem:
+def _problem() -> Problem:
     op = Expr(
-        **{"path": str(_EXAMPLE), "seq_len": 1, "batch": 1, "heads": 1, "head_dim": 1} | sizes
+        **{"path": str(_EXAMPLE), "seq_len": 1, "batch": 1, "heads": 1, "head_dim": 1} | _LARGE
     )
     return op.problem(Absent(), "float32")
 
@@ -229,7 +228,7 @@ def _export_s_error(folder: Path, arch: str) -> float:
     """Of kernel.cu and launch.cu alone, against torch in float64."""
     import torch
 
-    flags = [f"-arch={arch}", "-shared", "-Xcompiler=-fPIC"]
+    flags = [f"-arch={arch}", "-w", "-shared", "-Xcompiler=-fPIC"]
     subprocess.run(["nvcc", *flags, "launch.cu", "-o", "it.so"], cwd=folder, check=True)
     library = ctypes.CDLL(str(folder / "it.so"))
     x, w = (torch.randn(shape, device="cuda") for shape in _problem().op.input_shapes().values())
@@ -245,15 +244,14 @@ def _export_s_error(folder: Path, arch: str) -> float:
 
 def _by_itself(device: devices.Device) -> tuple[float, int, Build]:
     """`tune_tir` with its defaults. Only that call counts, and builds may take over 30 s."""
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # It logs there.
     problem = _problem()
     import tvm
     from tvm.s_tir import meta_schedule as ms
 
     assert isinstance(problem.op, Expr)
     function = tvm.ir.load_json(problem.op.expression.function)
-    target = tvm.target.Target(
-        "nvidia/nvidia-h100" if device.kind == "cuda" else {"kind": "llvm", "num-cores": 2}
-    )
+    target = tvm.target.Target("nvidia/nvidia-h100")
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         builder = ms.builder.LocalBuilder(max_workers=devices.usable_cpus(), timeout_sec=300)
@@ -271,7 +269,13 @@ def _by_itself(device: devices.Device) -> tuple[float, int, Build]:
 
 
 def main() -> None:
-    suites = {"cpu": cpu, "gpu": gpu, "expr-cpu": expr_cpu, "expr-gpu": expr_gpu}
+    suites: dict[str, Callable[[], dict[str, bool]]] = {
+        "cpu": cpu,
+        "gpu": gpu,
+        "expr-cpu": partial(expression, "cpu"),
+        "expr-gpu": partial(expression, "cuda"),
+        "metaschedule": metaschedule,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=suites)
     finish(suites[parser.parse_args().suite]())

@@ -1,4 +1,5 @@
 import ast
+import json
 import re
 import textwrap
 from collections.abc import Callable
@@ -101,7 +102,7 @@ class Expr(UserOp):
     def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
         traced = self.model_copy()
         declared = tuple(self._declared(name, keys, dtype) for name, keys in self.inputs.items())
-        values = tuple((self.sizes | {"dtype": dtype}).items())
+        values = json.dumps(self.sizes | {"dtype": dtype})
         traced._file = script = Script(self._file.name, self._file.source, values, declared)
         traced._expression = with_tvm(f"{__package__}.tracing").trace(script)
         # The code may have types of its own, whatever the key `dtype` says.

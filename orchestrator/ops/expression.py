@@ -21,15 +21,11 @@ class Input(NamedTuple):
 class Script(KernelFile):
     """Code that runs with TVM, the sizes and the config's inputs at hand."""
 
-    values: tuple[tuple[str, Any], ...]
+    values: str  # The sizes and `dtype` as JSON, which unlike a tuple tells 1 from 1.0.
     declared: tuple[Input, ...]
 
     def names(self) -> dict[str, Any]:
-        return self.run()[0]
-
-    def run(self) -> tuple[dict[str, Any], object]:
-        """Its globals, and the value of its last statement."""
-        return _run(self, repr(self.values))
+        return run(self)[0]
 
 
 @dataclass(frozen=True)
@@ -52,8 +48,8 @@ class Expression:
 
 
 @functools.lru_cache(maxsize=8)
-def _run(script: Script, spelt: str) -> tuple[dict[str, Any], object]:
-    """`spelt` tells 1 from 1.0, which are equal as keys."""
+def run(script: Script) -> tuple[dict[str, Any], object]:
+    """Its globals, and the value of its last statement."""
     names = with_tvm(f"{__package__}.tracing").at_hand(script)
     with script.running():
         return names, run_script(script.source, names)

@@ -1,5 +1,7 @@
 """Turns a user's code into a PrimFunc, or says what is wrong with it."""
 
+import functools
+import json
 import math
 import traceback
 from collections.abc import Iterator
@@ -13,7 +15,7 @@ from tvm import te, topi
 
 from orchestrator.ops import functions
 from orchestrator.ops.base import ITEM_BYTES, TOLERANCE
-from orchestrator.ops.expression import Expression, Input, Script
+from orchestrator.ops.expression import Expression, Input, Script, run
 from orchestrator.sources import last_line
 
 _EXACT = 1e-12  # The tolerance where nothing is narrower than float64.
@@ -30,14 +32,18 @@ def at_hand(script: Script) -> dict[str, Any]:
         for name, shape, dtype, _ in script.declared
         if shape is not None
     }
-    return names | dict(script.values) | inputs
+    return {**names, **json.loads(script.values), **inputs}
 
 
+@functools.cache  # A point asks for its problem again and again.
 def trace(script: Script) -> Expression:
     with _noting_lines(script) as lines:
-        names, value = script.run()
+        names, value = run(script)
         if "expression" in names:
-            known = [*dict(script.values), *(i.name for i in script.declared if i.name in names)]
+            known = [
+                *json.loads(script.values),
+                *(i.name for i in script.declared if i.name in names),
+            ]
             given = {name: names[name] for name in known}
             value = script.call("expression", given)
     *listed, output = value if isinstance(value, list | tuple) and value else [value]
@@ -68,7 +74,7 @@ def trace(script: Script) -> Expression:
     rank = {name: (*first, t.name).index(t.name) for name, t in inputs.items()}
     dtypes = [str(tensor.dtype) for tensor in (*placeholders, output)]
     tolerance, note = _tolerance(tensors)
-    known_names = dict(script.values) | {tensor.name: None for tensor in inputs.values()}
+    known_names = json.loads(script.values) | {tensor.name: None for tensor in inputs.values()}
     for name in {"reference", "baseline"} & names.keys():
         script.bound(name, known_names)
     return Expression(

@@ -40,11 +40,8 @@ def _workspace(host: tvm.tirx.PrimFunc) -> dict[str, Span]:
     program = Program()
 
     def visit(node: tvm.tirx.AllocBuffer) -> None:
-        size, bits = (
-            math.prod(map(int, node.buffer.shape)),
-            tvm.DataType(str(node.buffer.dtype)).bits,
-        )
-        program.reserve(node.buffer.name, size, -(-bits // 8), [])
+        size, kind = math.prod(map(int, node.buffer.shape)), tvm.DataType(str(node.buffer.dtype))
+        program.reserve(node.buffer.name, size, -(-kind.bits // 8) * kind.lanes, [])
 
     tvm_ffi.structural_walk(host.body, (tvm.tirx.AllocBuffer, visit))
     return program.spans
