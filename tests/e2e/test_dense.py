@@ -12,12 +12,13 @@ from tests.expressions import FACTORS, PRODUCT
 
 SWEEP = """\
 # @package _global_
+where: KIND
 hydra:
   sweeper:
     grids:
       - {op: "matmul,conv2d"}
       - {op: layernorm, backend: template, op.shape: "[6,40]"}
-      - {op: softmax, backend: template, device: rocm}
+      - {op: softmax, backend: template, where: rocm}
       - {op: softmax, mask: causal}
 """
 
@@ -25,9 +26,9 @@ hydra:
 def test_dense_ops_get_a_roofline_and_templates_a_profiler(tmp_path, device):
     project = Project(tmp_path, lean=True)
     (tmp_path / "conf/experiment").mkdir(parents=True)
-    (tmp_path / "conf/experiment/it.yaml").write_text(SWEEP)
+    (tmp_path / "conf/experiment/it.yaml").write_text(SWEEP.replace("KIND", device.kind))
     command = "-m", "+experiment=it", f"hydra.searchpath=[file://{tmp_path}/conf]", "seq_len=24"
-    done = project.run(*command, device=device.kind)
+    done = project.run(*command, device="${where}")
     assert (done.code, done.stderr) == (0, "")
     product, convolution, layernorm, amd, masked = done.rows
     for row in (product, convolution, layernorm):
