@@ -51,7 +51,9 @@ class Expr(UserOp):
     def _shapes_alone(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        return {n: {"shape": keys} if isinstance(keys, list) else keys for n, keys in given.items()}
+        return {
+            n: {"shape": keys} if not isinstance(keys, dict) else keys for n, keys in given.items()
+        }
 
     def model_post_init(self, context: object) -> None:
         if (self.path is None) == (self.text is None):

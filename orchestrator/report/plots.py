@@ -42,10 +42,12 @@ def plots(rows: list[Row], axes: list[str]) -> dict[str, bytes]:
     if not rows:
         return {}
     planned = any(a.startswith("plan") for a in axes) or any(row.get("boxes") for row in rows)
+    compared = any(row["speedup"] for row in rows)
     return {
         re.sub(r"[^\w.]", "_", f"{figure}_vs_{x}.png"): _draw(figure, x, lines)
         for x, lines in curves(rows, axes).items()
-        for figure in (*_LABELS, *(["plan"] if planned else []))
+        for figure, is_drawn in {"time": True, "speedup": compared, "plan": planned}.items()
+        if is_drawn
     }
 
 

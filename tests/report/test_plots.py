@@ -70,3 +70,11 @@ def test_the_picture_of_a_mask_is_dark_where_it_is_kept():
     assert (picture[64::128, 64::128, 0] < 128).tolist() == np.eye(2, 4, dtype=bool).tolist()
     large = Random(sparsity=0.5, seed=0).mask((2048, 2048), (1, 1))
     assert 100 < np.median(np.array(Image.open(io.BytesIO(mask_png(large))))[..., 0]) < 170
+
+
+@pytest.mark.parametrize(
+    "axes", [{"seq_len": [64, 128]}, {"op.shape": [[4, 8], [4, 16]]}, {"mask.sparsity": [0.1, 0.5]}]
+)
+def test_points_without_a_baseline_get_a_plot_of_their_times_alone(axes):
+    rows = [row | dict.fromkeys(DENSE) for row in grid(axes)]
+    assert [name.partition("_")[0] for name in plots(rows, list(axes))] == ["time"]

@@ -5,7 +5,15 @@ import pytest
 from orchestrator.report.terminal import Terminal
 
 SHARES = ("sparsity", "block_sparsity", "skipped_work")
-UNMEASURED = ("time_us", "baseline_time_us", "speedup", "boxes", "plan_used", "note", "roofline_share")
+UNMEASURED = (
+    "time_us",
+    "baseline_time_us",
+    "speedup",
+    "boxes",
+    "plan_used",
+    "note",
+    "roofline_share",
+)
 
 
 @pytest.mark.parametrize("field", SHARES)
