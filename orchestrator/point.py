@@ -15,6 +15,7 @@ from orchestrator.masks.base import MaskSource
 from orchestrator.measure.harness import conditions_key
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.ops.base import BlockSide, DType, Op, Problem, Size
+from orchestrator.ops.user import UserOp
 from orchestrator.planning.base import Planner
 from orchestrator.strategies.base import Strategy
 from orchestrator.tuning.base import Tuner
@@ -96,7 +97,13 @@ class Point:
         """Its dense plan is what the point's kernel is compared with."""
         if self.request.options.baseline == "own":
             return self.request.backend
-        return Library() if self.problem.op.has_library else None
+        return Library() if self.problem.op.has_library and not self.lacks_torch else None
+
+    @property
+    def lacks_torch(self) -> bool:
+        """For the baseline in a user's code."""
+        op = self.problem.op
+        return isinstance(op, UserOp) and op.has_library and not self.device.has("torch")
 
     @functools.cached_property
     def key(self) -> str:

@@ -147,6 +147,8 @@ class Result:
         for backend in dict.fromkeys((request.backend, self.point.baseline)):
             if backend and (note := backend.note(self.point.problem, self.point.device)):
                 yield note
+        if self.point.lacks_torch and not self.point.baseline:
+            yield "torch is not installed, so the code's baseline is left out"
         if note := self.point.problem.op.note():
             yield note
         if isinstance(self.verdict.roofline, Failure):

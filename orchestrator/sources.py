@@ -26,20 +26,17 @@ def module_of(source: str) -> ModuleType:
     return sys.modules[name]
 
 
-def run_script(source: str, names: dict[str, Any]) -> object:
-    """Run it with these globals. Returns the last value that a top-level statement has or assigns.
-
-    Definitions, imports and the like after that statement don't count.
-    """
-    file, value = _registered(source), None
+def run_script(source: str, names: dict[str, Any]) -> list[object]:
+    """Run it with these globals. Returns the values that top-level statements have or assign."""
+    file, values = _registered(source), []
     for statement in ast.parse(source, file).body:
         if isinstance(statement, ast.Expr):
-            value = eval(compile(ast.Expression(statement.value), file, "eval"), names)
+            values.append(eval(compile(ast.Expression(statement.value), file, "eval"), names))
             continue
         exec(compile(ast.Module([statement], []), file, "exec", dont_inherit=True), names)
         if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
-            value = names[statement.targets[0].id]
-    return value
+            values.append(names[statement.targets[0].id])
+    return values
 
 
 def line_of(error: BaseException, source: str) -> int | None:

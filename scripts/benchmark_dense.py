@@ -218,9 +218,8 @@ def metaschedule() -> dict[str, bool]:
 
 
 def _problem() -> Problem:
-    op = Expr(
-        **{"path": str(_EXAMPLE), "seq_len": 1, "batch": 1, "heads": 1, "head_dim": 1} | _LARGE
-    )
+    sizes = dict.fromkeys(("seq_len", "heads", "head_dim"), 1) | _LARGE
+    op = Expr.model_validate({"path": str(_EXAMPLE), **sizes})
     return op.problem(Absent(), "float32")
 
 

@@ -48,8 +48,8 @@ class Expression:
 
 
 @functools.lru_cache(maxsize=8)
-def run(script: Script) -> tuple[dict[str, Any], object]:
-    """Its globals, and the value of its last statement."""
+def run(script: Script) -> tuple[dict[str, Any], list[object]]:
+    """Its globals, and the values of its statements."""
     names = with_tvm(f"{__package__}.tracing").at_hand(script)
     with script.running():
         return names, run_script(script.source, names)

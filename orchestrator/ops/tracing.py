@@ -38,28 +38,12 @@ def at_hand(script: Script) -> dict[str, Any]:
 @functools.cache  # A point asks for its problem again and again.
 def trace(script: Script) -> Expression:
     with _noting_lines(script) as lines:
-        names, value = run(script)
-        if "expression" in names:
-            known = [
-                *json.loads(script.values),
-                *(i.name for i in script.declared if i.name in names),
-            ]
-            given = {name: names[name] for name in known}
-            value = script.call("expression", given)
-    *listed, output = value if isinstance(value, list | tuple) and value else [value]
-    if not isinstance(output, te.Tensor) or isinstance(output.op, te.PlaceholderOp):
-        raise script.error(
-            "its last statement, or its function expression, should give a tensor that is "
-            f"computed, and gave {'an input' if isinstance(output, te.Tensor) else repr(output)}"
-        )
+        *listed, output = _result(script)
     tensors = _graph(output)
     for tensor in tensors:
         is_operand = tensor.same_as(output) or isinstance(tensor.op, te.PlaceholderOp)
         _require_plain(script, tensor, is_operand, lines.get(tensor.op))
     placeholders = [t for t in tensors if isinstance(t.op, te.PlaceholderOp)]
-    for tensor in listed:
-        if not (isinstance(tensor, te.Tensor) and isinstance(tensor.op, te.PlaceholderOp)):
-            raise script.error("a list should have the inputs and then one output")
     inputs = _inputs(script, placeholders)
     try:
         function = te.create_prim_func([*placeholders, output])
@@ -74,9 +58,9 @@ def trace(script: Script) -> Expression:
     rank = {name: (*first, t.name).index(t.name) for name, t in inputs.items()}
     dtypes = [str(tensor.dtype) for tensor in (*placeholders, output)]
     tolerance, note = _tolerance(tensors)
-    known_names = json.loads(script.values) | {tensor.name: None for tensor in inputs.values()}
+    names, sizes = script.names(), [name for name in json.loads(script.values) if name != "dtype"]
     for name in {"reference", "baseline"} & names.keys():
-        script.bound(name, known_names)
+        script.bound(name, dict.fromkeys([*sizes, *(tensor.name for tensor in inputs.values())]))
     return Expression(
         function=tvm.ir.save_json(function),
         structural_hash=int(tvm_ffi.structural_hash(function)),
@@ -92,6 +76,25 @@ def trace(script: Script) -> Expression:
         has_reference="reference" in names,
         has_baseline="baseline" in names,
     )
+
+
+def _result(script: Script) -> list[te.Tensor]:
+    """Any inputs that the code lists, and its output."""
+    names, values = run(script)
+    if "expression" in names:
+        known = *json.loads(script.values), *(i.name for i in script.declared if i.name in names)
+        values = [script.call("expression", {name: names[name] for name in known})]
+    for value in reversed(values):
+        tensors: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
+        if tensors and all(isinstance(tensor, te.Tensor) for tensor in tensors):
+            *listed, output = tensors
+            if isinstance(output.op, te.PlaceholderOp):
+                raise script.error("its last tensor is an input, and should be the output")
+            if not all(isinstance(tensor.op, te.PlaceholderOp) for tensor in listed):
+                raise script.error("a list should have the inputs and then one output")
+            return tensors
+    who = "its function expression" if "expression" in names else "one of its statements"
+    raise script.error(f"{who} should give a tensor, such as that of te.compute")
 
 
 @contextmanager

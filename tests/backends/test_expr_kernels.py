@@ -1,5 +1,6 @@
 """Expressions under their schedules, and the files that are handed over with them."""
 
+import dataclasses
 import json
 import math
 import runpy
@@ -10,8 +11,11 @@ import pytest
 
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.errors import Status
+from orchestrator.masks.absent import Absent
+from orchestrator.point import Options, Point, Request
+from orchestrator.result import Result, Verdict
 from tests import support
-from tests.expressions import EXAMPLE, FACTORS, PRODUCT, problem, relative_error, through_nvcc
+from tests.expressions import EXAMPLE, FACTORS, PRODUCT, expr, problem, relative_error, through_nvcc
 
 INTEGERS = {"shape": [16, 16], "dtype": "int8"}
 WIDE = """\
@@ -128,3 +132,13 @@ def test_float16_products_reach_the_tensor_cores():
         problem(*CASES["wide product"], "float16"), support.gpu_model("sm_90")
     )
     assert b"wmma.mma" in entry.build.files["kernel.ptx"]
+
+
+def test_without_torch_the_code_s_baseline_is_left_out_with_a_note():
+    options = Options.model_construct(dtype="auto", baseline="library")
+    request = Request(options, expr(path=str(EXAMPLE)), {}, {"mask": Absent()}, Tvm(), *[None] * 5)
+    bare = dataclasses.replace(support.cpu(), versions={})
+    with_torch, without = (Point(0, request, device) for device in (support.cpu(), bare))
+    assert (with_torch.baseline is None, without.baseline) == (False, None)
+    (note,) = Result(without, Verdict(None), cached=False)._notes()
+    assert "torch is not installed" in note

@@ -45,10 +45,12 @@ def test_whatever_changes_the_answer_changes_the_key():
         problem(PRODUCT, FACTORS | {"A": {"shape": [32, 48], "range": [0, 1]}}),
         problem(PRODUCT.replace("*", "+"), FACTORS),
         problem(PRODUCT.replace("B[k, j]", "B[47 - k, j]"), FACTORS),
-        problem("TOLERANCE = 0.1\n" + PRODUCT, FACTORS),
+        problem(PRODUCT + "TOLERANCE = 0.1", FACTORS),
         problem(WITH_REFERENCE, FACTORS),
         problem(WITH_REFERENCE.replace("A @ B", "-A @ B"), FACTORS),
         problem(RESPELT, depth=40),
+        problem("te.compute((8, 8), lambda i, j: A[i, j] - A[j, i])", {"A": [8, 8]}),
+        problem("te.compute((8, 8), lambda i, j: A[j, i] - A[i, j])", {"A": [8, 8]}),
     ]
     assert len({other.key for other in others}) == len(others)
     assert problem(WITH_REFERENCE + "# a comment", FACTORS).key == others[7].key
@@ -98,9 +100,9 @@ A = {"A": [8, 8]}
         ("\nte.compute((8,), lambda i: A[i, i] > 0, 'B')", A, "line 2: B is bool: choose from"),
         ("k = te.reduce_axis((0, 8))\nte.compute((8,), lambda i: te.sum(A[i, k], k, where=k < i))", A, "line 2: TVM drops a reduction's where"),
         ("raise SystemExit(3)", A, "line 1: SystemExit: 3"),
-        ("B = topi.exp(A)\n7", A, "should give a tensor that is computed, and gave 7"),
-        ("", A, "and gave None"),
-        ("A", A, "and gave an input"),
+        ("def expression(A):\n    topi.exp(A)", A, "its function expression should give a tensor"),
+        ("", A, "one of its statements should give a tensor"),
+        ("A", A, "its last tensor is an input"),
         ("[topi.exp(A), topi.log(A)]", A, "the inputs and then one output"),
         ("topi.exp(A)", A | {"B": [1]}, "op.inputs has B, which the output doesn't depend on"),
         ("def expression(depth):\n    pass", A, "expression takes depth, and there is only"),
