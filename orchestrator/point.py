@@ -89,6 +89,11 @@ class Point:
         return "float32" if self.device.kind == "cpu" else "float16"
 
     @property
+    def dtype_used(self) -> DType:
+        """An expression may have its own. A problem with masks has none, and is costly to make."""
+        return self.dtype if self.request.op.roles else self.problem.dtype
+
+    @property
     def problem(self) -> Problem:
         return _problem(self.request.op, self.dtype, **self.request.masks)
 

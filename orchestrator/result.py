@@ -107,7 +107,7 @@ class Result:
             "device": point.device.kind,
             "device_model": point.device.model,
             "threads": point.device.units if point.device.kind == "cpu" else None,
-            "dtype": point.problem.dtype,
+            "dtype": point.dtype_used,
             "baseline": options.baseline,
             "status": str(failure.status if failure else Status.OK),
             "error": remark.message if remark else None,

@@ -5,9 +5,6 @@ from orchestrator.devices import Device
 
 _LANES = {"x86-64-v4": 16, "x86-64-v3": 8}  # float32 lanes; SSE and NEON have 4.
 _THIRTY_TWO_REGISTERS = {"x86-64-v4", "aarch64"}
-# Of a layernorm or a softmax: the independent sums that hide the latency of an addition.
-ROW_SPACE = Space({"accumulators": (1, 2, 4, 8)})
-ROW_CHOICE: Params = {"accumulators": 4}
 
 
 def vector_lanes(device: Device) -> int:

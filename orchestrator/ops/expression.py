@@ -10,6 +10,11 @@ from orchestrator.ops.kernel_file import KernelFile
 from orchestrator.sources import run_script
 
 
+def input_name(index: int) -> str:
+    """A function's own name for an input, whatever the user calls it."""
+    return f"in{index}"
+
+
 class Input(NamedTuple):
     name: str  # The user's.
     shape: Shape | None  # A config may leave it to the code.

@@ -15,13 +15,10 @@ from tvm import s_tir, tirx
 
 from orchestrator.devices import usable_cpus
 from orchestrator.errors import UsageError
+from orchestrator.ops.expression import input_name
 
 _NARROW = "float16", "bfloat16", "float32"
 _MOST_VARIABLES = 8  # Of an index whose corners are tried.
-
-
-def input_name(index: int) -> str:
-    return f"in{index}"
 
 
 def found(root: Any, kind: Any) -> list[Any]:
@@ -92,6 +89,20 @@ def renamed(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return tvm.ir.load_json(json.dumps(graph))
 
 
+def free_loops(schedule: s_tir.Schedule) -> Iterator[tuple[Any, list[Any]]]:
+    """Each tensor's block, with the loops over its independent elements."""
+    for block in schedule.get_child_blocks(schedule.get_sblock("root")):
+        axes = zip(schedule.get_loops(block), schedule.get(block).iter_vars, strict=False)
+        yield block, [loop for loop, axis in axes if axis.iter_type == tirx.IterVar.DataPar]
+
+
+def spread_over_threads(schedule: s_tir.Schedule) -> None:
+    """Those of a CPU."""
+    for _, free in free_loops(schedule):
+        if free:
+            schedule.parallel(schedule.fuse(*free))
+
+
 def evaluate(saved: str, inputs: list[NDArray[Any]]) -> NDArray[np.float64]:
     """In the order in which it is written, with float64 for every narrower float.
 
@@ -105,10 +116,7 @@ def evaluate(saved: str, inputs: list[NDArray[Any]]) -> NDArray[np.float64]:
             raise UsageError("an expression that reinterprets bits needs a function reference")
     function = tvm.ir.load_json(json.dumps(graph))
     schedule = s_tir.Schedule(function)
-    for block in schedule.get_child_blocks(schedule.get_sblock("root")):
-        axes = zip(schedule.get_loops(block), schedule.get(block).iter_vars, strict=False)
-        if free := [loop for loop, axis in axes if axis.iter_type == tirx.IterVar.DataPar]:
-            schedule.parallel(schedule.fuse(*free))
+    spread_over_threads(schedule)
     # Beside a GPU, Ray has left this process one thread.
     os.environ.setdefault("TVM_NUM_THREADS", str(usable_cpus()))
     os.environ.setdefault("TVM_BIND_THREADS", "0")

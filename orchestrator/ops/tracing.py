@@ -15,7 +15,7 @@ from tvm import te, topi
 
 from orchestrator.ops import functions
 from orchestrator.ops.base import ITEM_BYTES, TOLERANCE
-from orchestrator.ops.expression import Expression, Input, Script, run
+from orchestrator.ops.expression import Expression, Input, Script, input_name, run
 from orchestrator.sources import last_line
 
 _EXACT = 1e-12  # The tolerance where nothing is narrower than float64.
@@ -159,7 +159,7 @@ def _inputs(script: Script, placeholders: list[te.Tensor]) -> dict[str, Input]:
     declared = {tensor.name: tensor for tensor in script.declared}
     inputs: dict[str, Input] = {}
     for index, tensor in enumerate(placeholders):
-        key, dtype = functions.input_name(index), str(tensor.dtype)
+        key, dtype = input_name(index), str(tensor.dtype)
         name = _name(script, tensor) or key
         if any(other.name == name for other in inputs.values()):
             raise script.error(f"two inputs are named {name}")

@@ -13,11 +13,11 @@ def build_of(trial: Trial, store: Store) -> Build | None:
     return build if isinstance(build, Build) else None
 
 
-def kernel_files(result: Result, store: Store) -> dict[str, bytes]:
+def kernel_files(result: Result, build: Build | None, store: Store) -> dict[str, bytes]:
     """None for a kernel that failed. One that only had no device to run on has no time."""
     point, winner = result.point, result.verdict.winner
     ran = isinstance(winner.outcome, Timing)
-    if not (ran or point.device.kind == "rocm") or not (build := build_of(winner, store)):
+    if not (ran or point.device.kind == "rocm") or not build:
         return {}
     trials = searched(result) or [winner]
     tried: Tried = ((own, trial.us) for trial in trials if (own := build_of(trial, store)))

@@ -29,7 +29,7 @@ def identity(point: Point) -> dict[str, Any]:
     groups = {key: choice for key, choice in request.choices.items() if key in config}
     values = {key: value for key, value in flattened(config) if value is not None}
     values |= {f"op.{axis}": size for axis, size in request.fitted.items()}
-    settled = {"device": point.device.kind, "dtype": point.problem.dtype}
+    settled = {"device": point.device.kind, "dtype": point.dtype_used}
     return values | groups | request.mask_choices | settled
 
 

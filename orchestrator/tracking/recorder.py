@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Self
 
 from orchestrator.errors import Status, failure_of
 from orchestrator.point import Point
-from orchestrator.report.kernels import kernel_files
+from orchestrator.report.kernels import build_of, kernel_files
 from orchestrator.report.tables import ResultFiles
 from orchestrator.report.trials import trial_files
 from orchestrator.result import Result, Row
@@ -92,12 +92,13 @@ class Recorder:
             self._run = SweepRun(sweep, store)
 
     def _record(self, result: Result, row: Row) -> None:
-        trials, kernel = trial_files(result), kernel_files(result, self._store)
+        build = build_of(result.verdict.winner, self._store)
+        trials, kernel = trial_files(result), kernel_files(result, build, self._store)
         files = trials | {f"kernel/{name}": content for name, content in kernel.items()}
         # After an interrupt only the files matter: the next run logs the rest from the cache.
         if self._run and not self._interrupted:
             with self._surviving_mlflow():
-                row = row | {"run_id": self._run.log_point(result, row, files)}
+                row = row | {"run_id": self._run.log_point(result, row, build, files)}
         self._files.add(row)
         self._files.add_trials(result.point.index, trials)
         self._files.add_kernel(result.point.index, kernel)

@@ -3,9 +3,9 @@
 import shlex
 from typing import TYPE_CHECKING
 
+from orchestrator.backends.base import Build
 from orchestrator.errors import Status
 from orchestrator.keys import digest
-from orchestrator.report.kernels import build_of
 from orchestrator.report.tables import ResultFiles
 from orchestrator.report.trials import progress
 from orchestrator.result import Result, Row, succeeded
@@ -42,7 +42,9 @@ class SweepRun:
     def how_to_view(self) -> str:
         return self._client.how_to_view
 
-    def log_point(self, result: Result, row: Row, files: dict[str, bytes]) -> str:
+    def log_point(
+        self, result: Result, row: Row, build: Build | None, files: dict[str, bytes]
+    ) -> str:
         """The id of the point's run."""
         if old := self._children.get(result.point.index):
             if old.data.tags.get(_VERDICT) == result.verdict.id:
@@ -54,9 +56,7 @@ class SweepRun:
         self._client.log(
             run_id,
             params=contents.point_params(result, row),
-            metrics=contents.point_metrics(
-                result, row, build := build_of(result.verdict.winner, self._store)
-            ),
+            metrics=contents.point_metrics(result, row, build),
             tags=contents.point_tags(result, row),
             files=contents.point_files(result, build, self._store) | files,
             series=progress(result),

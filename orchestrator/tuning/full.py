@@ -62,14 +62,12 @@ class Full(Tuner):
     def search(
         self, problem: Problem, device: Device, backend: Backend, *planners: Planner
     ) -> Search:
-        bred = self.strategy == "metaschedule" or (self.strategy, problem.op.name) == (
-            "auto",
-            "expr",
-        )
-        if bred and (breeder := backend.breeder(problem, device)):
-            offspring = yield from Evolution(
-                breeder, planners[0], self._budget, self.seed
-            ).attempts()
+        bred = self.strategy == "auto" and problem.op.name == "expr"
+        if (bred or self.strategy == "metaschedule") and (
+            breeder := backend.breeder(problem, device)
+        ):
+            evolution = Evolution(breeder, planners[0], self._budget, self.seed)
+            offspring = yield from evolution.attempts()
             return (yield from final(offspring, planners, self.finalists))
         seed = None if self._strategy == "exhaustive" else self.seed
         pools = {p: Pool(backend.space(problem, device, p), seed) for p in planners}

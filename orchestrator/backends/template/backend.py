@@ -20,6 +20,7 @@ from orchestrator.backends.base import (
     Tried,
     Value,
 )
+from orchestrator.backends.dtypes import not_on_a_cpu
 from orchestrator.backends.template import compilers, library
 from orchestrator.backends.template.compilers import LANGUAGES, Command
 from orchestrator.backends.template.kernels import rows, sddmm
@@ -79,8 +80,8 @@ class Template(Backend):
         name, language = problem.op.name, LANGUAGES[device.kind]
         if not signature_of(problem):
             return "templates take the dense ops, and an SDDMM with a mask and no shared operand"
-        if device.kind == "cpu" and problem.dtype != "float32":
-            return f"on a CPU, {name} runs in float32 only, not {problem.dtype}"
+        if reason := not_on_a_cpu(problem, device):
+            return reason
         if reason := self._command(device).refusal():
             raise UsageError(f"backend: {reason}")
         if not self._own:

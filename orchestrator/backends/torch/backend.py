@@ -3,6 +3,7 @@ from pathlib import Path
 from types import ModuleType
 
 from orchestrator.backends.base import Build, Call, Candidate, Params, Space
+from orchestrator.backends.dtypes import not_on_a_cpu
 from orchestrator.backends.library.attention import SDPA_KERNELS
 from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard
 from orchestrator.backends.torch import bsr, flex
@@ -26,9 +27,7 @@ class Torch(Calling):
             return f"backend torch has no routine for {problem.op.name}"
         if not device.has("torch"):
             return "backend torch needs torch, which kernelsweep's triton and gpu extras install"
-        if device.kind == "cpu" and problem.dtype != "float32":
-            return f"on a CPU, {problem.op.name} runs in float32 only, not {problem.dtype}"
-        return None
+        return not_on_a_cpu(problem, device)
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
         if not isinstance(planner, Tiles):

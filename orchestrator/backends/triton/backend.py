@@ -4,6 +4,7 @@ from pathlib import Path
 from types import ModuleType
 
 from orchestrator.backends.base import Backend, Build, Call, Candidate, Params, Space
+from orchestrator.backends.dtypes import no_bfloat16
 from orchestrator.backends.load import load
 from orchestrator.devices import Device, version
 from orchestrator.ops.base import Array, Problem
@@ -30,12 +31,8 @@ class Triton(Backend):
             return "Triton needs a GPU; backend.interpret=true checks its kernels on a CPU"
         if not (device.has("triton") and device.has("torch")):
             return "backend triton needs kernelsweep's triton extra"
-        if (
-            problem.dtype == "bfloat16"
-            and not device.arch.startswith("gfx")
-            and (device.kind == "cpu" or device.capability < 80)
-        ):
-            return f"bfloat16 needs sm_80 or later, and this is {device.arch}"
+        if problem.dtype == "bfloat16" and (lack := no_bfloat16(device)):
+            return lack
         reason: str | None = _writer(problem).unsupported(problem)
         return reason
 

@@ -11,6 +11,7 @@ from orchestrator.backends.tvm.scheduled import RECORD_FILE, SOURCE_FILE
 from orchestrator.backends.tvm.templates import render_file
 from orchestrator.ops.base import Problem, Shape
 from orchestrator.ops.expr import Expr
+from orchestrator.ops.expression import input_name
 
 FORMAT = 1
 _FAILED_S = 1e10  # MetaSchedule's time for a candidate that has none.
@@ -77,7 +78,7 @@ def _comment(problem: Problem, mark: str) -> bytes:
     else:
         lines, sizes = [op.name], op.model_dump()
     lines += ["", ", ".join(f"{name} = {value}" for name, value in sizes.items())] if sizes else []
-    own = {name: f"in{index}" for index, name in enumerate(op.input_shapes())} | {"O": "O"}
+    own = {name: input_name(index) for index, name in enumerate(op.input_shapes())} | {"O": "O"}
     lines += [
         "",
         *(f"{own[o.buffer]} is {o.name}: {o.dtype} {o.shape}" for o in _operands(problem)),

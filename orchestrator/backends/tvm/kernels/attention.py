@@ -3,6 +3,7 @@
 import math
 
 from orchestrator.backends.base import Params, Space
+from orchestrator.backends.dtypes import not_on_a_cpu
 from orchestrator.backends.program import MAIN, Program
 from orchestrator.backends.simd import registers, vector_lanes
 from orchestrator.backends.tvm.templates import render, signature
@@ -21,8 +22,8 @@ _LARGEST_HEAD = 512  # A job's queries and outputs lie on its thread's stack.
 def unsupported(problem: Problem, device: Device) -> str | None:
     if device.kind != "cpu":
         return "TVM's attention runs on a CPU only: use backend=triton, or device=cpu"
-    if problem.dtype != "float32":
-        return f"on a CPU, attention runs in float32 only, not {problem.dtype}"
+    if reason := not_on_a_cpu(problem, device):
+        return reason
     if problem.sizes["k"] > _LARGEST_HEAD:
         return f"TVM's attention takes heads of up to {_LARGEST_HEAD} values"
     return None

@@ -1,6 +1,7 @@
 """A tensor expression, under the default schedule or one that MetaSchedule has found."""
 
 from orchestrator.backends.base import Params, Space
+from orchestrator.backends.dtypes import no_bfloat16
 from orchestrator.backends.program import Program, one_kernel
 from orchestrator.backends.simd import registers
 from orchestrator.backends.tvm.kernels import masked_matmul
@@ -39,8 +40,7 @@ def unsupported(problem: Problem, device: Device) -> str | None:
     if "bfloat16" in (*dtypes, problem.output_dtype):
         if device.kind == "cpu":
             return "on a CPU, an expression has no operands of bfloat16"
-        if device.capability < 80:
-            return f"bfloat16 needs sm_80 or later, and this is {device.arch}"
+        return no_bfloat16(device)
     return None
 
 

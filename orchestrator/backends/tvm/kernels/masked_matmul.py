@@ -12,6 +12,7 @@ import numpy as np
 
 from orchestrator.backends import simd
 from orchestrator.backends.base import Params, Space
+from orchestrator.backends.dtypes import no_bfloat16, not_on_a_cpu
 from orchestrator.backends.program import MAIN, Program
 from orchestrator.backends.tvm.kernels import schedule_cpu, schedule_cuda
 from orchestrator.backends.tvm.templates import render
@@ -29,11 +30,9 @@ _FLAG_BIT = MOST_BLOCKS.bit_length()
 
 
 def unsupported(problem: Problem, device: Device) -> str | None:
-    if device.kind == "cpu" and problem.dtype != "float32":
-        return f"on a CPU, {problem.op.name} runs in float32 only, not {problem.dtype}"
-    if problem.dtype == "bfloat16" and device.capability < 80:
-        return f"bfloat16 needs sm_80 or later, and this is {device.arch}"
-    return None
+    if reason := not_on_a_cpu(problem, device):
+        return reason
+    return no_bfloat16(device) if problem.dtype == "bfloat16" else None
 
 
 def space(problem: Problem, device: Device, planner: Tiles) -> Space:

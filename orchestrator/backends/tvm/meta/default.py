@@ -9,7 +9,7 @@ from tvm import s_tir
 
 from orchestrator.backends.simd import vector_lanes
 from orchestrator.backends.tvm.meta.sketches import Decision, Sketches
-from orchestrator.ops.functions import found
+from orchestrator.ops.functions import found, free_loops, spread_over_threads
 
 Wishes = dict[str, int]  # The axes of the space in kernels/expr.py.
 _SPATIAL = tvm.tirx.IterVar.DataPar
@@ -100,10 +100,10 @@ class _Rules:
         """What is asked for shows only in the values."""
         wish = "unroll" if values[0] == 0 else "fetch" if values[0] == 1 else "threads"
         most = self._wishes[wish]
-        if wish == "threads":  # No more than the longest reduction has use for.
+        if wish == "threads" and values[0] < 32:  # No more than the longest reduction can use.
             blocks = found(self._sketches.context.mod["main"].body, s_tir.SBlock)
             terms = max(_sizes(block)[1] for block in blocks)
-            most = min(most, max(32, terms // 4)) if values[0] < 32 else most
+            most = min(most, max(32, terms // 4))
         return max((i for i, value in enumerate(values) if value <= most), default=0)
 
     def _tile(self, block: s_tir.SBlock, longest: int) -> list[list[int]]:
@@ -184,14 +184,12 @@ def _divisor(size: int, most: int) -> int:
 def _plain(sketches: Sketches) -> s_tir.Schedule:
     """Each tensor by itself, with its elements spread over the threads."""
     schedule = sketches.blank()
-    for block in schedule.get_child_blocks(schedule.get_sblock("root")):
-        loops, axes = schedule.get_loops(block), schedule.get(block).iter_vars
-        free = [loop for loop, a in zip(loops, axes, strict=False) if a.iter_type == _SPATIAL]
-        if sketches.on_gpu:
-            fused = schedule.fuse(*free or [schedule.add_unit_loop(loops[0] if loops else block)])
-            outer, inner = schedule.split(fused, [None, _PLAIN_THREADS])
-            schedule.bind(outer, "blockIdx.x")
-            schedule.bind(inner, "threadIdx.x")
-        elif free:
-            schedule.parallel(schedule.fuse(*free))
+    if not sketches.on_gpu:
+        spread_over_threads(schedule)
+        return schedule
+    for block, free in free_loops(schedule):
+        free = free or [schedule.add_unit_loop(next(iter(schedule.get_loops(block)), block))]
+        outer, inner = schedule.split(schedule.fuse(*free), [None, _PLAIN_THREADS])
+        schedule.bind(outer, "blockIdx.x")
+        schedule.bind(inner, "threadIdx.x")
     return schedule

@@ -66,8 +66,8 @@ class Sketches:
         except (RuntimeError, ValueError):
             return []
 
-    def blank(self, seed: int = 1) -> s_tir.Schedule:
-        return s_tir.Schedule(self.context.mod, seed=seed, error_render_level="none")
+    def blank(self) -> s_tir.Schedule:
+        return s_tir.Schedule(self.context.mod, seed=1, error_render_level="none")
 
     def trace(self, sketch: int, decisions: Sequence[Decision]) -> s_tir.Trace:
         instructions = self.traces[sketch].insts
@@ -76,8 +76,8 @@ class Sketches:
     def given(self, sketch: int, decisions: Sequence[Decision]) -> s_tir.Schedule | None:
         return self._finished(self.blank(), self.trace(sketch, decisions), None)
 
-    def decided(self, sketch: int, decide: Decider, seed: int = 1) -> s_tir.Schedule | None:
-        schedule = self.blank(seed)
+    def decided(self, sketch: int, decide: Decider) -> s_tir.Schedule | None:
+        schedule = self.blank()
 
         def provider(instruction: Any, inputs: Any, attributes: Any, _: object) -> Decision | None:
             return decide(schedule, instruction, inputs, attributes)

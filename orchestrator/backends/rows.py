@@ -1,4 +1,7 @@
-"""How a GPU's threads share the rows of a layernorm or a softmax, in any back end."""
+"""The parameters of layernorm and softmax, which TVM's kernels and the templates share.
+
+A CPU has independent sums, which hide the latency of an addition. A GPU's threads share a row.
+"""
 
 import math
 
@@ -26,7 +29,10 @@ def is_resident(problem: Problem, threads: int) -> bool:
     return turns(problem, threads) * piece(problem) <= _MOST_VALUES >> (threads == _MOST_THREADS)
 
 
-def space(problem: Problem) -> Space:
+def space(problem: Problem, device: Device) -> Space:
+    if device.kind == "cpu":
+        return Space({"accumulators": (1, 2, 4, 8)})
+
     def allows(config: dict[str, int]) -> bool:
         threads, block = config["threads"], config["threads"] * config["block_rows"]
         useful = threads < 2 * problem.sizes["n"] // piece(problem)
@@ -37,12 +43,17 @@ def space(problem: Problem) -> Space:
     return Space({"threads": sizes, "block_rows": sizes[:9]}, allows)
 
 
-def shortlist(problem: Problem) -> list[Params]:
-    return [c for c in space(problem) if c["block_rows"] == _block_rows(int(c["threads"]))]
+def shortlist(problem: Problem, device: Device) -> list[Params]:
+    configs = list(space(problem, device))
+    if device.kind == "cpu":
+        return configs
+    return [c for c in configs if c["block_rows"] == _block_rows(int(c["threads"]))]
 
 
 def choose(problem: Problem, device: Device, given: Params) -> Params:
     """A thread takes 32 bytes of its row, or 64 where that leaves the GPU enough threads."""
+    if device.kind == "cpu":
+        return {"accumulators": 4, **given}
     rows, pieces = problem.sizes["m"], problem.sizes["n"] // piece(problem)
     size = problem.sizes["n"] * ITEM_BYTES[problem.dtype]
     share = 64 if size >= 2048 and rows * size >= 64 * 2048 * device.units else 32
