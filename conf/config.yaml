@@ -21,6 +21,7 @@ head_dim: 64
 block: 16
 
 device: auto
+device_model: null
 rocm_arch: gfx90a
 dtype: auto
 baseline: library
@@ -39,6 +40,20 @@ timeout:
   generate: 300
   compile: 300
   measure: 300
+
+sweep:
+  zip: []
+  named: null
+  where: []
+  search:
+    trials: null
+    minimize: null
+    maximize: null
+    parallel: 4
+    seed: 0
+  seconds: null
+  dry_run: false
+  max_points: 100000
 
 cache: use
 workdir: .

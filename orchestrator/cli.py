@@ -1,49 +1,75 @@
 """The command: `python run.py ARGS` and `kernelsweep ARGS`."""
 
 import gc
+import importlib
 import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import chdir, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import hydra
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from orchestrator.config.arguments import respelt
-from orchestrator.config.compose import Composed, by_key, compose_jobs, resolved
+from orchestrator.config.compose import Composed, Composer, Single, Source, by_key, resolved
 from orchestrator.config.messages import of_hydra
 from orchestrator.errors import UsageError
+from orchestrator.space.axes import Space
+from orchestrator.threads import any_left
+
+if TYPE_CHECKING:
+    from orchestrator.space.settings import SpaceSettings
+
+_SUBCOMMANDS = {"doctor": "orchestrator.doctor", "cache": "orchestrator.store.upkeep"}
 
 
 def main() -> None:
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # And not under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    try:
+        _command()
+    except KeyboardInterrupt:
+        with suppress(OSError):
+            print("interrupted: the same command goes on from here", file=sys.stderr)
+        _leave(130)
+    except SystemExit as end:
+        _leave(end.code)
+    _leave(0)
+
+
+def _command() -> None:
     package = Path(__file__).parent
     installed = package / "conf"
     conf = installed if installed.is_dir() else package.parent / "conf"
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with _reporting_errors():
-            if sys.argv[1:2] == ["doctor"]:
-                from orchestrator import doctor
-
-                return doctor.main(sys.argv[2:])
+    with _reporting_errors():
+        if module := _SUBCOMMANDS.get("".join(sys.argv[1:2])):
+            importlib.import_module(module).main(sys.argv[2:])
+        else:
             sys.argv[1:] = respelt(sys.argv[1:])
             hydra.main(config_path=str(conf), config_name="config", version_base="1.3")(_single)()
-    except KeyboardInterrupt:
-        print("interrupted: the same command goes on from here", file=sys.stderr)
-        sys.exit(130)
-    finally:
-        # Collecting MLflow's modules at exit would take a second, but Triton reports what is left.
-        if "triton" not in sys.modules:
-            gc.freeze()
+
+
+def _leave(code: str | int | None) -> NoReturn:
+    if any_left() and isinstance(code, int):
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(code)
+    # Collecting MLflow's modules at exit would take a second, but Triton reports what is left.
+    if "triton" not in sys.modules:
+        gc.freeze()
+    sys.exit(code)
 
 
 @contextmanager
@@ -56,27 +82,59 @@ def _reporting_errors() -> Iterator[None]:
         sys.exit(2)
 
 
-def launch(loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]]) -> None:
-    """Run the jobs of `-m` as one sweep."""
+def space_of(
+    loader: ConfigLoader, master: DictConfig, grids: list[list[str]], arguments: list[str]
+) -> Space:
+    """The jobs of `-m`."""
+    from orchestrator.space.expand import expand
+
+    return expand(loader, grids, arguments, _space_settings(master))
+
+
+def launch(loader: ConfigLoader, master: DictConfig, jobs: Space | Sequence[Sequence[str]]) -> None:
+    """Run them as one sweep."""
     HydraConfig.instance().set_config(master)  # For ${hydra:...} in configs.
-    _run(compose_jobs(loader, master, jobs), master.hydra.sweep.dir)
+    space = jobs if isinstance(jobs, Space) else Space.of_jobs(jobs)
+    _run(space, Composer(loader, master, space), _space_settings(master), master.hydra.sweep.dir)
 
 
 @_reporting_errors()  # Hydra would add a line of its own to an error that left a job.
 def _single(config: DictConfig) -> None:
-    runtime = HydraConfig.get().runtime
-    _run([Composed(resolved(config), by_key(runtime.choices), {})], runtime.output_dir)
+    runtime, settings = HydraConfig.get().runtime, _space_settings(config)
+    if HydraConfig.get().mode is RunMode.RUN:
+        needs = {"zip": settings.zip, "named": settings.named, "search": settings.search.trials}
+        for key in (key for key, value in needs.items() if value):
+            raise UsageError(f"sweep.{key} needs a sweep: add -m")
+    with open_dict(config):
+        config.pop("sweep", None)
+    job = Composed(resolved(config), by_key(runtime.choices), {})
+    _run(Space.of_jobs([()]), Single(job), settings, runtime.output_dir)
 
 
-def _run(jobs: Iterable[Composed], folder: str) -> None:
-    # Imported late, so that --help and --cfg answer at once.
-    from orchestrator.config.validate import validate
+def _space_settings(config: DictConfig) -> "SpaceSettings":
+    # Imported late, as is all below, so that --help and --cfg answer at once.
+    from orchestrator.config.validate import space_settings
+
+    return space_settings(config)
+
+
+def _run(space: Space, source: Source, settings: "SpaceSettings", folder: str) -> None:
+    from orchestrator.config.validate import Validator
+    from orchestrator.space.agenda import Agenda
     from orchestrator.sweep import run_sweep
+    from orchestrator.timesheet import Timesheet
 
     arguments = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
+    timesheet = Timesheet()
     # Paths are relative to where the command was typed, also under hydra.job.chdir.
     with chdir(HydraConfig.get().runtime.cwd):
-        settings, requests = validate(jobs)
-        settings = settings.model_copy(update={"workdir": os.path.expanduser(settings.workdir)})
-        if not run_sweep(settings, requests, Path(folder), arguments):
+        validator = Validator(source, settings)
+        agenda = Agenda(space, validator, settings)
+        if settings.search.trials:
+            from orchestrator.space.search import Search
+
+            agenda = Search(space, validator, settings)
+        with timesheet.timing("planning"):
+            head = agenda.head()
+        if not run_sweep(validator.settings, agenda, head, Path(folder), arguments, timesheet):
             sys.exit(1)

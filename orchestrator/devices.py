@@ -6,13 +6,15 @@ import math
 import os
 import platform
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import threadpoolctl
+
+from orchestrator import memory
 
 DeviceKind = Literal["cpu", "cuda", "rocm"]
 
@@ -35,6 +37,9 @@ class Device:
     units: int  # Threads on a CPU, multiprocessors on a GPU.
     versions: dict[str, str]
 
+    def __hash__(self) -> int:
+        return hash((self.model, self.units))
+
     @property
     def capability(self) -> int:
         """Of an NVIDIA GPU."""
@@ -51,14 +56,19 @@ class Machine:
     cpu: Device
     gpus: dict[str, Device]  # By UUID.
     missing: tuple[str, ...]  # Packages to install before the GPUs can be used.
+    memory: dict[str, int] = field(default_factory=dict)  # Bytes, by a device's model.
+    tools: dict[str, str] = field(default_factory=dict)  # Versions of what back ends build with.
 
 
 def probe(gpus: bool = True) -> Machine:
-    found = _gpus() if gpus else {}
+    found = visible_gpus() if gpus else {}
     missing = [name for name in _GPU_EXTRA if version(name) == "absent"]
     if version("torch").endswith("+cpu"):
         missing.append("a CUDA build of torch")
-    return Machine(platform.node(), usable_cpus(), _cpu(), found, tuple(missing))
+    cpu = _cpu()
+    sizes = {cpu.model: memory.total()} | {gpu.model: size for gpu, size in found.values()}
+    models = {identity: gpu for identity, (gpu, _) in found.items()}
+    return Machine(platform.node(), usable_cpus(), cpu, models, tuple(missing), sizes)
 
 
 def absent(arch: str, versions: dict[str, str]) -> Device:
@@ -114,7 +124,7 @@ def _cpu() -> Device:
         model = f"{arch} (implementer {info.get('CPU implementer')}, part {info.get('CPU part')})"
     threads = min(usable_cpus(), _physical_cores(), _MOST_BLAS_THREADS)
     blas = [
-        " ".join(str(pool.get(field)) for field in ("internal_api", "version", "architecture"))
+        " ".join(str(pool.get(name)) for name in ("internal_api", "version", "architecture"))
         for pool in numpy_blas()
     ]
     versions = _versions("scipy") | {"numpy": np.__version__, "blas": ", ".join(sorted(blas))}
@@ -127,7 +137,8 @@ def numpy_blas() -> list[dict[str, object]]:
     return [p for p in pools if p["user_api"] == "blas" and "scipy.libs" not in p["filepath"]]
 
 
-def _gpus() -> dict[str, Device]:
+def visible_gpus() -> dict[str, tuple[Device, int]]:
+    """By UUID, each with its bytes of memory."""
     # Through ctypes, so that an install without the gpu extra can still say what it lacks.
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
@@ -140,7 +151,9 @@ def _gpus() -> dict[str, Device]:
     return dict(_gpu(cuda, ordinal, versions) for ordinal in range(count.value))
 
 
-def _gpu(cuda: ctypes.CDLL, ordinal: int, versions: dict[str, str]) -> tuple[str, Device]:
+def _gpu(
+    cuda: ctypes.CDLL, ordinal: int, versions: dict[str, str]
+) -> tuple[str, tuple[Device, int]]:
     handle = ctypes.c_int()
     cuda.cuDeviceGet(ctypes.byref(handle), ordinal)
 
@@ -155,7 +168,9 @@ def _gpu(cuda: ctypes.CDLL, ordinal: int, versions: dict[str, str]) -> tuple[str
     multiprocessors, major, minor = attribute(16), attribute(75), attribute(76)
     device = Device("cuda", name.value.decode(), f"sm_{major}{minor}", multiprocessors, versions)
     prefix = "MIG" if " MIG " in device.model else "GPU"
-    return f"{prefix}-{uuid.UUID(bytes=identity.raw)}", device
+    size = ctypes.c_size_t()
+    cuda.cuDeviceTotalMem_v2(ctypes.byref(size), handle)
+    return f"{prefix}-{uuid.UUID(bytes=identity.raw)}", (device, size.value)
 
 
 def _driver(cuda: ctypes.CDLL) -> str:

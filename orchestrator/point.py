@@ -1,6 +1,7 @@
 """One point of a sweep: as the user asked for it, and on the device that it got."""
 
 import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -36,6 +37,8 @@ class Options(Settings):
     head_dim: Size
     block: BlockSide
     device: Literal["auto", "cpu", "cuda", "rocm"]
+    # A part of its name, which may be all digits.
+    device_model: str | int | None = None
     rocm_arch: str = Field(default="gfx90a", pattern="^gfx[0-9a-f]+$")
     dtype: Literal["auto", "float32", "float16", "bfloat16"]
     baseline: Literal["library", "own"]
@@ -69,6 +72,7 @@ class Point:
     index: int
     request: Request
     device: Device
+    memory: int | None = None  # The bytes of the largest such device, where they are known.
 
     @property
     def name(self) -> str:
@@ -95,7 +99,7 @@ class Point:
 
     @property
     def problem(self) -> Problem:
-        return _problem(self.request.op, self.dtype, **self.request.masks)
+        return _problem(self.request.op, self.dtype, tuple(self.request.masks.items()))
 
     @property
     def baseline(self) -> Backend | None:
@@ -118,7 +122,12 @@ class Point:
         return digest(conditions, request.backend, request.plan, request.tuning, self.baseline)
 
 
-# A sweep's masks need not fit in memory together.
+# A sweep's masks need not fit in memory together, but those of the points under way must stay.
+_IN_USE: "weakref.WeakValueDictionary[object, Problem]" = weakref.WeakValueDictionary()
+
+
 @functools.lru_cache(maxsize=8)
-def _problem(op: Op, dtype: DType, mask: MaskSource, **others: MaskSource) -> Problem:
-    return op.problem(mask, dtype, **others)
+def _problem(op: Op, dtype: DType, masks: tuple[tuple[str, MaskSource], ...]) -> Problem:
+    if (problem := _IN_USE.get((op, dtype, masks))) is None:
+        _IN_USE[op, dtype, masks] = problem = op.problem(masks[0][1], dtype, **dict(masks[1:]))
+    return problem

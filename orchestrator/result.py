@@ -92,6 +92,11 @@ class Result:
     verdict: Verdict
     cached: bool
 
+    @staticmethod
+    def failed(point: Point, failure: Failure) -> "Result":
+        """Before any candidate."""
+        return Result(point, Verdict(Trial(failure)), cached=False)
+
     def row(self) -> Row:
         point, request, winner = self.point, self.point.request, self.verdict.winner
         options, failure = request.options, self.verdict.failure

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from orchestrator.backends.base import Backend, Build, Candidate
 from orchestrator.backends.link import link
+from orchestrator.blame import Crash
 from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status
 from orchestrator.keys import digest
@@ -37,7 +38,10 @@ class Workers(Protocol):
     @property
     def builders(self) -> int: ...
 
-    async def build(self, stage: str, work: Callable[[], T], timeout: float) -> T | Failure: ...
+    async def build(
+        self, stage: str, work: Callable[[], T], timeout: float, device: Device, *tools: str
+    ) -> T | Failure:
+        """On a node that can build for the device with these tools."""
 
     async def measure(
         self,
@@ -45,7 +49,7 @@ class Workers(Protocol):
         order: Callable[[], Callable[[], Measurement]],
         timeout: float,
         topic: str,
-    ) -> Measurement | Failure:
+    ) -> Measurement | Crash:
         """`order` gives the work once the device is free. Work of one topic runs in a row."""
 
 
@@ -74,30 +78,33 @@ class Entry:
 
 
 class Runner:
-    def __init__(self, workers: Workers, store: Store, refresh: bool) -> None:
-        self._workers, self._store, self._refresh = workers, store, refresh
-        self.builders = workers.builders
+    def __init__(self, workers: Workers, store: Store) -> None:
+        self._workers, self._store = workers, store
         self._running: dict[str, asyncio.Task[Any]] = {}
         self._unshelved: dict[str, Measurement] = {}
-        self.fresh: set[str] = set()  # Keys and measurement ids that this sweep made.
+        # What hung or ran out of memory isn't stored, and still gets only one try in a sweep.
+        self._overruns: dict[str, Failure] = {}
+        self.fresh: set[str] = set()  # Keys of builds and ids of measurements that this sweep made.
+
+    @property
+    def builders(self) -> int:
+        return self._workers.builders
 
     async def errand(self, point: Point, work: Callable[[], T]) -> tuple[T, float] | Failure:
         """The value, and the milliseconds that it took."""
-        timeout = point.request.options.timeout.generate
-        return await self._workers.build("generate", partial(_timed, work), timeout)
+        return await self._job(point, point.request.backend, "generate", partial(_timed, work))
 
     async def enter(
         self, point: Point, problem: Problem, backend: Backend, proposal: Proposal, draw: bool
     ) -> Entry | Trial:
-        timeout = point.request.options.timeout
         work = partial(_generate, backend, problem, point.device, proposal, draw)
-        generated = await self._workers.build("generate", work, timeout.generate)
+        generated = await self._job(point, backend, "generate", work)
         if isinstance(generated, Failure):
             return Trial(generated, params=proposal.params, plan=proposal.planner.name)
         candidate, generate_ms, picture = generated
         if picture:
             self._store.put_picture(candidate.key, picture)
-        build = await self._build(candidate, timeout.compile)
+        build = await self._build(point, candidate)
         if isinstance(build, Failure):
             return _trial(candidate, generate_ms, build)
         return Entry(candidate, build, generate_ms)
@@ -110,9 +117,10 @@ class Runner:
         settings: MeasureSettings,
         shelf: Shelf,
     ) -> Measurement:
-        contenders = [entry.contender for entry in entries]
-        work = partial(harness.measure, problem, point.device, settings, contenders)
-        return await self._measure(point, problem, entries, settings, shelf, lambda: work)
+        def order(contenders: list[Contender]) -> Callable[[], Measurement]:
+            return partial(harness.measure, problem, point.device, settings, contenders)
+
+        return await self._measure(point, problem, entries, settings, shelf, order)
 
     async def screen(self, point: Point, entry: Entry, best_us: Callable[[], float]) -> Measurement:
         """The best time so far is asked for at the last moment."""
@@ -120,10 +128,9 @@ class Runner:
         longest = min(asked.max_time, _LONGEST_SCREENING_S)
         settings = asked.model_copy(update=_SCREENING | {"max_time": longest})
 
-        def order() -> Callable[[], Measurement]:
-            return partial(
-                harness.screen, problem, point.device, settings, entry.contender, best_us()
-            )
+        def order(contenders: list[Contender]) -> Callable[[], Measurement]:
+            (contender,) = contenders
+            return partial(harness.screen, problem, point.device, settings, contender, best_us())
 
         return await self._measure(point, problem, [entry], settings, "screenings", order)
 
@@ -132,9 +139,12 @@ class Runner:
         dtype: DType = "float32" if device.kind == "cpu" else point.problem.dtype
         key = digest("roofline", device, dtype, harness.version())
         work, timeout = partial(roofline.measure, device, dtype), point.request.options.timeout
-        found = await self._shelved(
-            key, "measurements", device, lambda: work, timeout.measure, key, 2
-        )
+
+        async def take() -> Measurement:
+            found = await self._workers.measure(device, lambda: work, timeout.measure, key)
+            return _unmeasured([found.failure] * 2) if isinstance(found, Crash) else found
+
+        found = await self._shelved(key, "measurements", take)
         copy, product = found.outcomes
         if isinstance(copy, Failure):
             return copy
@@ -147,84 +157,100 @@ class Runner:
         entries: list[Entry],
         settings: MeasureSettings,
         shelf: Shelf,
-        order: Callable[[], Callable[[], Measurement]],
+        order: Callable[[list[Contender]], Callable[[], Measurement]],
     ) -> Measurement:
-        candidates = [entry.candidate for entry in entries]
-        key = harness.measurement_key(problem, point.device, settings, candidates)
+        device, candidates = point.device, [entry.candidate for entry in entries]
+        if device.kind == "rocm":
+            message = f"it is built for {device.arch}, and kernelsweep runs nothing on AMD GPUs"
+            return Measurement("", "", "", (Failure(Status.UNSUPPORTED, message),) * len(entries))
         # The time that the user grants for sampling doesn't count against the limit.
         timeout = point.request.options.timeout.measure + settings.max_time
-        return await self._shelved(
-            key, shelf, point.device, order, timeout, problem.key, len(entries)
-        )
+
+        def mark(candidate: Candidate) -> str:
+            return digest(problem, device, candidate, point.request.options.timeout.measure)
+
+        async def take() -> Measurement:
+            """A contender that takes its process down fails alone. The rest start again."""
+            known = [self._overruns.get(mark(c)) if self._overruns else None for c in candidates]
+            found, seconds = _unmeasured([]), 0.0
+            while left := [place for place, failure in enumerate(known) if not failure]:
+                work = partial(order, [entries[place].contender for place in left])
+                reply = await self._workers.measure(device, work, timeout, problem.key)
+                if isinstance(reply, Measurement):
+                    found = reply
+                    break
+                seconds += timeout if reply.failure.status is Status.TIMEOUT else 0.0
+                culprits = left if reply.suspect is None else [left[reply.suspect]]
+                for place in culprits:
+                    known[place] = reply.failure
+                if len(culprits) == 1:
+                    self._note(mark(candidates[culprits[0]]), reply.failure)
+            others = iter(found.outcomes)
+            outcomes = tuple(failure or next(others) for failure in known)
+            return dataclasses.replace(found, outcomes=outcomes, seconds=found.seconds + seconds)
+
+        key = harness.measurement_key(problem, device, settings, candidates)
+        return await self._shelved(key, shelf, take)
 
     async def _shelved(
-        self,
-        key: str,
-        shelf: Shelf,
-        device: Device,
-        order: Callable[[], Callable[[], Measurement]],
-        timeout: float,
-        topic: str,
-        contenders: int,
+        self, key: str, shelf: Shelf, take: Callable[[], Awaitable[Measurement]]
     ) -> Measurement:
+        def stored() -> Measurement | None:
+            return self._store.measurement(key, shelf) if shelf else self._unshelved.get(key)
+
         async def make() -> Measurement:
-            if stored := self._stored(key, shelf):
-                return stored
-            if device.kind == "rocm":
-                message = f"it is built for {device.arch}, and kernelsweep runs nothing on AMD GPUs"
-                outcomes = (Failure(Status.UNSUPPORTED, message),) * contenders
-                return Measurement("", "", "", outcomes)
-            measurement = await self._workers.measure(device, order, timeout, topic)
-            if isinstance(measurement, Failure):
-                seconds = timeout if measurement.status is Status.TIMEOUT else 0.0
-                outcomes = (measurement,) * contenders
-                measurement = Measurement(uuid.uuid4().hex, "", "", outcomes, seconds)
+            if found := stored():
+                return found
+            measurement = await take()
+            if found := stored():  # Another sweep was quicker, and its runs show that one.
+                return found
             self.fresh.add(measurement.id)
             if shelf is None:
                 self._unshelved[key] = measurement
             elif not any(isinstance(o, Failure) and o.transient for o in measurement.outcomes):
                 self._store.put_measurement(key, measurement, shelf)
-                self.fresh.add(key)
             return measurement
 
         return await self._once(f"{shelf} {key}", make)
 
-    def _stored(self, key: str, shelf: Shelf) -> Measurement | None:
-        if shelf is None:
-            return self._unshelved.get(key)
-        # A refresh keeps the costs, so that it measures the same plans again.
-        trusted = shelf == "costs" or self._trusts(key)
-        return self._store.measurement(key, shelf) if trusted else None
-
-    async def _build(self, candidate: Candidate, timeout: float) -> Build | Failure:
+    async def _build(self, point: Point, candidate: Candidate) -> Build | Failure:
         key = candidate.build_key
+        mark = f"{key} {point.request.options.timeout.compile}"
 
         async def make() -> Build | Failure:
-            stored = self._store.build(key)
-            if isinstance(stored, Build) or (stored and self._trusts(key)):
-                return stored
-            build = await self._compile(candidate, timeout)
+            if known := self._store.build(key) or self._overruns.get(mark):
+                return known
+            build = await self._compile(point, candidate)
             self.fresh.add(key)
             if isinstance(build, Build) or not build.transient:
                 self._store.put_build(key, build)
+            else:
+                self._note(mark, build)
             return build
 
         return await self._once(key, make)
 
-    async def _compile(self, candidate: Candidate, timeout: float) -> Build | Failure:
+    async def _compile(self, point: Point, candidate: Candidate) -> Build | Failure:
         if candidate.assembly:
             parts = candidate.assembly.parts
-            outcomes = await asyncio.gather(*(self._build(p, timeout) for p in parts.values()))
+            outcomes = await asyncio.gather(*(self._build(point, p) for p in parts.values()))
             builds = {}
             for name, outcome in zip(parts, outcomes, strict=True):
                 if isinstance(outcome, Failure):
                     return dataclasses.replace(outcome, message=f"{name}: {outcome.message}")
                 builds[name] = outcome
             return link(candidate.assembly, builds)
-        return await self._workers.build("compile", partial(_compile, candidate), timeout)
+        return await self._job(point, candidate.backend, "compile", partial(_compile, candidate))
 
-    def _trusts(self, key: str) -> bool:
-        return not self._refresh or key in self.fresh
+    async def _job(
+        self, point: Point, backend: Backend, stage: str, work: Callable[[], T]
+    ) -> T | Failure:
+        timeout, tools = getattr(point.request.options.timeout, stage), backend.tools(point.device)
+        return await self._workers.build(stage, work, timeout, point.device, *tools)
+
+    def _note(self, mark: str, failure: Failure) -> None:
+        if failure.status in (Status.TIMEOUT, Status.OUT_OF_MEMORY):
+            self._overruns[mark] = failure
 
     async def _once(self, key: str, make: Callable[[], Awaitable[T]]) -> T:
         """Points that need the same thing at the same time share one making of it."""
@@ -239,6 +265,10 @@ class Runner:
             self._running[key] = asyncio.create_task(run())
         value: T = await self._running[key]
         return value
+
+
+def _unmeasured(failures: list[Failure]) -> Measurement:
+    return Measurement(uuid.uuid4().hex, "", "", tuple(failures))
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float]:

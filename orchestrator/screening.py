@@ -20,7 +20,7 @@ class Screener:
         self, runner: Runner, history: History, on_trial: Callable[[Point, Trial], None]
     ) -> None:
         self._runner, self._history, self._on_trial = runner, history, on_trial
-        self._room = asyncio.Semaphore(_IN_FLIGHT * runner.builders)
+        self._room, self._places = asyncio.Semaphore(0), 0
         self._under_way: dict[Point, list[asyncio.Task[Attempt]]] = {}
 
     async def screen(self, point: Point, step: Screening, earlier: list[Trial]) -> list[Attempt]:
@@ -35,8 +35,10 @@ class Screener:
         async def attempt(proposal: Proposal, trial: Trial | None) -> Attempt:
             nonlocal best_us
             if trial is None:
+                self._widen()
                 async with self._room:
                     trial = await self._try(point, proposal, lambda: best_us)
+                    self._widen()
                 best_us = min(best_us, trial.us)
             return Attempt(proposal, trial)
 
@@ -51,6 +53,12 @@ class Screener:
         if step.logbook and (late or None in known):
             self._history.write(point, step.logbook, attempts)
         return attempts
+
+    def _widen(self) -> None:
+        """Nodes may have joined."""
+        while self._places < _IN_FLIGHT * self._runner.builders:
+            self._places += 1
+            self._room.release()
 
     async def _try(self, point: Point, proposal: Proposal, best_us: Callable[[], float]) -> Trial:
         runner, backend = self._runner, point.request.backend

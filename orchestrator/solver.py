@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from orchestrator.errors import Failure, Status
 from orchestrator.masks.absent import Absent
+from orchestrator.measure.buffers import least_bytes
 from orchestrator.measure.records import MeasureSettings, Timing
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Dense
@@ -33,13 +34,19 @@ from orchestrator.tuning.base import (
 _BRIEF = {"precision": 0.03, "min_samples": 9, "min_time": 0.0, "max_time": 0.25, "l2": "warm"}
 
 
-def settled(point: Point, store: Store, refresh: bool) -> Result | None:
+def settled(point: Point, store: Store) -> Result | None:
     """The point's result, if it takes no work."""
     if reason := _unsupported(point):
-        return Result(point, Verdict(Trial(Failure(Status.UNSUPPORTED, reason))), cached=False)
-    verdict = None if refresh else store.verdict(point.key)
+        return Result.failed(point, Failure(Status.UNSUPPORTED, reason))
+    verdict = store.verdict(point.key)
     if verdict and (not verdict.winner.build_key or store.build(verdict.winner.build_key)):
         return Result(point, verdict, cached=True)
+    if point.memory and (size := least_bytes(point.problem)) > point.memory:
+        message = (
+            f"its inputs, their float64 copies and its output would take {size / 2**30:,.1f} GiB, "
+            f"and {point.device.model} has {point.memory / 2**30:.1f} GiB"
+        )
+        return Result.failed(point, Failure(Status.OUT_OF_MEMORY, message))
     return None
 
 
@@ -63,15 +70,11 @@ def _unsupported(point: Point) -> str | None:
 
 class Solver:
     def __init__(
-        self,
-        workers: Workers,
-        store: Store,
-        refresh: bool,
-        on_trial: Callable[[Point, Trial], None],
+        self, workers: Workers, store: Store, on_trial: Callable[[Point, Trial], None]
     ) -> None:
-        self._runner = Runner(workers, store, refresh)
+        self._runner = Runner(workers, store)
         self._store, self._on_trial = store, on_trial
-        self._history = History(store, refresh)
+        self._history = History(store)
         self._screener = Screener(self._runner, self._history, on_trial)
 
     async def solve(self, point: Point) -> Result:

@@ -1,109 +1,101 @@
-"""Runs a sweep: from validated requests to results on disk, in MLflow and on the terminal."""
+"""Runs a sweep: from its agenda to results on disk, in MLflow and on the terminal."""
 
 import asyncio
-import os
-from collections.abc import Callable
+import itertools
+from collections import Counter
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import Literal
 
-from pydantic import Field
-
-from orchestrator.cluster.cluster import Cluster, ClusterSettings
-from orchestrator.cluster.placement import choose_device
-from orchestrator.component import Settings
-from orchestrator.errors import UsageError
-from orchestrator.measure import harness
-from orchestrator.point import Point, Request
+from orchestrator.conductor import Conductor
+from orchestrator.config.settings import SweepSettings
+from orchestrator.errors import Status, UsageError
+from orchestrator.files import writable_folder
+from orchestrator.point import Request
+from orchestrator.report.tables import ResultFiles, own_folder
 from orchestrator.report.terminal import Terminal
-from orchestrator.result import Result, succeeded
-from orchestrator.solver import Solver, settled
-from orchestrator.store.store import Store
-from orchestrator.tracking.recorder import Recorder, SweepInfo
-
-# Points in flight for each job that the cluster can run: enough to keep it busy, and few enough
-# that results come steadily and the driver's memory stays flat.
-_POINTS_PER_SEAT = 3
-
-
-class SweepSettings(Settings):
-    """The keys that hold for all points."""
-
-    cluster: ClusterSettings
-    cache: Literal["use", "refresh"]
-    workdir: str
-    mlflow_experiment: str = Field(min_length=1, max_length=256)
+from orchestrator.result import succeeded
+from orchestrator.roster import Roster
+from orchestrator.solver import settled
+from orchestrator.space.agenda import Agenda
+from orchestrator.store import epochs
+from orchestrator.store.store import FOLDER, Store
+from orchestrator.timesheet import Timesheet
+from orchestrator.tracking import contents, letters
+from orchestrator.tracking.courier import Courier
+from orchestrator.tracking.outbox import Outbox
+from orchestrator.tracking.recorder import Recorder
 
 
 def run_sweep(
-    settings: SweepSettings, requests: list[Request], folder: Path, arguments: list[str]
+    settings: SweepSettings,
+    agenda: Agenda,
+    head: list[Request],
+    folder: Path,
+    arguments: list[str],
+    timesheet: Timesheet,
 ) -> bool:
     """Whether the sweep succeeded. `folder` gets the result files."""
-    refresh = settings.cache == "refresh"
+    workdir = Path(settings.workdir).expanduser().absolute()
     with ExitStack() as stack:
-        terminal = stack.enter_context(Terminal(len(requests)))
-        wants_gpus = any(request.options.device in ("auto", "cuda") for request in requests)
-        ray = stack.enter_context(ExitStack())
-        cluster = Cluster(settings.cluster, wants_gpus, ray)
-        points = [
-            Point(index, request, choose_device(request.options, cluster.nodes, terminal.warn))
-            for index, request in enumerate(requests)
-        ]
-        workdir = _writable(Path(settings.workdir), "workdir")
-        store = Store(workdir / "kernelsweep-cache", terminal.warn)
-        known = [result for point in points if (result := settled(point, store, refresh))]
-        done = {result.point.index for result in known}
-        pending = [point for point in points if point.index not in done]
-        terminal.start(points, len(pending))
+        terminal = stack.enter_context(Terminal())
+        warn, ray = terminal.warn, stack.enter_context(ExitStack())
+        with timesheet.timing("cluster_start"):
+            roster = Roster(agenda, head, settings.cluster, ray, warn)
+        with timesheet.timing("planning"):
+            key, store = roster.key, Store(workdir / FOLDER, warn)
+        if agenda.settings.dry_run:
+            store.epoch = epochs.begin(store.root, key, settings.cache, dry=True)
+            terminal.dry_run(_forecast(roster, store), agenda, roster.devices)
+            return True
 
-        sweep = SweepInfo(points, known, arguments, workdir, settings.mlflow_experiment, refresh)
-        folder = _writable(folder, "the results' folder")
-        with Recorder(sweep, store, folder, terminal.warn) as recorder:
-
-            def finish(result: Result) -> None:
-                row = result.row()
-                terminal.result(row)
-                recorder.record(result, row)
-
-            for result in known:
-                finish(result)
-            if pending:
-                nodes = cluster.started()
-                # Ray reads its environment on import, so this must come after the start.
-                from orchestrator.cluster.scheduler import Scheduler
-
-                scheduler = Scheduler(nodes, recorder.hush)
-                first = pending[0]
-                if all(point.device == first.device for point in pending):  # Or it could disturb.
-                    imports = partial(harness.import_runtime, first.request.backend, first.device)
-                    scheduler.warm_up(first.device, imports, first.request.options.timeout.measure)
-                solver = Solver(scheduler, store, refresh, terminal.trial)
-                asyncio.run(_solve(solver, pending, _POINTS_PER_SEAT * scheduler.capacity, finish))
-            recorder.end()
-            ray.close()  # While the recorder draws its plots.
-        terminal.summary(recorder.rows, list(requests[0].swept), folder, recorder.how_to_view)
-    return succeeded(recorder.rows)
+        writable_folder(workdir, "workdir")
+        waits = "the same sweep is running in this workdir; this one waits for its end"
+        folder = stack.enter_context(own_folder(folder, timesheet.began, warn))
+        outbox = stack.enter_context(Outbox(workdir, key, lambda: warn(waits)))
+        store.epoch = epochs.begin(store.root, key, settings.cache, dry=False)
+        journal = outbox.journal(settings.mlflow_experiment, _opening(roster, store, arguments))
+        courier, files = Courier(workdir, outbox, journal, store, warn), ResultFiles(folder, warn)
+        with Recorder(courier, files, store, timesheet) as recorder, ray:
+            conductor = Conductor(roster, settings.cluster, store, recorder, terminal, timesheet)
+            asyncio.run(conductor.run(agenda.settings.seconds))
+            ending = contents.Ending(
+                list(head[0].swept),
+                {} if agenda.adapts else conductor.shared or {},
+                conductor.unfinished,
+                agenda.best(),
+            )
+            recorder.end(ending)  # It draws its plots while Ray ends.
+        if not ending.unfinished:
+            epochs.end(store.root, key)
+        terminal.summary(recorder.rows, ending.axes)
+        terminal.ending(ending.unfinished, ending.best, agenda.settings.search.figure)
+        if files.failure:
+            raise UsageError(f"{files.failure}. Once there is room, the same command writes them")
+        terminal.pointers(timesheet.record(), folder, courier.how_to_view)
+    return ending.best is not None if agenda.adapts else succeeded(recorder.rows)
 
 
-async def _solve(
-    solver: Solver, points: list[Point], lanes: int, finish: Callable[[Result], None]
-) -> None:
-    queue = iter(points)
-
-    async def lane() -> None:
-        for point in queue:
-            finish(await solver.solve(point))
-
-    await asyncio.gather(*(lane() for _ in range(lanes)))
+def _opening(roster: Roster, store: Store, arguments: list[str]) -> letters.Letter:
+    tags = {letters.SWEEP: roster.key}
+    if store.epoch.mode == "refresh":
+        tags[letters.REFRESH] = str(store.epoch.since_ns)
+    shared = contents.shared_params(roster.head) if roster.is_whole else {}
+    return contents.opening_letter(roster.head[0], roster.axes, shared, arguments, tags)
 
 
-def _writable(path: Path, what: str) -> Path:
-    path = path.absolute()
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot make {what} {path}: {error.strerror}") from error
-    if not os.access(path, os.W_OK):
-        raise UsageError(f"cannot write to {what} {path}")
-    return path
+def _forecast(roster: Roster, store: Store) -> Counter[str]:
+    """A search is followed as far as the cache has its points."""
+    counts: Counter[str] = Counter()
+    for point in itertools.chain(roster.head, filter(None, roster.more())):
+        if not (result := settled(point, store)):
+            counts["new"] += 1
+            continue
+        failure = result.verdict.failure
+        if failure and failure.status is Status.UNSUPPORTED:
+            counts["unsupported"] += 1
+        else:
+            counts["cached" if result.cached else "too large"] += 1
+            counts["cached failures"] += bool(failure and result.cached)
+        if roster.agenda.adapts:
+            roster.agenda.tell(result.row())
+    return counts

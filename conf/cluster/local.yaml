@@ -1,2 +1,5 @@
 kind: local
 cpus: null
+job_memory: null
+silence: 30
+wait: 30

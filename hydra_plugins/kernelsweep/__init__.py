@@ -5,11 +5,8 @@ Every Hydra program in the environment imports this, so it loads nothing of ours
 
 from collections.abc import Sequence
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
-from hydra.errors import ConfigCompositionException
 from hydra.plugins.launcher import Launcher
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
@@ -17,7 +14,7 @@ from omegaconf import DictConfig
 
 
 class KernelSweeper(Sweeper):
-    """Hydra's grid sweep in one batch, without first composing every job just to check it.
+    """Hydra's grid sweep, whose jobs are neither listed nor composed before the first one starts.
 
     Each of `grids` adds its keys to `params`, and the sweep has the points of all of them.
     """
@@ -33,24 +30,18 @@ class KernelSweeper(Sweeper):
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
     ) -> None:
-        self._loader = hydra_context.config_loader
+        self._loader, self._config = hydra_context.config_loader, config
         self._launcher = Plugins.instance().instantiate_launcher(
             hydra_context=hydra_context, task_function=task_function, config=config
         )
 
     def sweep(self, arguments: list[str]) -> None:
-        parser = OverridesParser.create(config_loader=self._loader)
-        jobs: list[list[str]] = []
-        earlier: set[tuple[str, ...]] = set()
-        for grid in self._grids:
-            overrides = parser.parse_overrides([*grid, *arguments])
-            for override in overrides:
-                if override.is_discrete_sweep() and not list(override.sweep_iterator()):
-                    raise ConfigCompositionException(f"{override.input_line} gives no values")
-            (batch,) = BasicSweeper.split_arguments(overrides, None)
-            jobs += [job for job in batch if tuple(job) not in earlier]
-            earlier |= set(map(tuple, batch))
-        for job in self._launcher.launch(jobs, initial_job_idx=0):
+        from orchestrator.cli import launch, space_of
+
+        space = space_of(self._loader, self._config, self._grids, arguments)
+        if isinstance(self._launcher, KernelLauncher):
+            return launch(self._loader, self._config, space)
+        for job in self._launcher.launch(list(space), initial_job_idx=0):
             _ = job.return_value  # Raises a job's error, under another launcher than ours.
 
 

@@ -227,6 +227,17 @@ class Backend(Component):
     ) -> Candidate:
         """Plan and write a kernel. A heuristic chooses whatever `params` leaves open."""
 
+    def tools(self, device: Device) -> tuple[str, ...]:
+        """The keys of `Machine.tools` that it builds with. Its builders all agree in these."""
+        return ()
+
+    def folders(self) -> dict[str, Path]:
+        """What its steps read from the driver's disk, by a name that stands for the content.
+
+        On a node, `parcel.located` finds each.
+        """
+        return {}
+
     def import_compiler(self, arch: str) -> None:
         """Do the slow imports of `compile`, so that they don't count as a kernel's build."""
 

@@ -1,68 +1,85 @@
 """The machines of a sweep. Embedded Ray starts only once there is work for it."""
 
 import dataclasses
+import ipaddress
 import os
 import socket
+import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
 from orchestrator import devices
-from orchestrator.cluster.local import QUIET, LocalHead
+from orchestrator.cluster.local import LOOPBACK, QUIET, LocalNode
+from orchestrator.cluster.nodes import Node
 from orchestrator.component import Settings
-from orchestrator.devices import Device, Machine
 from orchestrator.errors import UsageError
+
+if TYPE_CHECKING:
+    from orchestrator.cluster.survey import Survey
 
 
 class ClusterSettings(Settings):
     kind: Literal["local", "ray"]
     cpus: int | None = Field(default=None, gt=0)
     address: str | None = None
-
-
-@dataclass(frozen=True)
-class Node:
-    id: str
-    cpus: int  # As Ray counts them.
-    gpus: int
-    machine: Machine
-
-    def offers(self, device: Device) -> bool:
-        if device.kind == "cuda":
-            return self.gpus > 0 and device in self.machine.gpus.values()
-        cpu = self.machine.cpu
-        return (
-            0 < device.units <= self.cpus and dataclasses.replace(cpu, units=device.units) == device
-        )
+    min_nodes: int = Field(default=1, gt=0)
+    wait: float = Field(default=600, ge=0)
+    silence: float = Field(default=30, ge=3)
+    job_memory: float | None = Field(default=None, gt=0)
 
 
 class Cluster:
-    def __init__(self, settings: ClusterSettings, wants_gpus: bool, stack: ExitStack) -> None:
-        self._stack = stack
-        self._joined = settings.kind == "ray"
-        if self._joined:
-            address = _reachable(settings.address or os.environ.get("RAY_ADDRESS") or "auto")
-            os.environ.update(QUIET)
-            from orchestrator.cluster import session
+    """Ray reads its environment on import, so whatever imports it is imported late."""
 
-            stack.enter_context(session.connected(address))
-            self.nodes = session.survey()
+    def __init__(
+        self,
+        settings: ClusterSettings,
+        pack: Callable[[Path], None],
+        wants_gpus: bool,
+        stack: ExitStack,
+        warn: Callable[[str], None],
+    ) -> None:
+        """`pack` fills a folder with what must travel to other machines."""
+        self._stack, self._warn = stack, warn
+        self._survey: Survey | None = None
+        if settings.kind == "ray":
+            self._survey = self._join(settings, pack)
+            self.nodes = self._survey.first(settings.min_nodes, settings.wait)
         else:
             self.nodes = [_this_machine(settings, wants_gpus)]
 
-    def started(self) -> list[Node]:
-        """The nodes, with Ray running and connected."""
-        if self._joined:
-            return self.nodes
+    def started(self) -> "Survey":
+        """With Ray running and connected."""
+        if self._survey:
+            return self._survey
         (node,) = self.nodes
-        head = LocalHead(node.cpus, list(node.machine.gpus))
+        head = LocalNode(node.cpus, list(node.machine.gpus))
         self._stack.callback(head.stop)
-        from orchestrator.cluster import session
+        from orchestrator.cluster import session, survey
 
-        self._stack.enter_context(session.connected(head.address()))
-        return [dataclasses.replace(node, id=session.own_node_id())]
+        self._stack.enter_context(session.connected(head.address(), str(head.folder)))
+        self.nodes = [dataclasses.replace(node, id=session.own_node_id())]
+        return survey.Survey(self._warn, self.nodes)
+
+    def _join(self, settings: ClusterSettings, pack: Callable[[Path], None]) -> "Survey":
+        address = settings.address or os.environ.get("RAY_ADDRESS") or "auto"
+        os.environ.update(QUIET | (LOOPBACK if address != "auto" and _is_local(address) else {}))
+        from orchestrator.cluster import session, survey
+
+        folder = None
+        if address != "auto" and not (folder := session.node_here(address)):
+            own = LocalNode(0, [], address)  # Ray lets a driver in through a node only.
+            self._stack.callback(own.stop)
+            own.address()
+            folder = str(own.folder)
+        with tempfile.TemporaryDirectory(prefix="ks-") as parcel:
+            pack(Path(parcel))
+            self._stack.enter_context(session.connected(address, folder, Path(parcel)))
+        return survey.Survey(self._warn)
 
 
 def _this_machine(settings: ClusterSettings, wants_gpus: bool) -> Node:
@@ -70,21 +87,16 @@ def _this_machine(settings: ClusterSettings, wants_gpus: bool) -> Node:
     cpus = settings.cpus or machine.cpus
     if cpus > machine.cpus:
         raise UsageError(f"cluster.cpus={cpus}: this machine gives us {machine.cpus}")
-    # Ray takes a node's GPUs to be alike, so it gets only those of the first model.
-    first = next(iter(machine.gpus.values()), None)
-    gpus = {uuid: gpu for uuid, gpu in machine.gpus.items() if gpu == first}
-    return Node("", cpus, len(gpus), dataclasses.replace(machine, gpus=gpus))
+    return Node("", cpus, machine)
 
 
-def _reachable(address: str) -> str:
-    """Ray would retry a wrong address for minutes."""
-    if address == "auto":
-        return address
+def _is_local(address: str) -> bool:
+    """Whether the head is on loopback. It must answer, or Ray would retry for minutes."""
     host, _, port = address.rpartition(":")
     if not host or "://" in host or not port.isdecimal() or int(port) > 65535:
         raise UsageError(f"cluster.address={address}: expected the head's HOST:PORT, or auto")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as link:
+            return ipaddress.ip_address(link.getpeername()[0]).is_loopback
     except OSError as error:
         raise UsageError(f"no Ray cluster answers at {address}: {error}") from error
-    return address

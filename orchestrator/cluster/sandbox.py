@@ -1,4 +1,4 @@
-"""A child process in which work may crash or hang without harm.
+"""A child process in which work may crash, hang or eat memory without harm.
 
 Ray would report a crashed worker without its signal or its output, and has no time limit for a
 task. So each Ray worker only supervises one of these, which stays alive from call to call to
@@ -6,7 +6,7 @@ keep its imports. It is also the only way to set thread counts before BLAS and T
 """
 
 import contextlib
-import ctypes
+import dataclasses
 import faulthandler
 import functools
 import os
@@ -16,18 +16,29 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 
+import psutil
+
+from orchestrator import blame, memory
+from orchestrator.blame import Crash
 from orchestrator.errors import Failure, Status, failure_of
 
-# Embedded Ray runs with a HOME of its own (see local.py), and keeps the real one here.
+# Ray runs with a HOME of its own (see local.py), and keeps the real one here.
 REAL_HOME = "KERNELSWEEP_HOME"
 
 _LOG_BYTES = 20_000
-_PR_SET_PDEATHSIG = 1
+_WATCH_S = 0.1
+# Ray kills a worker of its choice once 5% of the memory is left, and its output is lost.
+_LOW_MEMORY = 0.08
+_LARGE_JOB = 0.2  # Of the memory. A smaller one isn't why the node runs short.
 # Signals that a process brings on itself. Any other came from outside.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
+_DYING_NODE_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,10 +47,19 @@ class Job:
     work: bytes  # A pickled function, which only the child unpickles.
     timeout: float
     environment: dict[str, str]
+    prelude: bytes = b""  # Another, which a new process runs first. Its time isn't the work's.
+    most_bytes: int | None = None
 
-    @property
-    def error_status(self) -> Status:
-        return Status.RUNTIME_ERROR if self.stage == "measure" else Status.COMPILE_ERROR
+
+def error_status(stage: str) -> Status:
+    return Status.RUNTIME_ERROR if stage == "measure" else Status.COMPILE_ERROR
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: bytes | Crash  # The work's value is pickled, so that only the driver needs its class.
+    seconds: float
+    taints: bool = False  # The value says that its process shouldn't be used again.
 
 
 class Sandbox:
@@ -48,25 +68,41 @@ class Sandbox:
 
     def run(self, job: Job) -> bytes:
         """The work's value, or a `Failure`, pickled."""
+        *_, reply = self.follow(job)
+        assert reply
+        return reply.value if isinstance(reply.value, bytes) else pickle.dumps(reply.value.failure)
+
+    def follow(self, job: Job) -> Iterator[Reply | None]:
+        """None every so often while the job runs, and then the reply."""
         child = self._child
         if child and (child.environment != job.environment or child.process.poll() is not None):
             self.close()
+        if self._child:
+            job = dataclasses.replace(job, prelude=b"")
         self._child = child = self._child or _Child(job.environment)
         child.log.truncate(0)
+        started, suspect = time.monotonic(), None
+        reply: Reply | Failure | None = None
         try:
             child.connection.send(job)
-            if child.connection.poll(job.timeout):
-                reply: bytes | Failure = child.connection.recv()
-            else:
-                message = f"{job.stage} took over {job.timeout:g} s (timeout.{job.stage})"
-                reply = Failure(Status.TIMEOUT, message, transient=True)
+            while reply is None:
+                if not child.connection.poll(_WATCH_S):
+                    reply = _overrun(job, child.process.pid, time.monotonic() - started)
+                    yield None
+                elif isinstance(message := child.connection.recv(), Reply | Failure):
+                    reply = message
+                else:
+                    suspect = message
         except (EOFError, OSError):
             reply = _death(job, child.process.wait())
-        if isinstance(reply, bytes):
-            return reply
-        log = (child.output() + reply.log)[-_LOG_BYTES:]
-        self.close()
-        return pickle.dumps(Failure(reply.status, reply.message, log, reply.transient))
+        finally:
+            log = child.output() if isinstance(reply, Failure) else ""
+            if not isinstance(reply, Reply) or reply.taints:
+                self.close()
+        if isinstance(reply, Failure):
+            failure = dataclasses.replace(reply, log=(log + reply.log)[-_LOG_BYTES:])
+            reply = Reply(Crash(failure, suspect), time.monotonic() - started)
+        yield reply
 
     def close(self) -> None:
         if self._child:
@@ -103,6 +139,14 @@ class _Child:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
+        # If we are killed, a hung kernel or compiler would never notice. This ends the group.
+        self._warden = subprocess.Popen(
+            ["/bin/sh", "-c", "trap '' HUP TERM; read _; kill -s KILL 0"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=self.process.pid,
+        )
         self.connection = Connection(ours.detach())
 
     def output(self) -> str:
@@ -113,30 +157,67 @@ class _Child:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)  # With any compiler that it started.
         self.process.wait()
+        self._warden.communicate()
         self.connection.close()
         self.log.close()
 
 
+def _overrun(job: Job, pid: int, seconds: float) -> Failure | None:
+    if seconds > job.timeout:
+        message = f"{job.stage} took over {job.timeout:g} s (timeout.{job.stage})"
+        return Failure(Status.TIMEOUT, message, transient=True)
+    total = memory.total()
+    if job.most_bytes and _bytes_used(pid) > job.most_bytes:
+        message = f"{job.stage} took over {job.most_bytes / 2**30:g} GiB (cluster.job_memory)"
+    elif memory.available() < _LOW_MEMORY * total and _bytes_used(pid) > _LARGE_JOB * total:
+        message = f"{job.stage} was about to exhaust the node's {total / 2**30:.0f} GiB of memory"
+    else:
+        return None
+    return Failure(Status.OUT_OF_MEMORY, message, transient=True)
+
+
+def _bytes_used(pid: int) -> int:
+    """With its descendants. Asking psutil for those would read all of /proc."""
+    used, children = 0, []
+    with contextlib.suppress(OSError, psutil.Error):
+        used = int(psutil.Process(pid).memory_info().rss)
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return used + sum(_bytes_used(int(child)) for child in children)
+
+
 def _death(job: Job, code: int) -> Failure:
+    if code < 0 and -code not in _FAULTS:
+        # If the whole node is being killed, our turn comes now, and the job isn't blamed.
+        time.sleep(_DYING_NODE_S)
     if code == -signal.SIGKILL:
         message = f"{job.stage} was killed by SIGKILL, most likely for lack of memory"
         return Failure(Status.OUT_OF_MEMORY, message, transient=True)
     how = f"died: {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
-    return Failure(job.error_status, f"{job.stage} {how}", transient=-code not in _FAULTS)
+    return Failure(error_status(job.stage), f"{job.stage} {how}", transient=-code not in _FAULTS)
 
 
 def serve(descriptor: int) -> None:
     """The child's side."""
-    # A hung kernel would never notice that the connection has closed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with contextlib.suppress(OSError):  # Out of memory, Linux should take this and not Ray.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     faulthandler.enable()
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
+    blame.listeners.append(connection.send)
     with contextlib.suppress(EOFError):
         while True:
-            job: Job = connection.recv()
-            try:
-                reply: bytes | Failure = pickle.dumps(pickle.loads(job.work)())
-            except Exception as error:
-                reply = failure_of(error, job.error_status)
-            connection.send(reply)
+            connection.send(_done(connection.recv()))
+
+
+def _done(job: Job) -> Reply | Failure:
+    if job.prelude:
+        with contextlib.suppress(Exception):  # The work will meet the same fault, and report it.
+            pickle.loads(job.prelude)()
+    try:
+        work = pickle.loads(job.work)
+        started = time.monotonic()
+        value = work()
+        seconds = time.monotonic() - started
+        return Reply(pickle.dumps(value), seconds, getattr(value, "taints", False))
+    except Exception as error:
+        return failure_of(error, error_status(job.stage))

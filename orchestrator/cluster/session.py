@@ -1,58 +1,74 @@
-"""Connects to Ray, and finds out what its nodes are."""
+"""The driver's connection to Ray."""
 
+import contextlib
 import logging
 import signal
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from pathlib import Path
 
 import ray
 
-from orchestrator.cluster import workers
-from orchestrator.cluster.cluster import Node
+from orchestrator.cluster.local import DRIVERS_NODE
 from orchestrator.errors import UsageError
+from orchestrator.threads import aside
+
+_ERRORS = (ConnectionError, ray.exceptions.RayError, RuntimeError, ValueError)
+_LEAVING_S = 1.5
 
 
-@contextmanager
-def connected(address: str) -> Iterator[None]:
+@contextlib.contextmanager
+def connected(address: str, node: str | None = None, parcel: Path | None = None) -> Iterator[None]:
+    """`node` is the folder of the node on this machine through which the driver joins."""
     on_termination = signal.getsignal(signal.SIGTERM)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
-    except (ConnectionError, ray.exceptions.RayError, RuntimeError, ValueError) as error:
-        raise UsageError(f"cannot join Ray at {address}: {_last_line(error)}") from error
+    with _joining(address), warnings.catch_warnings(action="ignore"):
+        ray.init(
+            address=address,
+            runtime_env={"working_dir": str(parcel)} if parcel else None,
+            log_to_driver=False,
+            logging_level=logging.CRITICAL,
+            _temp_dir=node,
+        )
     signal.signal(signal.SIGTERM, on_termination)  # Ray puts in a handler of its own.
     try:
         yield
     finally:
-        ray.shutdown()
+        with contextlib.suppress(TimeoutError):  # It waits for a head that is gone.
+            aside(ray.shutdown).result(_LEAVING_S)
+
+
+def node_here(address: str) -> str | None:
+    """The folder of a node that the cluster has on this machine, and that no driver will end."""
+    from ray._private.services import find_node_ids
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+    with _joining(address):
+        nodes = GcsClient(address=address).get_all_node_info(timeout=30)
+    here = find_node_ids()
+    usable = (
+        node
+        for id_, node in nodes.items()
+        if id_.hex() in here and node.state == node.ALIVE and node.node_name != DRIVERS_NODE
+        if Path(node.raylet_socket_name).exists()
+    )
+    found = max(usable, key=lambda node: node.is_head_node, default=None)
+    return str(found.temp_dir) if found else None
 
 
 def own_node_id() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def survey() -> list[Node]:
-    """The nodes that have CPUs. Each must run the driver's code, which the keys stand for."""
-    usable = [
-        node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1
-    ]
-    if not usable:
-        raise UsageError("the Ray cluster has no node with a CPU")
-    probes = [workers.describe.options(**workers.on(node["NodeID"])).remote() for node in usable]
-    nodes = []
-    for node, probe in zip(usable, probes, strict=True):
-        name, resources = node["NodeManagerHostname"], node["Resources"]
-        try:
-            code, machine = ray.get(probe)
-        except ray.exceptions.RayError as error:
-            raise UsageError(f"node {name} cannot run kernelsweep: {_last_line(error)}") from error
-        if code != workers.own_code():
-            raise UsageError(f"node {name} has another version of kernelsweep than this machine")
-        cpus, gpus = int(resources["CPU"]), int(resources.get("GPU", 0))
-        nodes.append(Node(node["NodeID"], cpus, gpus, machine))
-    return nodes
-
-
-def _last_line(error: Exception) -> str:
+def last_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[-1]
+
+
+@contextlib.contextmanager
+def _joining(address: str) -> Iterator[None]:
+    try:
+        yield
+    except _ERRORS as error:
+        cause = last_line(error)
+        if isinstance(error, ray.exceptions.AuthenticationError):
+            cause = "it needs its token, in RAY_AUTH_TOKEN or ~/.ray/auth_token"
+        raise UsageError(f"cannot join Ray at {address}: {cause}") from error

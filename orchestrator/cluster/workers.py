@@ -1,39 +1,50 @@
-"""What runs on the nodes. The tasks and the actor only supervise sandboxes."""
+"""What runs on the nodes. The tasks and the actor only supervise sandboxes.
 
-import asyncio
-from typing import TYPE_CHECKING, Any
+A job's stream has a None as it starts and every second after, and ends with the reply. So the
+driver can tell a long job from one that Ray has no room for, and from a node that has gone silent.
+"""
+
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import Any
 
 import ray
 from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.cluster.sandbox import Job, Sandbox, shared_sandbox
+from orchestrator.cluster import locks
+from orchestrator.cluster.sandbox import Job, Reply, Sandbox, shared_sandbox
 
-if TYPE_CHECKING:
-    from orchestrator.devices import Machine
+_BEAT_S = 1.0
 
 
 def on(node_id: str) -> dict[str, Any]:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
 
 
-def own_code() -> str:
-    from orchestrator.keys import PACKAGE, code_digest
+def _stream(sandbox: Sandbox, job: Job, device: str | None) -> Iterator[Reply | None]:
+    yield None
+    due, step = time.monotonic() + _BEAT_S, None
+    with ExitStack() as held:
+        for step in itertools.chain(locks.acquire(device, held), sandbox.follow(job)):
+            if step is None and time.monotonic() > due:
+                due = time.monotonic() + _BEAT_S
+                yield None
+    yield step
 
-    return code_digest([PACKAGE])
 
-
-@ray.remote(num_cpus=0, max_calls=1)  # A worker that has opened the GPUs isn't kept.
-def describe() -> "tuple[str, Machine]":
-    from orchestrator.devices import probe
-
-    return own_code(), probe()
+@ray.remote(num_cpus=0, max_retries=0)
+def inspect(job: Job) -> bytes:
+    with closing(Sandbox()) as sandbox:  # A process that has opened the GPUs isn't kept.
+        return sandbox.run(job)
 
 
 @ray.remote(num_cpus=1, max_retries=0)
-def build(job: Job) -> bytes:
+def build(job: Job) -> Iterator[Reply | None]:
     """Generate or compile."""
-    return shared_sandbox().run(job)
+    yield from _stream(shared_sandbox(), job, None)
 
 
 class DeviceOwner:
@@ -42,10 +53,9 @@ class DeviceOwner:
     def __init__(self) -> None:
         self._sandbox = Sandbox()
 
-    def measure(self, job: Job, restart: bool) -> bytes:
-        if restart:
-            self._sandbox.close()
-        return self._sandbox.run(job)
+    def measure(self, job: Job, device: str | None) -> Iterator[Reply | None]:
+        """`device` names its lock. Without one, the job times nothing."""
+        yield from _stream(self._sandbox, job, device)
 
 
 _RemoteOwner = ray.remote(DeviceOwner)
@@ -57,21 +67,17 @@ def device_owner(node_id: str, gpus: int) -> Any:
 
 
 class Reservation:
-    """Holds a node's CPUs, so that Ray runs nothing there, of this sweep or of another job."""
+    """Holds a node's CPUs, so that Ray runs nothing there, of this sweep or of another job.
+
+    Its calls wait for Ray's head.
+    """
 
     def __init__(self, node_id: str, cpus: int) -> None:
         here = {"ray.io/node-id": node_id}
-        self._node_id = node_id
         self._group = placement_group([{"CPU": cpus}], bundle_label_selector=[here])
 
-    async def granted(self) -> None:
-        while not await asyncio.to_thread(self._group.wait, 1):
-            if self._node_id not in living_node_ids():
-                raise ray.exceptions.NodeDiedError("the node died")
+    def granted(self, seconds: float) -> bool:
+        return bool(self._group.wait(seconds))
 
     def release(self) -> None:
         remove_placement_group(self._group)
-
-
-def living_node_ids() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}

@@ -4,6 +4,7 @@ import contextlib
 import re
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 # Further choices from the group `mask`.
@@ -15,8 +16,19 @@ def filled_key(name: str) -> str:
     return name.rpartition("@")[2]
 
 
+def _as_override(argument: str) -> str:
+    if argument == "--dry-run":
+        return "sweep.dry_run=true"
+    key, _, text = argument.partition("=")
+    is_quoted = re.fullmatch(r"""\[.*\]|'[^']*'|"[^"]*"|null""", text)
+    if key == "sweep.where" and not is_quoted:  # Hydra's grammar has no place for operators.
+        return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
+    return argument
+
+
 def respelt(arguments: list[str]) -> list[str]:
     arguments = [re.sub(rf"^(?=({'|'.join(MASK_KEYS)})=[^{{])", "mask@", a) for a in arguments]
+    arguments = list(map(_as_override, arguments))
     parser = OverridesParser.create()
     swept: dict[str, bool] = {}
     for argument in arguments:

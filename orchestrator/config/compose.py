@@ -2,10 +2,10 @@
 
 import copy
 import functools
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -15,14 +15,37 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandat
 
 from orchestrator.config.arguments import filled_key
 from orchestrator.config.messages import unknown_key
+from orchestrator.config.plain import PlainConfig
 from orchestrator.errors import UsageError
+from orchestrator.space.axes import Job, Space
 
 
 @dataclass(frozen=True)
 class Composed:
-    config: dict[str, Any]
+    config: dict[str, Any]  # Jobs share the sections in which they agree, so nobody may edit it.
     choices: dict[str, str]
     swept: dict[str, Any]
+
+
+class Source(Protocol):
+    def given(self, job: Job) -> dict[str, object]:
+        """The keys that the job sets. They are known without composing it."""
+
+    def compose(self, job: Job) -> Composed | str:
+        """Or, for an option that a glob need not have named, why it is left out."""
+
+
+@dataclass(frozen=True)
+class Single:
+    """A job that Hydra has composed."""
+
+    job: Composed
+
+    def given(self, job: Job) -> dict[str, object]:
+        return {}
+
+    def compose(self, job: Job) -> Composed:
+        return self.job
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -38,75 +61,128 @@ def by_key(choices: Mapping[str, str | None]) -> dict[str, str]:
     return {filled_key(name): choice for name, choice in choices.items() if choice}
 
 
-def compose_jobs(
-    loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]]
-) -> Iterator[Composed]:
+@dataclass(frozen=True)
+class _Base:
+    config: DictConfig
+    choices: dict[str, str]
+    plain: PlainConfig
+
+
+class Composer:
     """Composing takes Hydra about 90 ms, so it happens once for each choice of config groups.
 
     Plain values are then set on a copy.
     """
-    parse = functools.cache(OverridesParser.create(config_loader=loader).parse_override)
-    is_group = functools.cache(lambda key: bool(loader.get_group_options(key)))
 
-    def is_plain(override: Override) -> bool:
-        if override.type is not OverrideType.CHANGE or override.package is not None:
-            return False
-        return not is_group(override.key_or_group) or isinstance(override.value(), dict)
+    def __init__(self, loader: ConfigLoader, master: DictConfig, space: Space) -> None:
+        self._loader, self._master = loader, master
+        self._parse = functools.cache(OverridesParser.create(config_loader=loader).parse_override)
+        self._is_group = functools.cache(lambda key: bool(loader.get_group_options(key)))
+        self._bases: dict[tuple[str, ...], _Base] = {}
+        self._constants = space.constants()
+        self._axes = list(swept_values(space))
+        # An option that can't run without a value of the user's is not one that a glob asks for.
+        settings = cast(dict[str, Any], OmegaConf.to_container(master.hydra))
+        typed = [text.partition("=")[::2] for text in settings["overrides"]["task"]]
+        typed += (settings["sweeper"].get("params") or {}).items()
+        self._globbed = {filled_key(key) for key, value in typed if str(value).startswith("glob(")}
 
-    @functools.cache
-    def base(texts: tuple[str, ...]) -> tuple[DictConfig, dict[str, str]]:
-        config = loader.load_sweep_config(master, list(texts))
-        choices = by_key(config.hydra.runtime.choices)
-        with open_dict(config):
-            del config["hydra"]
-        return config, choices
+    def given(self, job: Job) -> dict[str, object]:
+        overrides = (self._parse(text) for text in job if "${" not in text)
+        return {_key(o): o.value() for o in overrides if not isinstance(o.value(), dict)}
 
-    everywhere = set.intersection(*map(set, jobs))
-    axes = dict.fromkeys(
-        _key(parse(text)) for job in jobs for text in job if text not in everywhere
-    )
-    # An option that can't run without a value of the user's is not one that a glob asks for.
-    settings = cast(dict[str, Any], OmegaConf.to_container(master.hydra))
-    typed = [text.partition("=")[::2] for text in settings["overrides"]["task"]]
-    typed += (settings["sweeper"].get("params") or {}).items()
-    globbed = {filled_key(key) for key, value in typed if str(value).startswith("glob(")}
-    skipped: dict[str, None] = {}
-    for job in jobs:
-        shared, choices = base(tuple(text for text in job if not is_plain(parse(text))))
-        config = copy.deepcopy(shared)
-        overrides = list(filter(is_plain, map(parse, job)))
-        masked = any(override.key_or_group.startswith("mask.") for override in overrides)
-        if "op" in globbed and masked and choices.get("mask") == "none":
-            skipped[f"op={choices['op']} (has no mask)"] = None
-            continue
-        for override in overrides:
-            try:
-                OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
-            except (ConfigAttributeError, ConfigKeyError) as error:
-                message = unknown_key(override.key_or_group, shared, choices)
-                raise UsageError(message) from error
-        given = {_key(parse(text)): _scalar(parse(text)) for text in job if text not in everywhere}
-        # A key that only other grids sweep has its default here, or else no value.
-        swept = {
-            key: given[key] if key in given else _default(config, choices, key) for key in axes
-        }
+    def compose(self, job: Job) -> Composed | str:
+        overrides = list(map(self._parse, job))
+        base = self._base(overrides)
+        values: list[tuple[str, object]]
+        values = [(o.key_or_group, o.value()) for o in overrides if self._is_plain(o)]
+        masked = any(key.startswith("mask.") for key, _ in values)
+        if "op" in self._globbed and masked and base.choices.get("mask") == "none":
+            return f"op={base.choices['op']} (has no mask)"
+        own = zip(job, overrides, strict=True)
+        given = {_key(o): _scalar(o) for text, o in own if text not in self._constants}
         try:
-            yield Composed(resolved(config), choices, swept)
+            config = base.plain.updated(values) or resolved(_updated(base, values))
         except MissingMandatoryValue as error:
             group = str(error.full_key).partition(".")[0]
-            if group not in globbed or group not in swept:
+            if group not in self._globbed or group not in given:
                 raise
-            skipped[f"{group}={swept[group]} (needs {error.full_key})"] = None
-    if skipped:
-        print(f"glob leaves out {', '.join(skipped)}", file=sys.stderr)
+            return f"{group}={given[group]} (needs {error.full_key})"
+        # A key that only other grids sweep has its default here, or else no value.
+        swept = {k: given[k] if k in given else _default(config, base, k) for k in self._axes}
+        return Composed(config, base.choices, swept)
+
+    def _is_plain(self, override: Override) -> bool:
+        if override.package is not None or override.type is OverrideType.DEL:
+            return False
+        if isinstance(override.value(), dict):
+            return override.type is OverrideType.CHANGE
+        return not self._is_group(override.key_or_group)
+
+    def _base(self, overrides: list[Override]) -> _Base:
+        """It has the keys that the job adds, with the values of the first job that added them."""
+        shaping = [
+            o for o in overrides if not self._is_plain(o) or o.type is not OverrideType.CHANGE
+        ]
+        texts = [str(override.input_line) for override in shaping]
+        key = tuple(
+            o.get_key_element() if self._is_plain(o) else text
+            for o, text in zip(shaping, texts, strict=True)
+        )
+        if key not in self._bases:
+            config = self._loader.load_sweep_config(self._master, texts)
+            choices = by_key(config.hydra.runtime.choices)
+            with open_dict(config):
+                for section in {"hydra", "sweep"} & config.keys():
+                    del config[section]
+            self._bases[key] = _Base(config, choices, PlainConfig(config))
+        return self._bases[key]
+
+
+def swept_values(space: Space) -> dict[str, list[str]]:
+    """The keys that vary, each with its values as they were typed."""
+    axes: dict[str, list[str]] = {}
+    constants = space.constants()
+    for text in space.overrides():
+        if text not in constants:  # Hydra's parser would take a millisecond for each.
+            key, _, value = text.partition("=")
+            axes.setdefault(filled_key(key.lstrip("+~")), []).append(
+                re.sub("^'(.*)'$", r"\1", value)
+            )
+    return axes
+
+
+def _updated(base: _Base, values: list[tuple[str, object]]) -> DictConfig:
+    config = copy.deepcopy(base.config)
+    for key, value in values:
+        try:
+            OmegaConf.update(config, key, value, merge=True)
+        except (ConfigAttributeError, ConfigKeyError) as error:
+            raise UsageError(unknown_key(key, base.config, base.choices)) from error
+    return config
+
+
+def value_at(config: Mapping[str, Any], choices: Mapping[str, str], key: str) -> object:
+    """A group stands for its choice. Raises KeyError."""
+    if key in choices:
+        return choices[key]
+    value: Any = config
+    for part in key.split("."):
+        if not isinstance(value, dict) or part not in value:
+            raise KeyError(key)
+        value = value[part]
+    return value
 
 
 def _key(override: Override) -> str:
     return override.package or override.key_or_group
 
 
-def _default(config: DictConfig, choices: dict[str, str], key: str) -> object:
-    value = choices.get(key) or OmegaConf.select(config, key, default=None)
+def _default(config: dict[str, Any], base: _Base, key: str) -> object:
+    try:
+        value = value_at(config, base.choices, key)
+    except KeyError:
+        return None
     return value if isinstance(value, int | float | str) else None
 
 

@@ -1,41 +1,116 @@
 """Validates composed configs into records."""
 
+import functools
 import inspect
 import pkgutil
-from collections.abc import Iterable
+import sys
 from typing import Any, TypeVar
 
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from orchestrator.backends.base import Backend
 from orchestrator.component import Component, Settings, of_validation
 from orchestrator.config.arguments import MASK_KEYS
-from orchestrator.config.compose import Composed
+from orchestrator.config.compose import Composed, Source, value_at
+from orchestrator.config.settings import SweepSettings
 from orchestrator.errors import UsageError
 from orchestrator.masks.base import MaskSource
 from orchestrator.ops.base import Op
 from orchestrator.planning.base import Planner
 from orchestrator.point import Options, Request
+from orchestrator.space.axes import Job
+from orchestrator.space.constraints import Constraint
+from orchestrator.space.settings import SpaceSettings
 from orchestrator.strategies.base import Strategy
-from orchestrator.sweep import SweepSettings
 from orchestrator.tuning.base import Tuner
 
 S = TypeVar("S", bound=Settings)
+_COMPONENTS: dict[tuple[str, str], Component] = {}
 
 
-def validate(jobs: Iterable[Composed]) -> tuple[SweepSettings, list[Request]]:
-    requests: list[Request] = []
-    first: SweepSettings | None = None
-    for job in jobs:
-        requests.append(_request(job))
-        settings = _pick(SweepSettings, job.config)
-        first = first or settings
+class Validator:
+    """Makes the requests of a sweep's jobs, and passes over those that aren't wanted."""
+
+    def __init__(self, source: Source, space: SpaceSettings) -> None:
+        self._source = source
+        self._constraints = [Constraint(text) for text in space.where]
+        self._first: dict[str, Any] | None = None
+        self._skipped: dict[str, None] = {}
+        self.left_out = 0
+
+    @functools.cached_property
+    def settings(self) -> SweepSettings:
+        """Known once there has been a request."""
+        if self._first is None:
+            ruled_out = ": sweep.where rules out every one" * bool(self.left_out)
+            raise UsageError(f"the sweep has no points{ruled_out}")
+        return _pick(SweepSettings, self._first)
+
+    def request(self, job: Job) -> Request | None:
+        if not self.is_wanted(job):
+            self.left_out += 1
+            return None
+        return self._request(job)
+
+    def sample(self, job: Job) -> Request | None:
+        """One that is ruled out may still have code that wanted ones need."""
+        try:
+            return self._request(job)
+        except (UsageError, OmegaConfBaseException):
+            if self.is_wanted(job):
+                raise
+            return None
+
+    def report(self) -> None:
+        if self._skipped:
+            print(f"glob leaves out {', '.join(self._skipped)}", file=sys.stderr)
+        self._skipped = {}
+
+    def is_wanted(self, job: Job) -> bool:
+        if not self._constraints:
+            return True
+        given, composed = self._source.given(job), functools.cache(self._source.compose)
+
+        def lookup(key: str) -> object:
+            if key in given:  # So a constraint can rule out a job that wouldn't compose.
+                return given[key]
+            found = composed(job)
+            if isinstance(found, str):
+                raise _SkippedError
+            return value_at(found.config, found.choices, key)
+
+        try:
+            return all(constraint.holds(lookup) for constraint in self._constraints)
+        except _SkippedError:
+            return True
+
+    def _request(self, job: Job) -> Request | None:
+        composed = self._source.compose(job)
+        if isinstance(composed, str):
+            self._skipped[composed] = None
+            return None
+        request = _request(composed)
+        self._first = first = self._first or composed.config
         for key in SweepSettings.model_fields:
-            if getattr(settings, key) != getattr(first, key):
+            if composed.config.get(key) != first.get(key):
                 raise UsageError(f"{key} holds for the whole sweep, and cannot be swept")
-    if first is None:
-        raise UsageError("the sweep has no points")
-    return first, requests
+        return request
+
+
+class _SkippedError(Exception):
+    pass
+
+
+def space_settings(config: DictConfig) -> SpaceSettings:
+    section = config.get("sweep")
+    values = OmegaConf.to_container(section) if isinstance(section, DictConfig) else section or {}
+    if isinstance(values, dict):  # A case may interpolate a key that differs from point to point.
+        for key in values.keys() - {"named"}:
+            part = section[key]
+            values[key] = OmegaConf.to_object(part) if OmegaConf.is_config(part) else part
+    return _validated(SpaceSettings, values, "sweep.")
 
 
 def _request(job: Composed) -> Request:
@@ -47,7 +122,7 @@ def _request(job: Composed) -> Request:
     fitted = op.fitted(masks)
     return Request(
         options=options,
-        op=op.model_copy(update=fitted),
+        op=op.model_copy(update=fitted) if fitted else op,
         fitted=fitted,
         masks=masks,
         backend=_component((Backend,), "backend", config.get("backend")),
@@ -63,7 +138,7 @@ def _pick(record: type[S], config: dict[str, Any]) -> S:
     return _validated(record, {key: config[key] for key in record.model_fields if key in config})
 
 
-def _validated(record: type[S], values: dict[str, Any], prefix: str = "") -> S:
+def _validated(record: type[S], values: object, prefix: str = "") -> S:
     try:
         return record.model_validate(values)
     except ValidationError as error:
@@ -74,6 +149,14 @@ def _component(kinds: tuple[type[Component], ...], group: str, section: object) 
     """A section inside it with a `_target_` of its own is a part, and of the same kind."""
     if not isinstance(section, dict) or not isinstance(section.get("_target_"), str):
         raise UsageError(f"{group} needs a config with a _target_")
+    # Points share what they have in common, which saves memory and reading users' files again.
+    known = group, repr(section)
+    if known not in _COMPONENTS:
+        _COMPONENTS[known] = _made(kinds, group, section)
+    return _COMPONENTS[known]
+
+
+def _made(kinds: tuple[type[Component], ...], group: str, section: dict[str, Any]) -> Component:
     values = dict(section)
     target = values.pop("_target_")
     try:

@@ -23,14 +23,11 @@ class Inputs:
 
     def __init__(self, bench: Bench, problem: Problem, seed: int) -> None:
         shapes = problem.op.input_shapes()
-        elements = sum(math.prod(shape) for shape in shapes.values())
         masks = problem.op.input_masks(problem)
         copied = sum(
             max(math.prod(shapes[n]), m.heads * math.prod(m.shape)) for n, m in masks.items()
         )
-        require_memory(
-            bench, "the inputs", elements * (ITEM_BYTES[problem.dtype] + 8) + copied * 12
-        )
+        require_memory(bench, "the inputs", _input_bytes(problem) + copied * 12)
         random = np.random.default_rng(seed)
         self.arrays = {
             name: _drawn(bench, shape, problem.op.input_values(name, problem.dtype), random)
@@ -92,6 +89,18 @@ class Workspace(Output):
         size = max((span.stop for span in words.values()), default=0)
         super().__init__(bench, (size,), "float32", "workspace")
         self.spans: dict[str, Array] = {name: self.array[span] for name, span in words.items()}
+
+
+def least_bytes(problem: Problem) -> int:
+    """What measuring takes with any plan: the inputs, and what the mask keeps of the output."""
+    kept = problem.masks["output"].density if "output" in problem.masks else 1
+    output = math.prod(problem.op.output_shape()) * kept * ITEM_BYTES[problem.output_dtype]
+    return _input_bytes(problem) + int(output)
+
+
+def _input_bytes(problem: Problem) -> int:
+    elements = sum(math.prod(shape) for shape in problem.op.input_shapes().values())
+    return elements * (ITEM_BYTES[problem.dtype] + 8)
 
 
 def require_memory(bench: Bench, what: str, size: int) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import DTypeLike, NDArray
 
+from orchestrator import memory
 from orchestrator.backends.base import Call
 from orchestrator.devices import Device, numpy_blas
 from orchestrator.errors import StageError, Status
@@ -57,7 +57,7 @@ class CpuBench(Bench):
         self._random = np.random.default_rng(settings.seed)
 
     def free_bytes(self) -> int:
-        return int(psutil.virtual_memory().available)
+        return memory.available()
 
     def full(self, size: int, value: float, dtype: str) -> Array:
         array = _aligned((size,), dtype)

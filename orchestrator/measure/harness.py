@@ -1,5 +1,6 @@
 """Checks each contender, then times those that pass in turns."""
 
+import importlib
 import platform
 import time
 import uuid
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from orchestrator import blame
 from orchestrator.backends.base import Backend, Candidate
 from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status, failure_of
@@ -46,11 +48,15 @@ def measure(
     _OPEN.clear()
     sitting = Sitting(open_bench(device, settings), problem, device, settings, long=False)
     entries: list[Entrant | Failure] = []
-    for contender in contenders:
+    for place, contender in enumerate(contenders):
+        blame.suspect(place)
         try:
             entries.append(sitting.admit(contender))
         except Exception as error:
+            if not sitting.is_sound():  # The others would get the blame.
+                raise
             entries.append(failure_of(error, Status.RUNTIME_ERROR))
+    blame.suspect(None)
     entrants = [entry for entry in entries if isinstance(entry, Entrant)]
     timings = sitting.time(entrants) if entrants else []
     return record([timings.pop(0) if isinstance(e, Entrant) else e for e in entries], started)
@@ -79,6 +85,8 @@ def screen(
 def import_runtime(backend: Backend, device: Device) -> None:
     """All that a first measurement would import. It is here so that the harness comes too."""
     backend.import_runtime(device)
+    if device.kind == "cuda":
+        importlib.import_module("orchestrator.measure.cuda")
 
 
 def open_bench(device: Device, settings: MeasureSettings) -> Bench:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from orchestrator.backends.base import Backend, Build
 from orchestrator.component import Settings
-from orchestrator.errors import Failure
+from orchestrator.errors import Failure, Status
 from orchestrator.planning.base import Plan
 
 
@@ -60,3 +60,9 @@ class Measurement:
     taken_at: str
     outcomes: tuple[Timing | Failure, ...]
     seconds: float = 0.0  # That all of it took.
+
+    @property
+    def taints(self) -> bool:
+        """A kernel that misbehaved may have corrupted its process's memory."""
+        never_ran = Status.UNSUPPORTED, Status.COMPILE_ERROR
+        return any(isinstance(o, Failure) and o.status not in never_ran for o in self.outcomes)

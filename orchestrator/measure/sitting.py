@@ -56,6 +56,14 @@ class Sitting:
             self._checks[kind] = Check(bench, problem, plan.layout, self.inputs.masked, self._long)
         return Entrant(call, self._checks[kind].relative_error(output.array), prepare_ms)
 
+    def is_sound(self) -> bool:
+        """A CUDA error sticks to the process."""
+        try:
+            self._bench.run(lambda: None)
+        except RuntimeError:
+            return False
+        return True
+
     def time(self, entrants: list[Entrant], best_us: float = math.inf) -> list[Timing]:
         return time_in_turns(self._bench, entrants, self._settings, best_us)
 

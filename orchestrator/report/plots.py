@@ -2,12 +2,12 @@
 
 import io
 import logging
-import re
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
+from orchestrator.files import file_name
 from orchestrator.result import Row
 
 logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It announces its font cache.
@@ -19,6 +19,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter  # noqa: 
 
 _MOST_LABELS = 12
 _MOST_BARS = 40
+_MOST_LINES = 100  # More would show nothing, and take minutes to draw.
 _FIELDS = {
     "time": ("time_us", "time_ci_us"),
     "baseline": ("baseline_time_us", "baseline_ci_us"),
@@ -44,7 +45,7 @@ def plots(rows: list[Row], axes: list[str]) -> dict[str, bytes]:
     planned = any(a.startswith("plan") for a in axes) or any(row.get("boxes") for row in rows)
     compared = any(row["speedup"] for row in rows)
     return {
-        re.sub(r"[^\w.]", "_", f"{figure}_vs_{x}.png"): _draw(figure, x, lines)
+        f"{figure}_vs_{file_name(x)}.png": _draw(figure, x, lines)
         for x, lines in curves(rows, axes).items()
         for figure, is_drawn in {"time": True, "speedup": compared, "plan": planned}.items()
         if is_drawn
@@ -82,12 +83,15 @@ def _draw(quantity: str, x: str, lines: dict[str, list[Row]]) -> bytes:
         figsize=(13, 7) if quantity == "plan" else (9, 4.8), dpi=110, layout="constrained"
     )
     rows = [row for line in lines.values() for row in line]
+    crowded = len(lines) > _MOST_LINES
     if quantity == "plan":
-        _plans(figure, x, lines)
+        _plans(figure, x, {"": rows} if crowded else lines, crowded)
+    elif crowded:
+        _lines(figure.subplots(), quantity, x, {"": rows}, crowded)
     elif x == "point":
         _bars(figure.subplots(), quantity, lines)
     else:
-        _lines(figure.subplots(), quantity, x, lines)
+        _lines(figure.subplots(), quantity, x, lines, crowded)
     shared = ("op", "mask", "seq_len", "block", "dtype", "device_model")
     title = [f"{key}={rows[0][key]}" for key in shared if _constant(rows, key)]
     figure.suptitle("  ".join(title).replace("device_model=", "\n"), fontsize=10)
@@ -102,7 +106,7 @@ def _constant(rows: list[Row], key: str) -> bool:
     return rows[0][key] is not None and len({row[key] for row in rows}) == 1
 
 
-def _plans(figure: Figure, x: str, lines: dict[str, list[Row]]) -> None:
+def _plans(figure: Figure, x: str, lines: dict[str, list[Row]], crowded: bool) -> None:
     plots = figure.subplots(2, 3, sharex=True).flat
     for panel, (plot, (title, keys)) in enumerate(zip(plots, _PLAN_PANELS.items(), strict=True)):
         for number, (label, rows) in enumerate(lines.items()):
@@ -111,7 +115,9 @@ def _plans(figure: Figure, x: str, lines: dict[str, list[Row]]) -> None:
             ]
             name = (label or "plan") if panel == 0 and len(lines) <= _MOST_LABELS else None
             style: dict[str, Any] = {"color": f"C{number}", "label": name}
-            if x == "point":
+            if crowded:
+                plot.plot([row[x] for row in rows], values, ".", alpha=0.4, **style)
+            elif x == "point":
                 plot.bar([row[x] for row in rows], values, **style)
             else:
                 marker = "osD^v"[number % 5]
@@ -131,14 +137,20 @@ def _values(quantity: str, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:
     return value, reach
 
 
-def _lines(plot: Axes, quantity: str, x: str, lines: dict[str, list[Row]]) -> None:
+def _lines(plot: Axes, quantity: str, x: str, lines: dict[str, list[Row]], crowded: bool) -> None:
+    """`crowded` points get a dot each, and no line."""
     for number, (label, rows) in enumerate(lines.items()):
         xs, color = [row[x] for row in rows], f"C{number}"
         name = (label or "kernel") if len(lines) <= _MOST_LABELS else None
-        plot.errorbar(xs, *_values(quantity, rows), fmt="o-", color=color, capsize=2, label=name)
+        values, reach = _values(quantity, rows)
+        if crowded:
+            plot.plot(xs, values, ".", color=color, alpha=0.4, label=name)
+        else:
+            plot.errorbar(xs, values, reach, fmt="o-", color=color, capsize=2, label=name)
         if quantity == "time":
             name = "dense baseline" if number == 0 else None
-            plot.plot(xs, _values("baseline", rows)[0], "x--", color=color, alpha=0.6, label=name)
+            marks, color = ("x", "gray") if crowded else ("x--", color)
+            plot.plot(xs, _values("baseline", rows)[0], marks, color=color, alpha=0.6, label=name)
     xs = sorted({row[x] for rows in lines.values() for row in rows})
     if quantity == "speedup":
         plot.axhline(1, color="black", linewidth=0.8, label="1x")

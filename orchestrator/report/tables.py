@@ -1,66 +1,115 @@
-"""results.jsonl, results.csv, and the trials and kernels of the points that have such files."""
+"""The results' folder: results.jsonl, results.csv, and the trials and kernels of points."""
 
-import csv
-import io
+import contextlib
+import fcntl
+import itertools
 import json
+import os
 import re
 import shutil
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from orchestrator.backends.base import SUMMARY_FILE
-from orchestrator.files import write_atomically
+from orchestrator.files import writable_folder, write_atomically
+from orchestrator.report.cells import as_csv
+from orchestrator.report.papers import Papers
 from orchestrator.result import Row
+
+
+@contextlib.contextmanager
+def own_folder(wanted: Path, began: float, warn: Callable[[str], None]) -> Iterator[Path]:
+    """Hydra gives two sweeps of one second the same folder. The later gets one beside it."""
+    wanted = wanted.absolute()
+    for number in itertools.count(1):
+        name = wanted.with_name(f"{wanted.name}-{number}") if number > 1 else wanted
+        folder = writable_folder(name, "the results' folder")
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            if _takes(descriptor) and _written(folder / "results.jsonl") < began:
+                if number > 1:
+                    warn(f"another sweep writes to {wanted}, so this one takes {folder}")
+                yield folder
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _takes(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Some network file systems can't lock a folder.
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _written(path: Path) -> float:
+    return path.stat().st_mtime if path.exists() else 0.0
 
 
 class ResultFiles:
     """Rows are appended as they come, so a killed sweep leaves them, and sorted at the end."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.rows: list[Row] = []
+    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+        self._folder, self._warn = folder, warn
+        self._size: int | None = None  # Of the whole lines so far.
+        self._lock, self._closed = threading.Lock(), False
+        self.failure: str | None = None  # Why the closed files aren't whole.
 
-    def add(self, row: Row) -> None:
-        self.rows.append(row)
-        if len(self.rows) == 1:  # The folder may hold an earlier sweep's files.
-            (self._folder / "results.csv").unlink(missing_ok=True)
-            for path in self._folder.glob("trials/*"):
-                if re.fullmatch(r"\d+\.(csv|t4\.json)", path.name):
-                    path.unlink()
-            for mark in self._folder.glob(f"kernels/*/{SUMMARY_FILE}"):
-                if mark.parent.name.isdecimal():
-                    shutil.rmtree(mark.parent)
-        with (self._folder / "results.jsonl").open("ab" if len(self.rows) > 1 else "wb") as file:
-            file.write(_line(row))
+    def add(self, row: Row, papers: Papers) -> None:
+        point = str(row["point"])
+        files = {f"trials/{n.replace('trials', point)}": data for n, data in papers.trials.items()}
+        files |= {f"kernels/{point}/{name}": data for name, data in papers.kernel.items()}
+        with self._lock:
+            if self._closed:
+                return
+            try:
+                self._append(_line(row))
+                for name, content in files.items():
+                    write_atomically(self._folder / name, content)
+            except OSError as error:
+                self._warn(self._cannot(error))
+                self.failure = self.failure or (self._cannot(error) if files else None)
 
-    def close(self) -> None:
-        self.rows.sort(key=lambda row: row["point"])
-        if self.rows:
-            for name, content in self.contents().items():
-                write_atomically(self._folder / name, content)
+    def close(self, rows: list[Row], further: dict[str, bytes]) -> dict[str, bytes]:
+        """Returns the files."""
+        files = {"results.jsonl": b"".join(map(_line, rows)), "results.csv": as_csv(rows)} | further
+        with self._lock:
+            self._closed = True
+            try:
+                for name, content in files.items() if rows else ():
+                    write_atomically(self._folder / name, content)
+            except OSError as error:
+                self.failure = self._cannot(error)
+        return files
 
-    def contents(self) -> dict[str, bytes]:
-        return {"results.jsonl": b"".join(map(_line, self.rows)), "results.csv": as_csv(self.rows)}
+    def _append(self, line: bytes) -> None:
+        if self._size is None:
+            self._clear()
+            self._size = 0
+        with (self._folder / "results.jsonl").open("ab", buffering=0) as file:
+            try:
+                while line[file.tell() - self._size :]:
+                    file.write(line[file.tell() - self._size :])
+                self._size += len(line)
+            finally:
+                file.truncate(self._size)  # A full disk leaves no half line.
 
-    def add_trials(self, point: int, files: dict[str, bytes]) -> None:
-        for name, content in files.items():
-            write_atomically(self._folder / "trials" / name.replace("trials", str(point)), content)
+    def _clear(self) -> None:
+        """The folder may hold an earlier sweep's files."""
+        for name in ("results.jsonl", "results.csv", "timesheet.json"):
+            (self._folder / name).unlink(missing_ok=True)
+        for path in self._folder.glob("trials/*"):
+            if re.fullmatch(r"\d+\.(csv|t4\.json)", path.name):
+                path.unlink()
+        for mark in self._folder.glob(f"kernels/*/{SUMMARY_FILE}"):
+            if mark.parent.name.isdecimal():
+                shutil.rmtree(mark.parent)
 
-    def add_kernel(self, point: int, files: dict[str, bytes]) -> None:
-        for name, content in files.items():
-            write_atomically(self._folder / "kernels" / str(point) / name, content)
-
-
-def as_csv(rows: list[Row]) -> bytes:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
-    writer.writeheader()
-    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
-    return text.getvalue().encode()
+    def _cannot(self, error: OSError) -> str:
+        return f"cannot write the results to {self._folder}: {error.strerror}"
 
 
 def _line(row: Row) -> bytes:
     return json.dumps(row, allow_nan=False).encode() + b"\n"
-
-
-def _cell(value: object) -> object:
-    return json.dumps(value) if isinstance(value, dict | list | bool) else value

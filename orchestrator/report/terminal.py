@@ -1,18 +1,22 @@
 """Progress, failures and the closing table. Results go to stdout, warnings to stderr."""
 
+import contextlib
+import re
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
+from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status
 from orchestrator.point import Point
 from orchestrator.result import Row
+from orchestrator.space.agenda import Agenda
 from orchestrator.tuning.base import Trial
 
 _MOST_ROWS = 60
@@ -41,13 +45,30 @@ _EXTRAS: dict[str, tuple[Callable[[Row], str], Callable[[Row], bool]]] = {
 
 def _console(stderr: bool) -> Console:
     # Without markup, so that users' text and compilers' messages stay as they are.
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return _Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Console(Console):
+    """A closed pipe or a log on a full disk must not end a sweep."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        shown = (_visible(part) if isinstance(part, str) else part for part in objects)
+        with contextlib.suppress(OSError, UnicodeError):
+            super().print(*shown, **options)
+
+
+def _visible(text: str) -> str:
+    """Control characters would be commands to the terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
 
 class Terminal:
-    def __init__(self, total: int) -> None:
+    def __init__(self) -> None:
         self._out, self._err = _console(stderr=False), _console(stderr=True)
-        self._total, self._done, self._trials = total, 0, 0
+        self._total, self._done, self._trials = 0, 0, 0
         self._said: set[str] = set()
         self._progress = Progress(
             BarColumn(),
@@ -60,7 +81,7 @@ class Terminal:
             refresh_per_second=1,  # Drawing takes time from a CPU that is being timed.
             redirect_stderr=self._err.is_terminal,
         )
-        self._bar = self._progress.add_task("", total=total)
+        self._bar = self._progress.add_task("")
 
     def __enter__(self) -> Self:
         return self
@@ -77,16 +98,35 @@ class Terminal:
             self._said.add(message)
             self._err.print(f"warning: {message}", style="yellow")
 
-    def start(self, points: list[Point], pending: int) -> None:
-        devices = dict.fromkeys(
-            f"{d.model}, {_count(d.units, 'thread')}" if d.kind == "cpu" else d.model
-            for d in (point.device for point in points)
-        )
-        self._out.print(
-            f"{_count(len(points), 'point')}, {pending} to run, on {'; '.join(devices)}"
-        )
+    def start(self, total: int, devices: list[Device], to_run: int | None) -> None:
+        """Without `to_run`, not all points are known yet, and `total` is a bound."""
+        points = _count(total, "point")
+        counts = f"Up to {points}," if to_run is None else f"{points}, {to_run} to run,"
+        self._out.print(f"{counts} on {_models(devices)}")
+        self._set_total(total)
         if self._out.is_terminal:
             self._progress.start()
+
+    def planned(self, total: int, to_run: int, left_out: int) -> None:
+        ruled_out = f", and {left_out} left out by sweep.where" * bool(left_out)
+        self._out.print(f"All are checked: {_count(total, 'point')}, {to_run} to run{ruled_out}")
+        self._set_total(total)
+
+    def _set_total(self, total: int) -> None:
+        self._total = total
+        self._progress.update(self._bar, total=total)
+
+    def dry_run(self, counts: Counter[str], agenda: Agenda, devices: list[Device]) -> None:
+        self._out.print(f"{_count(agenda.taken, 'point')} on {_models(devices)}")
+        counts["left out by sweep.where"] = agenda.maker.left_out
+        counts["that the search may add"] = 0 if agenda.exhausted else agenda.most - agenda.taken
+        failures = counts.pop("cached failures", 0)
+        for name in dict.fromkeys(["new", "cached", *(+counts)]):
+            remark = f", of which {failures} failed (cache=retry tries them again)"
+            self._out.print(
+                f"{counts[name]:>8} {name}{remark * bool(name == 'cached' and failures)}"
+            )
+        self._out.print("Nothing was run.")
 
     def trial(self, point: Point, trial: Trial) -> None:
         """If a candidate has failed, its point may still have others."""
@@ -104,7 +144,7 @@ class Terminal:
 
     def result(self, row: Row) -> None:
         self._done += 1
-        self._progress.update(self._bar, advance=1, refresh=not row["cached"])
+        self._progress.update(self._bar, advance=1)
         ok = row["status"] == Status.OK
         text = f"{_time(row['time_us'])} µs" if ok else row["status"]
         if row["speedup"]:
@@ -117,8 +157,10 @@ class Terminal:
         style = None if ok else "yellow" if row["status"] == Status.UNSUPPORTED else "red"
         self._out.print(f"[{self._done}/{self._total}] {line}", style=style)
 
-    def summary(self, rows: list[Row], axes: list[str], folder: Path, ui: str | None) -> None:
+    def summary(self, rows: list[Row], axes: list[str]) -> None:
         self._stop()
+        if not rows:
+            return
         axes = axes or ["op", "mask", *(["seq_len"] if rows[0]["seq_len"] else [])]
         extras = {
             header: cell
@@ -126,13 +168,13 @@ class Terminal:
             if any(matters(row) for row in rows)
         }
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for header in (*axes, "status", "sparsity", *extras, *_TIMES):
+        for header in (*map(_visible, axes), "status", "sparsity", *extras, *_TIMES):
             table.add_column(header, justify="right")
         table.add_column("")
         for row in rows[:_MOST_ROWS]:
             time, speedup = row["time_us"], row["speedup"]
             table.add_row(
-                *("" if row[axis] is None else str(row[axis]) for axis in axes),
+                *("" if row[axis] is None else _visible(str(row[axis])) for axis in axes),
                 row["status"],
                 _share(row["sparsity"]),
                 *(cell(row) for cell in extras.values()),
@@ -153,9 +195,36 @@ class Terminal:
         for note, points in notes.most_common(_MOST_ROWS):
             where = "" if points == len(rows) else f" (at {_count(points, 'point')})"
             self._out.print(f"note: {note}{where}.")
+
+    def ending(self, unfinished: int, best: Row | None, figure: str) -> None:
+        if unfinished:
+            self._out.print(
+                f"sweep.seconds ran out with {_count(unfinished, 'point')} to go, which have the "
+                "status timeout. The same command goes on from here."
+            )
+        if best:
+            self._out.print(f"Best:    {best['name']}: {figure}={best[figure]:.4g}")
+
+    def pointers(self, timesheet: dict[str, Any], folder: Path, ui: str | None) -> None:
+        if devices := [device for device in timesheet["devices"] if device["jobs"]]:
+            wall = timesheet["wall_s"]
+            busy, starved = (
+                sum(device[key] for device in devices) / len(devices) / wall
+                for key in ("busy_s", "idle_with_work_s")
+            )
+            self._out.print(
+                f"Time:    {wall:.0f} s; {_count(len(devices), 'device')} busy for {busy:.0%} of "
+                f"it, and idle with work ready for {starved:.0%}"
+            )
         self._out.print(f"Results: {folder / 'results.csv'} and .jsonl")
         if ui:
             self._out.print(f"MLflow:  {ui}")
+
+
+def _models(devices: list[Device]) -> str:
+    return "; ".join(
+        f"{d.model}, {_count(d.units, 'thread')}" if d.kind == "cpu" else d.model for d in devices
+    )
 
 
 def _count(number: int, noun: str) -> str:

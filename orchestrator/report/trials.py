@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.errors import Failure, Status
 from orchestrator.measure.records import Timing
-from orchestrator.report.tables import as_csv
+from orchestrator.report.cells import as_csv
 from orchestrator.result import Result, Row
 from orchestrator.tuning.base import Trial
 

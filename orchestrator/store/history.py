@@ -17,21 +17,20 @@ _OTHER = {"device": 1.0, "dtype": 2.0, "problem": 0.25}
 
 
 class History:
-    def __init__(self, store: Store, refresh: bool) -> None:
-        self._store, self._refresh = store, refresh
-        self._written: set[str] = set()
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._winners: dict[str, list[Winner]] = {}
 
     def attempts(self, point: Point, logbook: str, planners: Sequence[Planner]) -> list[Attempt]:
         by_key = {planner.key: planner for planner in planners}
-        pages = self._pages(_key(point, logbook))
+        pages = self._store.logbook(_key(point, logbook))
         return [Attempt(Proposal(by_key[page.planner], page.params), page.trial) for page in pages]
 
     def known(self, point: Point, logbook: str, proposals: list[Proposal]) -> list[Trial | None]:
         """What need not be tried again."""
         trials = {
             digest(page.planner, page.params): page.trial
-            for page in self._pages(_key(point, logbook))
+            for page in self._store.logbook(_key(point, logbook))
             if not (isinstance(page.trial.outcome, Failure) and page.trial.outcome.transient)
         }
         return [trials.get(digest(p.planner.key, p.params)) for p in proposals]
@@ -39,9 +38,9 @@ class History:
     def write(self, point: Point, logbook: str, attempts: Sequence[Attempt]) -> None:
         key = _key(point, logbook)
         new = (Page(proposal.planner.key, proposal.params, trial) for proposal, trial in attempts)
-        pages = {digest(page.planner, page.params): page for page in (*self._pages(key), *new)}
+        old = self._store.logbook(key)
+        pages = {digest(page.planner, page.params): page for page in (*old, *new)}
         self._store.put_logbook(key, list(pages.values()))
-        self._written.add(key)
 
     def nearest(self, point: Point, planners: Sequence[Planner]) -> Proposal | None:
         """The winner of the most similar problem and device."""
@@ -54,14 +53,11 @@ class History:
         """It replaces an earlier winner of that problem and device, unless that was faster."""
         winner, family = _winner(point, trial), self._family(point)
         for rival in [w for w in family if w.labels == winner.labels]:
-            if rival.time_us < winner.time_us and not self._refresh:
+            if rival.time_us < winner.time_us and self._store.epoch.mode != "refresh":
                 return
             family.remove(rival)
         family.append(winner)
         self._store.put_winner(_family_key(point), digest(winner.labels), winner)
-
-    def _pages(self, key: str) -> list[Page]:
-        return self._store.logbook(key) if not self._refresh or key in self._written else []
 
     def _family(self, point: Point) -> list[Winner]:
         if (key := _family_key(point)) not in self._winners:

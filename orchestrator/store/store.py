@@ -1,120 +1,145 @@
 """The cache on the driver's disk. docs/results.md describes its format."""
 
 import contextlib
-import io
-import json
-import zipfile
-import zlib
+import os
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+from orchestrator import archive
 from orchestrator.backends.base import Build, Manifest
 from orchestrator.errors import Failure
 from orchestrator.files import write_atomically
 from orchestrator.measure.records import Measurement
 from orchestrator.result import Verdict
+from orchestrator.store.epochs import Epoch
 from orchestrator.store.records import Page, Winner
 
 FORMAT = 1
-T = TypeVar("T")
+FOLDER = "kernelsweep-cache"
 
-_BUILD: TypeAdapter[Manifest | Failure] = TypeAdapter(Manifest | Failure)
 _MEASUREMENT = TypeAdapter(Measurement)
-_VERDICT = TypeAdapter(Verdict)
-_LOGBOOK = TypeAdapter(list[Page])
-_WINNER = TypeAdapter(Winner)
-_NOTHING: TypeAdapter[None] = TypeAdapter(None)
-# What zipfile, json and pydantic raise for a damaged entry.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueError, RuntimeError)
+_RECORDS: dict[str, TypeAdapter[Any]] = {
+    "builds": TypeAdapter(Manifest | Failure),
+    "measurements": _MEASUREMENT,
+    "screenings": _MEASUREMENT,
+    "costs": _MEASUREMENT,
+    "logbooks": TypeAdapter(list[Page]),
+    "winners": TypeAdapter(Winner),
+    "plans": TypeAdapter(None),
+    "verdicts": TypeAdapter(Verdict),
+}
+KINDS = tuple(_RECORDS)
+# A refresh measures these again. It keeps the costs, so that it measures the same plans.
+_TIMED = "measurements", "screenings", "logbooks", "verdicts"
 
 
 class Store:
-    """An entry is one zip file, whose checksums turn any damage into a miss."""
+    """An entry is one archive. A damaged one is a miss, as is one that the epoch doubts."""
 
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self._root = folder / f"v{FORMAT}"
+        self.root = folder / f"v{FORMAT}"
+        self.epoch = Epoch()
         self._warn = warn
 
     def build(self, key: str) -> Build | Failure | None:
-        record, files = self._read("builds", key, _BUILD)
+        record, files = self._read("builds", key)
         return Build(record, files) if isinstance(record, Manifest) else record
 
     def put_build(self, key: str, build: Build | Failure) -> None:
         if isinstance(build, Build):
-            self._write("builds", key, _BUILD, build.manifest, build.files)
+            self._write("builds", key, build.manifest, build.files)
         else:
-            self._write("builds", key, _BUILD, build, {})
+            self._write("builds", key, build, {})
 
     def measurement(self, key: str, kind: str = "measurements") -> Measurement | None:
         """The database of costs is the kind `costs`."""
-        return self._read(kind, key, _MEASUREMENT)[0]
+        found: Measurement | None = self._read(kind, key)[0]
+        return found
 
     def put_measurement(self, key: str, found: Measurement, kind: str = "measurements") -> None:
-        self._write(kind, key, _MEASUREMENT, found, {})
+        self._write(kind, key, found, {})
 
     def picture(self, key: str) -> bytes | None:
-        return self._read("plans", key, _NOTHING)[1].get("plan.png")
+        return self._read("plans", key)[1].get("plan.png")
 
     def put_picture(self, key: str, png: bytes) -> None:
-        self._write("plans", key, _NOTHING, None, {"plan.png": png})
+        self._write("plans", key, None, {"plan.png": png})
 
     def verdict(self, key: str) -> Verdict | None:
-        return self._read("verdicts", key, _VERDICT)[0]
+        found: Verdict | None = self._read("verdicts", key)[0]
+        return found
 
     def put_verdict(self, key: str, verdict: Verdict) -> None:
-        self._write("verdicts", key, _VERDICT, verdict, {})
+        self._write("verdicts", key, verdict, {})
 
     def drop_verdict(self, key: str) -> None:
         with contextlib.suppress(OSError):
             self._path("verdicts", key).unlink()
 
     def logbook(self, key: str) -> list[Page]:
-        return self._read("logbooks", key, _LOGBOOK)[0] or []
+        return self._read("logbooks", key)[0] or []
 
     def put_logbook(self, key: str, pages: list[Page]) -> None:
-        self._write("logbooks", key, _LOGBOOK, pages, {})
+        self._write("logbooks", key, pages, {})
 
     def winners(self, family: str) -> list[Winner]:
         paths = sorted(self._path("winners", family).parent.glob(f"{family}-*.zip"))
-        return [found for path in paths if (found := self._read("winners", path.stem, _WINNER)[0])]
+        return [found for path in paths if (found := self._read("winners", path.stem)[0])]
 
     def put_winner(self, family: str, key: str, winner: Winner) -> None:
-        self._write("winners", f"{family}-{key}", _WINNER, winner, {})
+        self._write("winners", f"{family}-{key}", winner, {})
+
+    def state(self, kind: str, key: str) -> Literal["good", "failure", "damaged"]:
+        """Looking doesn't count as a use."""
+        try:
+            return "failure" if _failed(self._opened(kind, key, used=False)[0]) else "good"
+        except archive.DAMAGE:
+            return "damaged"
 
     def _path(self, kind: str, key: str) -> Path:
-        return self._root / kind / key[:2] / f"{key}.zip"
+        return self.root / kind / key[:2] / f"{key}.zip"
 
-    def _read(
-        self, kind: str, key: str, adapter: TypeAdapter[T]
-    ) -> tuple[T | None, dict[str, bytes]]:
-        path = self._path(kind, key)
+    def _read(self, kind: str, key: str) -> tuple[Any, dict[str, bytes]]:
         try:
-            with zipfile.ZipFile(path) as archive:
-                entry = json.loads(archive.read("entry.json"))
-                if (entry["format"], entry["key"]) != (FORMAT, key):
-                    raise ValueError("it is another entry")
-                files = {name: archive.read(f"files/{name}") for name in entry["files"]}
-            return adapter.validate_python(entry["record"]), files
+            record, files, written = self._opened(kind, key, used=True)
         except (FileNotFoundError, NotADirectoryError):
             return None, {}
-        except _DAMAGE:
-            self._warn(f"{path} is damaged, and will be made again")
+        except archive.DAMAGE:
+            self._warn(f"{self._path(kind, key)} is damaged, and will be made again")
             return None, {}
+        failed = _failed(record)
+        if (kind in _TIMED or failed) and self.epoch.doubts(written, failed):
+            return None, {}
+        if kind == "logbooks" and self.epoch.doubts(written, failed=True):
+            return [page for page in record if not _failed(page.trial.outcome)], {}
+        return record, files
 
-    def _write(
-        self, kind: str, key: str, adapter: TypeAdapter[T], record: T, files: dict[str, bytes]
-    ) -> None:
-        plain = adapter.dump_python(record, mode="json")
-        entry = {"format": FORMAT, "key": key, "record": plain, "files": list(files)}
-        content = io.BytesIO()
-        with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr("entry.json", json.dumps(entry))
-            for name, data in files.items():
-                archive.writestr(f"files/{name}", data)
+    def _opened(self, kind: str, key: str, used: bool) -> tuple[Any, dict[str, bytes], int]:
+        """With the time of its writing."""
+        with self._path(kind, key).open("rb") as file:
+            stat = os.fstat(file.fileno())
+            entry, files = archive.unpacked(file)
+            with contextlib.suppress(OSError):  # Pruning goes by it, and mounts seldom keep it.
+                read_ns = time.time_ns() if used else stat.st_atime_ns
+                os.utime(file.fileno(), ns=(read_ns, stat.st_mtime_ns))
+        if (entry["format"], entry["key"]) != (FORMAT, key):
+            raise ValueError("it is another entry")
+        return _RECORDS[kind].validate_python(entry["record"]), files, stat.st_mtime_ns
+
+    def _write(self, kind: str, key: str, record: object, files: dict[str, bytes]) -> None:
+        plain = _RECORDS[kind].dump_python(record, mode="json")
+        content = archive.packed({"format": FORMAT, "key": key, "record": plain}, files)
         try:
-            write_atomically(self._path(kind, key), content.getvalue())
+            write_atomically(self._path(kind, key), content, durably=False)
         except OSError as error:
-            self._warn(f"cannot write to the cache in {self._root}: {error.strerror}")
+            self._warn(f"cannot write to the cache in {self.root}: {error.strerror}")
+
+
+def _failed(record: object) -> bool:
+    if isinstance(record, Measurement):
+        return any(map(_failed, record.outcomes))
+    return isinstance(record.failure if isinstance(record, Verdict) else record, Failure)

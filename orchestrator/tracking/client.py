@@ -1,7 +1,9 @@
 """Opens MLflow quietly, and wraps the few calls that we make."""
 
 import contextlib
+import dataclasses
 import fcntl
+import glob
 import logging
 import os
 import re
@@ -10,42 +12,64 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote, urlparse
 
-# MLflow reads these on import. By default it retries an unreachable server for four minutes.
+# MLflow reads these on import. It would retry a server for minutes, and so might create a run
+# twice. The courier retries instead.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
+import sqlalchemy
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 
-_LONGEST_VALUE = 6000  # MLflow's limit. The artifacts have every value whole.
+from orchestrator.tracking.direct import Direct, write_files
+from orchestrator.tracking.letters import Letter, RunStatus
+
+_PAGE = 250
+
+
+def tracking_uri(workdir: Path) -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(workdir / "mlflow.db")
+
+
+def is_refusal(error: Exception) -> bool:
+    """MLflow works, and will never take this."""
+    return isinstance(error, MlflowException) and error.error_code == "INVALID_PARAMETER_VALUE"
 
 
 class Client:
     def __init__(self, workdir: Path, experiment: str) -> None:
         for name in ("alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
-        # SQLAlchemy would read these as parts of the URL.
-        database = re.sub("[%?]", lambda m: f"%{ord(m[0]):X}", str(workdir / "mlflow.db"))
-        self._uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{database}"
+        self._uri = tracking_uri(workdir)
         self._is_server = self._uri.startswith(("http:", "https:", "databricks"))
+        file = self._uri.startswith("sqlite:") and sqlalchemy.make_url(self._uri).database
         with _locked(workdir):  # Two processes that create one database or experiment race.
+            if file and not os.path.exists(file):
+                _create(Path(file))
             self._mlflow = MlflowClient(self._uri)
-            found = self._mlflow.get_experiment_by_name(experiment)
-            if found and found.lifecycle_stage != "active":
-                raise ValueError(f"experiment {experiment} is deleted: set mlflow_experiment")
-            # A server chooses where its artifacts go.
-            artifacts = None if self._is_server else (workdir / "mlartifacts").as_uri()
-            self._experiment = (
-                found.experiment_id
-                if found
-                else self._mlflow.create_experiment(experiment, artifacts)
-            )
+            if not (found := self._mlflow.get_experiment_by_name(experiment)):
+                # A server chooses where its artifacts go.
+                artifacts = None if self._is_server else (workdir / "mlartifacts").as_uri()
+                created = self._mlflow.create_experiment(experiment, artifacts)
+                found = self._mlflow.get_experiment(created)
+        if found.lifecycle_stage != "active":
+            raise ValueError(f"experiment {experiment} is deleted: set mlflow_experiment")
+        self._experiment, location = found.experiment_id, found.artifact_location
+        self._direct = None
+        if file and location.startswith(("file:", "/")):
+            folder = Path(unquote(urlparse(location).path) if location[0] != "/" else location)
+            direct = Direct(Path(file), self._experiment, location, folder)
+            self._direct = direct if direct.knows_the_tables() else None
 
     @property
     def how_to_view(self) -> str:
@@ -61,64 +85,71 @@ class Client:
         return shlex.join([*command, "ui", "--backend-store-uri", uri])
 
     def find(self, tag: str, value: str) -> Iterator[Run]:
-        """Runs with this tag, newest first. The value must be a key or an id, not user text."""
+        """Runs with this tag, newest first. Only keys and ids get into a filter."""
+        if not re.fullmatch("[0-9a-f]+", value):
+            raise ValueError(f"{tag} is {value!r}, which is no key")
+        query = f"tags.`{tag}` = '{value}'"
         token = None
         while True:
             page = self._mlflow.search_runs(
-                [self._experiment], f"tags.`{tag}` = '{value}'", page_token=token
+                [self._experiment], query, max_results=_PAGE, page_token=token
             )
             yield from page
             if not (token := page.token):
                 return
 
-    def create(self, name: str, tags: Mapping[str, str]) -> str:
-        run = self._mlflow.create_run(self._experiment, tags=dict(tags), run_name=name[:250])
+    def add(self, letter: Letter) -> str:
+        """A new run. It has its tags from the start, and gets its status last."""
+        if self._direct and letter.status != "RUNNING":
+            return self._direct.add(letter)
+        run = self._mlflow.create_run(self._experiment, tags=letter.tags, run_name=letter.name)
+        self.amend(run.info.run_id, dataclasses.replace(letter, tags={}))
         return str(run.info.run_id)
 
-    def log(
-        self,
-        run_id: str,
-        params: Mapping[str, object] = {},
-        metrics: Mapping[str, float] = {},
-        tags: Mapping[str, object] = {},
-        files: Mapping[str, bytes] = {},
-        series: Mapping[str, Sequence[tuple[int, float]]] = {},
-    ) -> None:
-        now = int(time.time() * 1e3)
-        steps = {key: [(0, value)] for key, value in metrics.items()} | dict(series)
+    def amend(self, run_id: str, letter: Letter) -> None:
+        now, steps = int(time.time() * 1e3), letter.metrics
         self._mlflow.log_batch(
             run_id,
-            metrics=[
-                Metric(_name(key), value, now, step) for key in steps for step, value in steps[key]
-            ],
-            params=[Param(_name(key), _text(value)) for key, value in params.items()],
-            tags=[RunTag(_name(key), _text(value)) for key, value in tags.items()],
+            metrics=[Metric(key, value, now, step) for key in steps for step, value in steps[key]],
+            params=[Param(key, value) for key, value in letter.params.items()],
+            tags=[RunTag(key, value) for key, value in letter.tags.items()],
         )
-        if files:
+        if letter.files:
             with tempfile.TemporaryDirectory() as folder:
-                for name, content in files.items():
-                    path = Path(folder, name)
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(content)
+                write_files(Path(folder), letter.files)
                 self._mlflow.log_artifacts(run_id, folder)
+        self.set_status(run_id, letter.status)
 
-    def set_status(self, run_id: str, status: str) -> None:
+    def set_status(self, run_id: str, status: RunStatus) -> None:
         if status == "RUNNING":
             self._mlflow.update_run(run_id, status)
         else:
             self._mlflow.set_terminated(run_id, status)
 
-    def delete(self, run_id: str) -> None:
+    def delete(self, run_id: str, running: bool) -> None:
         """MLflow keeps it among the deleted runs."""
+        if running:
+            self.set_status(run_id, "KILLED")
         self._mlflow.delete_run(run_id)
 
 
-def _name(key: str) -> str:
-    return re.sub(r"[^\w .:-]", "_", key)[:250]
+def _sqlite_uri(file: Path) -> str:
+    # SQLAlchemy would read these as parts of the URL.
+    return "sqlite:///" + re.sub("[%?]", lambda m: f"%{ord(m[0]):X}", str(file))
 
 
-def _text(value: object) -> str:
-    return str(value)[:_LONGEST_VALUE]
+def _create(file: Path) -> None:
+    """MLflow takes seconds to make its tables, and can't open a file where that was cut short."""
+    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    for stale in file.parent.glob(f".{glob.escape(file.name)}.*.tmp*"):
+        stale.unlink(missing_ok=True)
+    try:
+        draft.touch()
+        MlflowClient(_sqlite_uri(draft)).search_experiments()
+        draft.rename(file)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -1,25 +1,34 @@
 """What the runs of a sweep and of a point hold."""
 
 import dataclasses
+import functools
 import json
+import shlex
 import statistics
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 from orchestrator.backends.base import Build
 from orchestrator.errors import Failure, Status
+from orchestrator.keys import digest
 from orchestrator.measure.records import Timing
 from orchestrator.point import Point
 from orchestrator.report.mask_picture import mask_png
-from orchestrator.report.tables import ResultFiles
-from orchestrator.result import FIGURES, Result, Row, flattened
+from orchestrator.report.trials import progress
+from orchestrator.result import FIGURES, Result, Row, flattened, succeeded
 from orchestrator.store.store import Store
+from orchestrator.tracking import letters
+from orchestrator.tracking.letters import Letter
+from orchestrator.tracking.provenance import provenance
 
 # These say where and how patiently a point ran, and not what it is.
 _CIRCUMSTANCES = {"cluster", "cache", "workdir", "mlflow_experiment", "timeout"}
 _MOST_NAMED_VALUES = 5
+_Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
 def identity(point: Point) -> dict[str, Any]:
@@ -33,14 +42,41 @@ def identity(point: Point) -> dict[str, Any]:
     return values | groups | request.mask_choices | settled
 
 
-def point_params(result: Result, row: Row) -> dict[str, Any]:
+def point_mark(point: Point) -> str:
+    """Differs between two points that mustn't share a run."""
+    return digest(point.key, identity(point))
+
+
+def point_letter(
+    result: Result, row: Row, build: Build | None, files: dict[str, bytes], store: Store
+) -> Letter:
+    point, verdict = result.point, result.verdict
+    own = {letters.POINT: point.index, letters.KEY: point_mark(point)}
+    own |= {letters.VERDICT: verdict.id} if verdict.lasting else {}
+    return letters.letter(
+        point.name,
+        "FINISHED" if row["status"] in (Status.OK, Status.UNSUPPORTED) else "FAILED",
+        params=_point_params(result, row),
+        tags=_common_tags() | _point_tags(result, row) | own,
+        metrics=_point_metrics(row, build),
+        series=progress(result),
+        files=_point_files(result, build, store) | files,
+    )
+
+
+@functools.cache
+def _common_tags() -> dict[str, Any]:
+    return {letters.FORMAT_TAG: letters.FORMAT, **provenance()}
+
+
+def _point_params(result: Result, row: Row) -> dict[str, Any]:
     kernel = {f"kernel.{name}": value for name, value in result.verdict.winner.params.items()}
     known = {key: row[key] for key in ("seq_len", "heads", "device_model", "threads", "plan_used")}
     params = identity(result.point) | known | kernel
     return {key: value for key, value in params.items() if value is not None}
 
 
-def point_metrics(result: Result, row: Row, build: Build | None) -> dict[str, float]:
+def _point_metrics(row: Row, build: Build | None) -> dict[str, float]:
     metrics = {name: row[name] for name in FIGURES if row[name] is not None}
     for resources in build.manifest.resources.values() if build else ():
         # Of several kernels, the hungriest.
@@ -48,7 +84,7 @@ def point_metrics(result: Result, row: Row, build: Build | None) -> dict[str, fl
     return metrics
 
 
-def point_tags(result: Result, row: Row) -> dict[str, Any]:
+def _point_tags(result: Result, row: Row) -> dict[str, Any]:
     device, winner = result.point.device, result.verdict.winner
     tags = {
         "status": row["status"],
@@ -65,10 +101,10 @@ def point_tags(result: Result, row: Row) -> dict[str, Any]:
     return {key: value for key, value in tags.items() if value}
 
 
-def point_files(result: Result, build: Build | None, store: Store) -> dict[str, bytes]:
+def _point_files(result: Result, build: Build | None, store: Store) -> dict[str, bytes]:
     point, verdict = result.point, result.verdict
     files = {
-        "config.yaml": yaml.safe_dump(point.request.config, sort_keys=False).encode(),
+        "config.yaml": yaml.dump(point.request.config, Dumper=_Dumper, sort_keys=False).encode(),
         "device.json": _json(point.device),
     }
     groups = {role: group for group, role in point.request.op.roles.items()}
@@ -94,17 +130,36 @@ def _json(value: object) -> bytes:
     return json.dumps(value, indent=1, default=dataclasses.asdict).encode()
 
 
-def _axes(points: list[Point]) -> dict[str, list[str]]:
+def axes_of(points: list[Point]) -> dict[str, list[str]]:
     return {
         key: list(dict.fromkeys(str(v) for p in points if (v := p.request.swept[key]) is not None))
         for key in points[0].request.swept
     }
 
 
-def sweep_name(points: list[Point]) -> str:
-    axes, choices = _axes(points), points[0].request.choices
+def shared_params(points: Iterable[Point], so_far: dict[str, Any] | None = None) -> dict[str, Any]:
+    """What all points have in common."""
+    for own in map(identity, points):
+        so_far = {k: v for k, v in (own if so_far is None else so_far).items() if own.get(k) == v}
+    return so_far or {}
+
+
+def opening_letter(
+    first: Point,
+    axes: dict[str, list[str]],
+    shared: dict[str, Any],
+    arguments: list[str],
+    tags: dict[str, str],
+) -> Letter:
+    swept = {f"swept.{key}": ",".join(values) for key, values in axes.items()}
+    every = _common_tags() | {"arguments": shlex.join(arguments)} | tags
+    return letters.letter(_sweep_name(first, axes), "RUNNING", shared | swept, every)
+
+
+def _sweep_name(first: Point, axes: dict[str, list[str]]) -> str:
+    choices = first.request.choices
     if not axes:
-        return f"run {points[0].name}"
+        return f"run {first.name}"
     words = [choices[key] for key in ("experiment", "op", "mask") if key in choices.keys() - axes]
     for key, values in axes.items():
         few = len(values) <= _MOST_NAMED_VALUES
@@ -112,30 +167,36 @@ def sweep_name(points: list[Point]) -> str:
     return " ".join(["sweep", *words])
 
 
-def sweep_params(points: list[Point]) -> dict[str, Any]:
-    """What all points share, and the values of what was swept."""
-    shared = identity(points[0])
-    for point in points[1:]:
-        own = identity(point)
-        shared = {key: value for key, value in shared.items() if own.get(key) == value}
-    return shared | {f"swept.{key}": ",".join(values) for key, values in _axes(points).items()}
+@dataclass(frozen=True)
+class Ending:
+    """How a sweep has ended."""
+
+    axes: list[str]
+    shared: dict[str, Any]
+    unfinished: int  # Points that the time didn't suffice for.
+    best: Row | None  # Of a search.
 
 
-def sweep_metrics(rows: list[Row]) -> dict[str, float]:
+def closing_letter(
+    ending: Ending, rows: list[Row], timesheet: dict[str, Any], files: dict[str, bytes]
+) -> Letter:
+    from orchestrator.report.plots import plots  # matplotlib is slow to import.
+
     counts = Counter(row["status"] for row in rows)
-    fine = counts[Status.OK] + counts[Status.UNSUPPORTED]
     metrics: dict[str, float] = {
         "points": len(rows),
         "points_ok": counts[Status.OK],
-        "points_failed": len(rows) - fine,
+        "points_failed": len(rows) - counts[Status.OK] - counts[Status.UNSUPPORTED],
     }
     if speedups := [row["speedup"] for row in rows if row["speedup"]]:
         metrics["speedup_geomean"] = statistics.geometric_mean(speedups)
-    return metrics
-
-
-def sweep_files(points: list[Point], results: ResultFiles) -> dict[str, bytes]:
-    from orchestrator.report.plots import plots  # matplotlib is slow to import.
-
-    figures = plots(results.rows, list(points[0].request.swept))
-    return results.contents() | {f"plots/{name}": png for name, png in figures.items()}
+    metrics |= {f"time.{k}": v for k, v in timesheet.items() if k.endswith("_s") and v is not None}
+    best = ending.best
+    return letters.letter(
+        "",
+        "KILLED" if ending.unfinished else "FINISHED" if succeeded(rows) else "FAILED",
+        params=ending.shared,
+        tags={"best_point": best["point"], "best": best["name"]} if best else {},
+        metrics=metrics,
+        files=files | {f"plots/{name}": png for name, png in plots(rows, ending.axes).items()},
+    )

@@ -4,119 +4,127 @@ MLflow takes seconds to import and open, which then overlap with the start of Ra
 """
 
 import asyncio
+import json
+import queue
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, wait
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from orchestrator.errors import Status, failure_of
-from orchestrator.point import Point
-from orchestrator.report.kernels import build_of, kernel_files
+from orchestrator.report.papers import Papers
 from orchestrator.report.tables import ResultFiles
-from orchestrator.report.trials import trial_files
 from orchestrator.result import Result, Row
 from orchestrator.store.store import Store
+from orchestrator.threads import aside
+from orchestrator.timesheet import Timesheet
+from orchestrator.tracking.contents import Ending, closing_letter
+from orchestrator.tracking.courier import Courier
 
 if TYPE_CHECKING:
-    from orchestrator.tracking.runs import SweepRun
+    from orchestrator.tracking.runs import Expected
 
-
-@dataclass(frozen=True)
-class SweepInfo:
-    points: list[Point]
-    known: list[Result]  # The results that are there before any work.
-    arguments: list[str]
-    workdir: Path
-    experiment: str
-    refresh: bool
+# With more results waiting, their rows are written first and MLflow catches up later.
+_HURRY = 16
+_MOST_WAITING = 256
+_INTERRUPT_S = 1.5
 
 
 class Recorder:
     def __init__(
-        self, sweep: SweepInfo, store: Store, folder: Path, warn: Callable[[str], None]
+        self, courier: Courier, files: ResultFiles, store: Store, timesheet: Timesheet
     ) -> None:
-        self._warn, self._store = warn, store
-        self._files = ResultFiles(folder)
-        self._run: SweepRun | None = None
-        self._interrupted = self._ended = False
-        self._thread = ThreadPoolExecutor(1, "recorder")
-        self._jobs: list[Future[None]] = [self._thread.submit(self._open, sweep, store)]
+        self._courier, self._files, self._store, self._timesheet = courier, files, store, timesheet
+        self.rows: list[Row] = []
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._interrupted = self._closed = False
+        self._inbox.put(courier.open)
+        self._thread = aside(self._serve)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if not self._ended:
-            self._interrupted = error is not None
-            self.end()
-        self._thread.shutdown()
-        if error is None:
-            for job in self._jobs:
-                job.result()
+        """After `end`, this waits for the last of the work."""
+        try:
+            if error is None:
+                self._thread.result()
+        finally:
+            if not self._closed:  # The thread may be waiting for a server, so it gets little time.
+                self._interrupted = True
+                self._inbox.put(lambda: None)
+                wait([self._thread], _INTERRUPT_S)
+                self._close_files()
 
-    @property
-    def rows(self) -> list[Row]:
-        return self._files.rows
+    def planned(self, expected: "Expected") -> None:
+        self._inbox.put(partial(setattr, self._courier, "expected", expected))
 
-    @property
-    def how_to_view(self) -> str | None:
-        return self._run.how_to_view if self._run else None
+    def record(self, result: Result, row: Row, logged: bool = True) -> None:
+        if self._thread.done():
+            self._thread.result()
+        self.rows.append(row)
+        self._inbox.put(partial(self._record, Papers(result, self._store), row, logged))
 
-    def record(self, result: Result, row: Row) -> None:
-        self._jobs.append(self._thread.submit(self._record, result, row))
+    async def room(self) -> None:
+        """Results from the cache can come faster than they are written."""
+        while self._inbox.qsize() > _MOST_WAITING and not self._thread.done():
+            await asyncio.sleep(0.02)
 
-    def end(self) -> None:
-        """No more results will come. Leaving the block waits for the last of the work."""
-        self._ended = True
-        self._jobs.append(self._thread.submit(self._close))
+    def end(self, ending: Ending) -> None:
+        """No more results will come."""
+        self._inbox.put(partial(self._close, ending))
 
     @asynccontextmanager
     async def hush(self) -> AsyncIterator[None]:
         """Finish what is queued, and then do nothing until the block ends."""
+        drained: Future[None] = Future()
+        drained.set_running_or_notify_cancel()
         resume = threading.Event()
-        drained = self._thread.submit(lambda: None)
-        self._thread.submit(resume.wait)
+
+        def pause() -> None:
+            drained.set_result(None)
+            with self._timesheet.timing("recording", sign=-1):
+                resume.wait()
+
+        self._inbox.put(pause)
         try:
-            await asyncio.wrap_future(drained)
+            while not (await asyncio.wait([asyncio.wrap_future(drained)], timeout=1))[0]:
+                if self._thread.done():
+                    self._thread.result()
             yield
         finally:
             resume.set()
 
-    def _open(self, sweep: SweepInfo, store: Store) -> None:
-        with self._surviving_mlflow():
-            from orchestrator.tracking.runs import SweepRun
+    def _serve(self) -> None:
+        busy = False
+        while not (self._closed or self._interrupted):
+            try:
+                step = self._inbox.get(block=not busy, timeout=0.5)
+            except queue.Empty:
+                step = None
+            with self._timesheet.timing("recording"):
+                if step:
+                    step()
+                busy = self._inbox.empty() and not self._closed and self._courier.tend()
+        if not self._closed:
+            self._courier.close(None)
 
-            self._run = SweepRun(sweep, store)
+    def _record(self, papers: Papers, row: Row, logged: bool) -> None:
+        if logged:
+            self._courier.post(papers, row, hurried=self._inbox.qsize() > _HURRY)
+        row["run_id"] = self._courier.run_ids.get(row["point"])
+        self._files.add(row, papers)
 
-    def _record(self, result: Result, row: Row) -> None:
-        build = build_of(result.verdict.winner, self._store)
-        trials, kernel = trial_files(result), kernel_files(result, build, self._store)
-        files = trials | {f"kernel/{name}": content for name, content in kernel.items()}
-        # After an interrupt only the files matter: the next run logs the rest from the cache.
-        if self._run and not self._interrupted:
-            with self._surviving_mlflow():
-                row = row | {"run_id": self._run.log_point(result, row, build, files)}
-        self._files.add(row)
-        self._files.add_trials(result.point.index, trials)
-        self._files.add_kernel(result.point.index, kernel)
+    def _close(self, ending: Ending) -> None:
+        self._courier.catch_up()
+        timesheet = self._timesheet.record()
+        files = self._close_files({"timesheet.json": json.dumps(timesheet, indent=1).encode()})
+        self._courier.close(partial(closing_letter, ending, self.rows, timesheet, files))
+        self._closed = True
 
-    def _close(self) -> None:
-        self._files.close()
-        if self._run:
-            with self._surviving_mlflow():
-                self._run.close(self._files, self._interrupted)
-
-    @contextmanager
-    def _surviving_mlflow(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._run = None
-            cause = failure_of(error, Status.RUNTIME_ERROR).message[:300]
-            self._warn(
-                f"MLflow failed ({cause}). Measuring goes on; "
-                "the same command logs the results from the cache once MLflow works."
-            )
+    def _close_files(self, further: dict[str, bytes] | None = None) -> dict[str, bytes]:
+        for row in self.rows:
+            row["run_id"] = self._courier.run_ids.get(row["point"])
+        self.rows = sorted(self.rows, key=lambda row: row["point"])
+        return self._files.close(self.rows, further or {})

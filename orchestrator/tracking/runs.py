@@ -1,115 +1,142 @@
 """A sweep is a parent run and a point is a child run. The same sweep continues its parent."""
 
-import shlex
-from typing import TYPE_CHECKING
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from orchestrator.backends.base import Build
-from orchestrator.errors import Status
-from orchestrator.keys import digest
-from orchestrator.report.tables import ResultFiles
-from orchestrator.report.trials import progress
-from orchestrator.result import Result, Row, succeeded
-from orchestrator.store.store import Store
-from orchestrator.tracking import contents
+from mlflow.entities import Run
+
+from orchestrator.tracking import letters
 from orchestrator.tracking.client import Client
-from orchestrator.tracking.provenance import provenance
+from orchestrator.tracking.letters import Letter
+from orchestrator.tracking.outbox import Journal
 
-if TYPE_CHECKING:
-    from mlflow.entities import Run
+# By point: its mark, and the id of the verdict that the cache has for it.
+Expected = Mapping[int, tuple[str, str | None]]
 
-    from orchestrator.tracking.recorder import SweepInfo
 
-FORMAT = 1
-
-_PARENT = "mlflow.parentRunId"
-_FORMAT = "kernelsweep.format"
-_SWEEP = "kernelsweep.sweep"
-_POINT = "kernelsweep.point"
-_VERDICT = "kernelsweep.verdict"  # Only on a child that is whole and needs no second try.
+class _Child(NamedTuple):
+    id: str
+    status: str
+    mark: str | None
+    verdict: str | None
 
 
 class SweepRun:
-    def __init__(self, sweep: "SweepInfo", store: Store) -> None:
-        self._sweep, self._store = sweep, store
-        self._client = Client(sweep.workdir, sweep.experiment)
-        self._tags = {_FORMAT: str(FORMAT), **provenance()}
-        self._children: dict[int, Run] = {}
+    def __init__(self, client: Client, journal: Journal) -> None:
+        """It only looks for the parent. After any error, make a new one of these."""
+        self._client, self._journal = client, journal
+        self._children: dict[int, _Child] = {}
+        self._id = ""
         self._changed = False  # Whether the parent's table and plots are out of date.
-        key = digest([(p.key, contents.identity(p)) for p in sweep.points])
-        self._id = (None if sweep.refresh else self._resume(key)) or self._create(key)
+        self.own = next(client.find(letters.ATTEMPT, journal.id), None)
+        self.earlier = None if self.own else self._earlier()
 
-    @property
-    def how_to_view(self) -> str:
-        return self._client.how_to_view
+    def attach(self, expected: Expected) -> None:
+        """`expected` must be whole where there is an earlier parent."""
+        parent = self.own or self.earlier
+        strays = self._list(parent) if parent else []
+        if not (parent and (self.own or self._agrees(expected))):
+            opening = self._journal.opening
+            tags = opening.tags | {letters.ATTEMPT: self._journal.id}
+            self._id = self._client.add(dataclasses.replace(opening, tags=tags))
+            self._children, self._changed = {}, True
+            return
+        self._id = parent.info.run_id
+        if self.own:  # Its creation may have been cut short.
+            self._client.amend(self._id, dataclasses.replace(self._journal.opening, tags={}))
+            self._changed = True
+        elif parent.info.status == "KILLED" or strays:
+            self._reopen()
+        for stray in strays:
+            self._client.delete(stray.id, stray.status == "RUNNING")
 
-    def log_point(
-        self, result: Result, row: Row, build: Build | None, files: dict[str, bytes]
-    ) -> str:
+    def holding(self, point: int, mark: str, verdict: str | None) -> str | None:
+        """The child that has this result already."""
+        child = self._children.get(point)
+        return (
+            child.id
+            if child and verdict and (child.mark, child.verdict) == (mark, verdict)
+            else None
+        )
+
+    def deliver(self, letter: Letter) -> str:
         """The id of the point's run."""
-        if old := self._children.get(result.point.index):
-            if old.data.tags.get(_VERDICT) == result.verdict.id:
-                return str(old.info.run_id)
-            self._client.delete(old.info.run_id)
+        point, mark, verdict = _about(letter)
+        if run_id := self.holding(point, mark, verdict):
+            return run_id
         self._reopen()
-        place = {_PARENT: self._id, _POINT: str(result.point.index)}
-        run_id = self._client.create(result.point.name, self._tags | place)
-        self._client.log(
-            run_id,
-            params=contents.point_params(result, row),
-            metrics=contents.point_metrics(result, row, build),
-            tags=contents.point_tags(result, row),
-            files=contents.point_files(result, build, self._store) | files,
-            series=progress(result),
-        )
-        fine = row["status"] in (Status.OK, Status.UNSUPPORTED)
-        self._client.set_status(run_id, "FINISHED" if fine else "FAILED")
-        if result.verdict.lasting:
-            self._client.log(run_id, tags={_VERDICT: result.verdict.id})
-        return run_id
+        if old := self._children.pop(point, None):
+            self._client.delete(old.id, running=False)
+        tags = letter.tags | {letters.PARENT: self._id}
+        return self._client.add(dataclasses.replace(letter, tags=tags))
 
-    def close(self, files: ResultFiles, interrupted: bool) -> None:
-        if not self._changed:
-            return
-        if interrupted:
-            self._client.set_status(self._id, "KILLED")
-            return
-        self._client.log(
-            self._id,
-            metrics=contents.sweep_metrics(files.rows),
-            files=contents.sweep_files(self._sweep.points, files),
-        )
-        self._client.set_status(self._id, "FINISHED" if succeeded(files.rows) else "FAILED")
+    def drop_strays(self) -> None:
+        for run in list(self._client.find(letters.PARENT, self._id)):
+            if run.info.status == "RUNNING":
+                self._client.delete(run.info.run_id, running=True)
+
+    def close(self, closing: Callable[[], Letter] | None) -> None:
+        """Without a letter, the sweep was cut short."""
+        if self._changed:
+            self._client.amend(self._id, closing() if closing else Letter("", "KILLED"))
 
     def _reopen(self) -> None:
         if not self._changed:
-            self._client.set_status(self._id, "RUNNING")
+            tags = {letters.ATTEMPT: self._journal.id}
+            self._client.amend(self._id, Letter("", "RUNNING", tags=tags))
             self._changed = True
 
-    def _resume(self, key: str) -> str | None:
-        parent = next(self._client.find(_SWEEP, key), None)
-        if parent is None:
-            return None
-        runs = self._client.find(_PARENT, parent.info.run_id)
-        children = {int(run.data.tags[_POINT]): run for run in runs if _POINT in run.data.tags}
-        # If the cache was cleared, or refreshed by another sweep, the parent's figures are no
-        # longer this sweep's. They stay as they are, and the new ones get a new parent.
-        known = {result.point.index: result.verdict.id for result in self._sweep.known}
-        for point in self._sweep.points:
-            # A point that lost only its build is built again, and keeps its measurement.
-            if point.index not in known and (verdict := self._store.verdict(point.key)):
-                known[point.index] = verdict.id
-        for index, child in children.items():
-            if _VERDICT in child.data.tags and child.data.tags[_VERDICT] != known.get(index):
-                return None
-        self._children = children
-        self._changed = parent.info.status not in ("FINISHED", "FAILED")
-        return str(parent.info.run_id)
-
-    def _create(self, key: str) -> str:
-        points, arguments = self._sweep.points, self._sweep.arguments
-        run_id = self._client.create(contents.sweep_name(points), self._tags | {_SWEEP: key})
-        self._client.log(
-            run_id, params=contents.sweep_params(points), tags={"arguments": shlex.join(arguments)}
+    def _earlier(self) -> Run | None:
+        """One that is still running is another workdir's, since our dead ones have been closed."""
+        tags = self._journal.opening.tags
+        runs = self._client.find(letters.SWEEP, tags[letters.SWEEP])
+        newest = next((run for run in runs if run.info.status != "RUNNING"), None)
+        refresh = tags.get(letters.REFRESH)
+        return (
+            newest if newest and refresh in (None, newest.data.tags.get(letters.REFRESH)) else None
         )
-        self._changed = True
-        return run_id
+
+    def _list(self, parent: Run) -> list[_Child]:
+        """Returns those that are half written, or that a newer one has replaced."""
+        strays = []
+        for run in self._client.find(letters.PARENT, parent.info.run_id):
+            tags = run.data.tags
+            if letters.POINT in tags:
+                marks = tags.get(letters.KEY), tags.get(letters.VERDICT)
+                child, point = _Child(run.info.run_id, run.info.status, *marks), tags[letters.POINT]
+                if child.status not in ("FINISHED", "FAILED") or int(point) in self._children:
+                    strays.append(child)
+                else:
+                    self._children[int(point)] = child
+        return strays
+
+    def _agrees(self, expected: Expected) -> bool:
+        """If the cache was cleared, or refreshed by another sweep, the parent's figures are no
+        longer this sweep's. They stay as they are, and the new ones get a new parent."""
+        for point in self._children.keys() & expected.keys():
+            child, (mark, verdict) = self._children[point], expected[point]
+            measured = child.status == "FINISHED" and child.verdict
+            if child.mark != mark or (measured and child.verdict != verdict):
+                return False
+        return True
+
+
+def finish_leftover(client: Client, journal: Journal, deliver: Callable[..., object]) -> None:
+    """Does for an earlier command what it couldn't. `deliver` takes the run and a letter."""
+    run, points = SweepRun(client, journal), journal.points()
+    closing = journal.letter(None)
+    if points or (run.own and run.own.info.status == "RUNNING"):
+        about = (_about(letter) for point in points if (letter := journal.letter(point)))
+        run.attach({point: (mark, verdict) for point, mark, verdict in about})
+        for point in points:
+            if letter := journal.letter(point):
+                deliver(run, letter)
+            journal.drop(point)
+        run.close((lambda: closing) if closing else None)
+    journal.end()
+
+
+def _about(letter: Letter) -> tuple[int, str, str | None]:
+    tags = letter.tags
+    return int(tags[letters.POINT]), tags[letters.KEY], tags.get(letters.VERDICT)

@@ -9,6 +9,8 @@ template: |
     kernelsweep +experiment=sparsity_curve      a named sweep
     kernelsweep op=custom op.path=kernel.py     your own Triton kernel
     kernelsweep op=expr op.path=expression.py   your own tensor expression
+    kernelsweep -m ... --dry-run                count the new and the cached points
+    kernelsweep cache [prune]                   show the cache, or prune it
     kernelsweep doctor                          what works on this machine
     kernelsweep --cfg job                       show the config and stop
 
@@ -23,7 +25,7 @@ template: |
   device:   auto, cpu, cuda, rocm
   dtype:    auto, float32, float16, bfloat16
   baseline: library, own
-  cache:    use, refresh
+  cache:    use, refresh, retry
 
   == This config ==
 

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import json
 import math
@@ -29,6 +30,7 @@ from orchestrator.backends.template.signatures import Signature, signature_of
 from orchestrator.devices import Device
 from orchestrator.errors import UsageError
 from orchestrator.ops.base import Array, Problem
+from orchestrator.parcel import located
 from orchestrator.planning.base import Layout, Plan, Planner
 from orchestrator.planning.planners import Tiles
 
@@ -137,7 +139,7 @@ class Template(Backend):
     def compile(self, candidate: Candidate) -> Build:
         command, call = candidate.recipe
         candidate.require_toolchain(self._toolchain(command))
-        build = command.build(candidate.source)
+        build = self._command_here(command).build(candidate.source)
         return Build(build.manifest, build.files | {_CALL_FILE: json.dumps(call).encode()})
 
     def handover(
@@ -147,6 +149,12 @@ class Template(Backend):
         summary = {"format_version": FORMAT, "time_us": time_us, "dimensions": dimensions}
         files = {name: text for name, text in build.files.items() if name.startswith("profiler.")}
         return files | {SUMMARY_FILE: json.dumps(summary, indent=1).encode()}
+
+    def tools(self, device: Device) -> tuple[str, ...]:
+        return (f"{device.kind} compiler",)
+
+    def folders(self) -> dict[str, Path]:
+        return {key: Path(folder) for folder, key in self._folders.items()}
 
     def import_runtime(self, device: Device) -> None:
         if device.kind == "cuda":
@@ -185,9 +193,17 @@ class Template(Backend):
         flags = *(f"-I{folder}" for folder in self._folders), *self.flags
         return Command(LANGUAGES[device.kind], self.compiler, device.arch, flags)
 
+    def _command_here(self, command: Command) -> Command:
+        """With the includes where this node has them."""
+        flags = *(f"-I{folder}" for folder in self._located().values()), *self.flags
+        return dataclasses.replace(command, flags=flags)
+
+    def _located(self) -> dict[str, str]:
+        return {folder: str(located(key, Path(folder))) for folder, key in self._folders.items()}
+
     def _toolchain(self, command: Command) -> dict[str, str]:
         """As this node has it."""
-        headers = {folder: headers_digest(folder) for folder in self._folders}
+        headers = {folder: headers_digest(here) for folder, here in self._located().items()}
         return {"compiler": compilers.version(command.language, self.compiler), **headers}
 
 

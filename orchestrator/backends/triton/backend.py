@@ -69,6 +69,9 @@ class Triton(Backend):
         build: Build = _compiler(arch).build(candidate.source, candidate.recipe, arch)
         return build
 
+    def tools(self, device: Device) -> tuple[str, ...]:
+        return ("triton",)
+
     def import_runtime(self, device: Device) -> None:
         for module in ("torch", "triton") if device.kind == "cpu" else ():
             importlib.import_module(module)

@@ -86,6 +86,9 @@ class Tvm(Backend):
     ) -> dict[str, bytes]:
         return handover(problem, build, time_us, tried) if RECORD_FILE in build.files else {}
 
+    def tools(self, device: Device) -> tuple[str, ...]:
+        return "apache-tvm", "apache-tvm-ffi", *(["nvidia-cuda-nvrtc"] * (device.kind == "cuda"))
+
     def import_runtime(self, device: Device) -> None:
         _runtime(device)
 

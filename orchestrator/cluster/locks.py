@@ -1,0 +1,59 @@
+"""Keeps the sweeps on one machine out of each other's timing, whichever Ray they use.
+
+Timing a GPU locks that GPU. Timing the CPU locks the machine, and all other jobs share that lock.
+The system frees the locks of a process that dies.
+"""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+CPU = "cpu"
+# Not TMPDIR, which differs from job to job.
+FOLDER_VARIABLE, _FOLDER = "KERNELSWEEP_LOCKS", "/tmp"
+_PAUSE_S = 0.01
+
+
+def acquire(device: str | None, held: ExitStack) -> Iterator[None]:
+    """For timing a device (`CPU` or a GPU's UUID), or for other work. It yields while it waits."""
+    if device not in (None, CPU):
+        yield from _in_turn(str(device), fcntl.LOCK_EX, held)
+    yield from _in_turn(CPU, fcntl.LOCK_EX if device == CPU else fcntl.LOCK_SH, held)
+
+
+def _in_turn(name: str, mode: int, held: ExitStack) -> Iterator[None]:
+    """Whoever waits holds the gate, so that later comers can't keep the lock from it."""
+    with ExitStack() as gate:
+        yield from _lock(f"{name}-gate", fcntl.LOCK_EX, gate)
+        yield from _lock(name, mode, held)
+
+
+def _lock(name: str, mode: int, held: ExitStack) -> Iterator[None]:
+    folder = os.environ.get(FOLDER_VARIABLE, _FOLDER)
+    try:
+        descriptor = _opened(os.path.join(folder, f"kernelsweep-{name}.lock"))
+    except OSError as error:
+        raise OSError(
+            f"cannot lock in {folder} ({error.strerror}): set {FOLDER_VARIABLE}"
+        ) from None
+    held.callback(os.close, descriptor)
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        yield
+        time.sleep(_PAUSE_S)
+
+
+def _opened(path: str) -> int:
+    """The file may be another user's, and Linux refuses O_CREAT on those in /tmp."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            return os.open(path, flags)
+        with contextlib.suppress(FileExistsError):
+            descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL)
+            os.fchmod(descriptor, 0o444)
+            return descriptor

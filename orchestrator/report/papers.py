@@ -1,0 +1,43 @@
+"""The files that come with a point's result. They are made when they are first asked for."""
+
+import functools
+
+from orchestrator.backends.base import Build, Tried
+from orchestrator.measure.records import Timing
+from orchestrator.report.trials import searched, trial_files
+from orchestrator.result import Result
+from orchestrator.store.store import Store
+from orchestrator.tuning.base import Trial
+
+
+class Papers:
+    def __init__(self, result: Result, store: Store) -> None:
+        self.result, self._store = result, store
+
+    @functools.cached_property
+    def build(self) -> Build | None:
+        return self._build_of(self.result.verdict.winner)
+
+    @functools.cached_property
+    def trials(self) -> dict[str, bytes]:
+        return trial_files(self.result)
+
+    @functools.cached_property
+    def kernel(self) -> dict[str, bytes]:
+        """What the back end hands over. A kernel that only had no device to run on has no time."""
+        point, winner = self.result.point, self.result.verdict.winner
+        ran = isinstance(winner.outcome, Timing)
+        if not (ran or point.device.kind == "rocm") or not self.build:
+            return {}
+        trials = searched(self.result) or [winner]
+        tried: Tried = ((own, trial.us) for trial in trials if (own := self._build_of(trial)))
+        time_us = winner.us if ran else None
+        return point.request.backend.handover(point.problem, self.build, time_us, tried)
+
+    @property
+    def all(self) -> dict[str, bytes]:
+        return self.trials | {f"kernel/{name}": data for name, data in self.kernel.items()}
+
+    def _build_of(self, trial: Trial) -> Build | None:
+        build = self._store.build(trial.build_key) if trial.build_key else None
+        return build if isinstance(build, Build) else None

@@ -1,0 +1,1 @@
+"""Which points a sweep has: its axes, its constraints, and the search over them."""

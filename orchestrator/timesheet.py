@@ -1,0 +1,88 @@
+"""Where a sweep's time went. docs/results.md describes the record."""
+
+import os
+import resource
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+_STAGES = ("planning", "cluster_start", "generate", "compile", "measure", "recording")
+
+
+@dataclass
+class DeviceTime:
+    host: str
+    model: str
+    jobs: int = 0
+    busy_s: float = 0.0  # Inside the harness, by the device's own process.
+    _wanted_s: float = 0.0
+    _since: float | None = None
+
+    def want(self, wanted: bool) -> None:
+        """Whether it has work from now on, or there is work ready that it could take."""
+        now = time.monotonic()
+        if self._since is not None:
+            self._wanted_s += now - self._since
+        self._since = now if wanted else None
+
+    @property
+    def starved_s(self) -> float:
+        return max(0.0, self._wanted_s - self.busy_s)
+
+
+class Timesheet:
+    def __init__(self) -> None:
+        # The process's start is known in ticks since the boot.
+        fields = Path("/proc/self/stat").read_text().rpartition(")")[2].split()
+        self._boot_s = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+        self._seconds = dict.fromkeys(_STAGES, 0.0)
+        self.events: Counter[str] = Counter()
+        self.devices: list[DeviceTime] = []
+        self._first_result_s: float | None = None
+
+    @property
+    def elapsed(self) -> float:
+        """Since the command began."""
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self._boot_s
+
+    @property
+    def began(self) -> float:
+        """The command's start, by the calendar."""
+        return time.time() - self.elapsed
+
+    def add(self, stage: str, seconds: float) -> None:
+        self._seconds[stage] += seconds
+
+    @contextmanager
+    def timing(self, stage: str, sign: int = 1) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.add(stage, sign * (time.monotonic() - started))
+
+    def result(self) -> None:
+        self._first_result_s = self._first_result_s or self.elapsed
+
+    def record(self) -> dict[str, Any]:
+        wall = self.elapsed
+        devices = [
+            {"host": d.host, "model": d.model, "jobs": d.jobs, "busy_s": d.busy_s}
+            | {"idle_with_work_s": d.starved_s, "idle_s": max(0.0, wall - d.busy_s - d.starved_s)}
+            for d in self.devices
+        ]
+        return {
+            "format_version": FORMAT,
+            "wall_s": wall,
+            "first_result_s": self._first_result_s,
+            **{f"{stage}_s": seconds for stage, seconds in self._seconds.items()},
+            "driver_cpu_s": time.process_time(),
+            "driver_peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            **{name: self.events[name] for name in ("jobs", "jobs_moved")},
+            "devices": devices,
+        }

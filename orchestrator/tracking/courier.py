@@ -1,0 +1,210 @@
+"""Gets a sweep's results to MLflow: at once while that works, and through the outbox while not."""
+
+import contextlib
+import pickle
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.errors import Status, failure_of
+from orchestrator.point import Point
+from orchestrator.report.papers import Papers
+from orchestrator.result import Result, Row
+from orchestrator.store.store import Store
+from orchestrator.threads import aside
+from orchestrator.tracking import contents
+from orchestrator.tracking.letters import POINT, Letter
+from orchestrator.tracking.outbox import Journal, Outbox
+
+if TYPE_CHECKING:  # MLflow takes seconds to import, which the recorder's thread spends.
+    from orchestrator.tracking.client import Client
+    from orchestrator.tracking.runs import Expected, SweepRun
+
+# How long opening may hold up the results. A local file is slow by work, and a server by absence.
+_PATIENCE_FOR_FILE_S, _PATIENCE_FOR_SERVER_S = 60, 5
+_LONGEST_PAUSE_S = 30
+
+
+class Courier:
+    """It has no thread of its own. Call `tend` whenever there is time."""
+
+    def __init__(
+        self,
+        workdir: Path,
+        outbox: Outbox,
+        journal: Journal,
+        store: Store,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._workdir, self._outbox, self._journal = workdir, outbox, journal
+        self._store, self._warn = store, warn
+        self.run_ids: dict[int, str] = {}
+        self.how_to_view: str | None = None
+        self.expected: Expected | None = None  # Once all points are known.
+        self._opening: Future[Client] | None = None
+        self._found: SweepRun | None = None  # Until it is known whether it can be continued.
+        self._run: SweepRun | None = None
+        self._failures, self._due = 0, 0.0
+        # Verdicts wait in packed form, because a search's is large.
+        self._backlog: deque[tuple[Point, bytes, bool, Row]] = deque()
+        self._kept: deque[int] = deque()  # The points in the journal.
+
+    def open(self) -> None:
+        with self._surviving():
+            from orchestrator.tracking.client import Client, tracking_uri
+
+            self._opening = self._opening or aside(
+                partial(Client, self._workdir, self._journal.experiment)
+            )
+            is_file = tracking_uri(self._workdir).startswith("sqlite:")
+            wait([self._opening], _PATIENCE_FOR_FILE_S if is_file else _PATIENCE_FOR_SERVER_S)
+        self._connect()
+
+    def post(self, papers: Papers, row: Row, hurried: bool) -> None:
+        """When `hurried`, other results are waiting."""
+        result = papers.result
+        if self._run and not hurried:
+            self._send(papers, row)
+        else:
+            verdict = zlib.compress(pickle.dumps(result.verdict), 1)
+            self._backlog.append((result.point, verdict, result.cached, row))
+
+    def tend(self) -> bool:
+        """One step of catching up. Whether there was one."""
+        self._connect()
+        if self._run and self._kept:
+            with self._surviving():
+                if letter := self._journal.letter(self._kept[0]):
+                    self._deliver_own(letter)
+                self._journal.drop(self._kept.popleft())
+        elif self._backlog and (self._run or self._failures):
+            point, verdict, cached, row = self._backlog.popleft()
+            result = Result(point, pickle.loads(zlib.decompress(verdict)), cached)
+            self._send(Papers(result, self._store), row)
+        else:
+            return False
+        return True
+
+    def catch_up(self) -> None:
+        """No more results will come."""
+        if not self._run and time.monotonic() > self._due - self._pause + 1:
+            self.open()
+        if not self._run and not self._failures:
+            self._fail("it does not answer")
+        self._due = float("inf")
+        while self.tend():
+            pass
+
+    def close(self, closing: Callable[[], Letter] | None) -> None:
+        """Without a letter, the sweep was interrupted."""
+        if self._run:
+            with self._surviving():
+                self._run.close(closing)
+                if not self._kept:
+                    self._journal.end()
+        if closing and not self._run:
+            self._keep(None, closing())
+
+    @property
+    def _pause(self) -> float:
+        return float(min(2 ** min(self._failures, 10) / 2, _LONGEST_PAUSE_S))
+
+    def _connect(self) -> None:
+        if self._run:
+            return
+        with self._surviving():
+            from orchestrator.tracking.client import Client
+
+            if not (self._opening or self._found) and time.monotonic() > self._due:
+                self._opening = aside(partial(Client, self._workdir, self._journal.experiment))
+            if self._opening and self._opening.done():
+                self._found, self._opening = self._look(self._opening.result()), None
+            if self._found and (self.expected is not None or not self._found.earlier):
+                self._found.attach(self.expected or {})
+                self._run, self._found = self._found, None
+                if self._failures:
+                    self._warn("MLflow works again, and gets the results that were waiting")
+                self._failures = 0
+
+    def _look(self, client: "Client") -> "SweepRun":
+        from orchestrator.tracking.client import Client
+        from orchestrator.tracking.runs import SweepRun, finish_leftover
+
+        with contextlib.closing(self._outbox.leftovers()) as leftovers:
+            for journal in leftovers:
+                try:
+                    same = journal.experiment == self._journal.experiment
+                    its = client if same else Client(self._workdir, journal.experiment)
+                    finish_leftover(its, journal, self._deliver)
+                except Exception as error:
+                    self._warn(f"{journal.folder} still waits for MLflow ({_cause(error)})")
+        self.how_to_view = client.how_to_view
+        return SweepRun(client, self._journal)
+
+    def _send(self, papers: Papers, row: Row) -> None:
+        point, verdict = papers.result.point, papers.result.verdict
+        if self._run and (
+            run_id := self._run.holding(point.index, contents.point_mark(point), verdict.id)
+        ):
+            self.run_ids[point.index] = run_id
+            return
+        letter = contents.point_letter(papers.result, row, papers.build, papers.all, self._store)
+        if self._run:
+            with self._surviving():
+                self._deliver_own(letter)
+        if not self._run:
+            self._keep(point.index, letter)
+
+    def _deliver_own(self, letter: Letter) -> None:
+        assert self._run
+        if run_id := self._deliver(self._run, letter):
+            self.run_ids[int(letter.tags[POINT])] = run_id
+
+    def _deliver(self, run: "SweepRun", letter: Letter) -> str | None:
+        from orchestrator.tracking.client import is_refusal
+
+        try:
+            return run.deliver(letter)
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+            self._warn(f"MLflow refuses the run of {letter.name} ({_cause(error)})")
+            run.drop_strays()
+            return None
+
+    def _keep(self, point: int | None, letter: Letter) -> None:
+        try:
+            self._journal.keep(point, letter)
+            self._kept += [] if point is None else [point]
+        except OSError as error:
+            self._warn(
+                f"cannot keep results for MLflow in {self._journal.folder.parent}: "
+                f"{error.strerror}. The same command logs them later."
+            )
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._opening = None
+            self._fail(_cause(error))
+
+    def _fail(self, cause: str) -> None:
+        if not self._failures:
+            self._warn(
+                f"MLflow failed ({cause}). Measuring goes on, and the results are delivered "
+                "once it works: by this sweep, or by the next one in this workdir."
+            )
+        self._run = self._found = None
+        self._failures += 1
+        self._due = max(self._due, time.monotonic() + self._pause)
+
+
+def _cause(error: Exception) -> str:
+    return failure_of(error, Status.RUNTIME_ERROR).message[:300]

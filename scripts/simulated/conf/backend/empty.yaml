@@ -1,0 +1,2 @@
+_target_: empty_backend.Empty
+device_ms: 0

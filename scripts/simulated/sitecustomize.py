@@ -1,0 +1,4 @@
+import os
+
+if "SIMULATED_GPUS" in os.environ:
+    import simulated_devices  # noqa: F401
