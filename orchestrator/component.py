@@ -2,11 +2,14 @@
 
 import inspect
 import re
+import weakref
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from orchestrator.keys import code_digest, digest
+
+_KEYS: dict[int, str] = {}  # Not on the components, since a changed copy would take its along.
 
 
 class Settings(BaseModel):
@@ -28,7 +31,11 @@ class Component(Settings):
 
     @property
     def key(self) -> str:
-        return digest(type(self).__qualname__, self.essence(), code_digest(self.files()))
+        if id(self) not in _KEYS:
+            parts = type(self).__qualname__, self.essence(), code_digest(self.files())
+            _KEYS[id(self)] = digest(*parts)
+            weakref.finalize(self, _KEYS.pop, id(self), None)
+        return _KEYS[id(self)]
 
     def essence(self) -> dict[str, object]:
         """What its fields stand for."""

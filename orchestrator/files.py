@@ -11,7 +11,8 @@ from orchestrator.keys import digest
 
 def write_atomically(path: Path, content: bytes, durably: bool = True) -> None:
     """Unless it is written `durably`, which is slow, a power cut may leave it damaged."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("wb") as file:
@@ -20,8 +21,9 @@ def write_atomically(path: Path, content: bytes, durably: bool = True) -> None:
                 file.flush()
                 os.fsync(file.fileno())
         draft.replace(path)
-    finally:
+    except BaseException:
         draft.unlink(missing_ok=True)
+        raise
 
 
 def file_name(text: str) -> str:

@@ -126,7 +126,7 @@ class Point:
 _IN_USE: "weakref.WeakValueDictionary[object, Problem]" = weakref.WeakValueDictionary()
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=16)
 def _problem(op: Op, dtype: DType, masks: tuple[tuple[str, MaskSource], ...]) -> Problem:
     if (problem := _IN_USE.get((op, dtype, masks))) is None:
         _IN_USE[op, dtype, masks] = problem = op.problem(masks[0][1], dtype, **dict(masks[1:]))

@@ -77,7 +77,7 @@ class Seat:
     def submit(self, job: Job, times: bool) -> Any:
         node = self.site.node
         if self.role == "build":
-            return workers.build.options(name=job.stage, **workers.on(node.id)).remote(job)
+            return self.site.task.remote(job)
         self.owner = self.owner or workers.device_owner(node.id, int(self.role == "cuda"))
         lock = (self.gpu[0] if self.gpu else locks.CPU) if times else None
         return self.owner.measure.remote(job, lock)
@@ -108,6 +108,7 @@ class Site:
         self.gpus = [Seat(self, "cuda") for _ in node.machine.gpus]
         self.builders = [Seat(self, "build") for _ in range(node.cpus)]
         self.seats = [self.cpu, *self.gpus, *self.builders]
+        self.task = workers.build.options(**workers.on(node.id))
         self.wave: Wave | None = None
 
     def devices(self, device: Device) -> list[Seat]:

@@ -3,11 +3,13 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from orchestrator.masks.mask import Mask
 
 _SIDE = 512
+# With a palette the picture takes a tenth of the time that it takes in RGB.
+_PALETTE = np.linspace((0xF0, 0xF2, 0xF5), (0x1F, 0x4E, 0x8C), 256).round().astype(np.uint8)
 
 
 def mask_png(mask: Mask) -> bytes:
@@ -17,7 +19,10 @@ def mask_png(mask: Mask) -> bytes:
     image = Image.fromarray(shades.astype(np.uint8))
     height, width = rows * mask.block[0], columns * mask.block[1]
     size = [max(1, round(_SIDE * side / max(width, height))) for side in (width, height)]
-    image = image.resize((size[0], size[1]), Image.Resampling.BOX)
+    grows = size[0] >= columns and size[1] >= rows  # The two then agree, and this one is faster.
+    how = Image.Resampling.NEAREST if grows else Image.Resampling.BOX
+    image = image.resize((size[0], size[1]), how)
     content = io.BytesIO()
-    ImageOps.colorize(image, "#f0f2f5", "#1f4e8c").save(content, "PNG")
+    image.putpalette(_PALETTE.tobytes())
+    image.save(content, "PNG", compress_level=1)
     return content.getvalue()

@@ -20,6 +20,7 @@ _COLUMNS = {
     "latest_metrics": "key value timestamp run_uuid step is_nan",
 }
 _BUSY_S = 60
+_ROWS_AT_ONCE = 150  # An old SQLite takes 999 values.
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:
@@ -60,9 +61,14 @@ class Direct:
             "latest_metrics": [steps[-1] for steps in metrics.values() if steps],
         }
         with self._connection:
-            for table, columns in _COLUMNS.items():
-                names = ", ".join(f'"{name}"' for name in columns.split())
-                marks = ", ".join("?" * len(columns.split()))
-                statement = f"INSERT INTO {table} ({names}) VALUES ({marks})"
-                self._connection.executemany(statement, rows[table])
+            for table, own in rows.items():
+                for first in range(0, len(own), _ROWS_AT_ONCE):
+                    self._insert(table, own[first : first + _ROWS_AT_ONCE])
         return run
+
+    def _insert(self, table: str, rows: list[tuple[object, ...]]) -> None:
+        """`executemany` would give up the GIL for each row, and wait to get it back."""
+        names = ", ".join(f'"{name}"' for name in _COLUMNS[table].split())
+        marks = ", ".join([f"({', '.join('?' * len(rows[0]))})"] * len(rows))
+        values = [value for row in rows for value in row]
+        self._connection.execute(f"INSERT INTO {table} ({names}) VALUES {marks}", values)

@@ -67,7 +67,7 @@ class Project:
             cwd=self.folder,
             env=os.environ
             | {"PYTHONPATH": os.pathsep.join(str(p) for p in paths if p)}
-            | {"GUARD_LOG": str(self.guard_log)}
+            | {"GUARD_LOG": str(self.guard_log), "KERNELSWEEP_LOCKS": str(self.folder)}
             | (env or {}),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

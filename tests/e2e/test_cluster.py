@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.cluster.local import LocalHead
+from orchestrator.cluster.local import LocalNode
 from tests.e2e.project import HERE, Project
 
 
@@ -14,7 +14,7 @@ def address(tmp_path, monkeypatch):
     before = dict(os.environ)
     monkeypatch.syspath_prepend(HERE / "guard")
     os.environ["GUARD_LOG"] = str(tmp_path / "head.log")
-    head = LocalHead(cpus=2, gpus=[])
+    head = LocalNode(cpus=2, gpus=[])
     try:
         yield head.address()
     finally:

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from orchestrator.report.terminal import Terminal
@@ -24,5 +22,5 @@ UNMEASURED = (
 def test_only_a_full_or_empty_mask_shows_as_one(capsys, field, value, shown):
     row = dict.fromkeys(UNMEASURED) | dict(zip(SHARES, (0.5, 0.4, 0.3), strict=True))
     row |= {"plan": "tiles", "status": "unsupported", "cached": False, "noisy": False, field: value}
-    Terminal(1).summary([row], ["plan"], Path("results"), None)
+    Terminal().summary([row], ["plan"])
     assert shown in capsys.readouterr().out.split()

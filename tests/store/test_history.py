@@ -1,4 +1,5 @@
 import dataclasses
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.errors import Failure, Status
 from orchestrator.planning.planners import Dense, Tiles
+from orchestrator.store import epochs
 from orchestrator.store.history import History
 from orchestrator.store.store import Store
 from orchestrator.tuning.base import Attempt, Proposal, Trial
@@ -20,8 +22,13 @@ def point(m=128, model="a"):
     return SimpleNamespace(problem=problem, device=device, request=request)
 
 
-def history(folder, refresh=False):
-    return History(Store(folder, pytest.fail), refresh)
+def history(folder, mode="use"):
+    store = Store(folder, pytest.fail)
+    if mode != "use":
+        for path in folder.rglob("*.zip"):
+            os.utime(path, (1, 1))
+    store.epoch = epochs.begin(store.root, "sweep", mode, dry=False)
+    return History(store)
 
 
 def test_the_nearest_winner_goes_by_size_and_device_and_the_fastest_stays(tmp_path):
@@ -54,7 +61,12 @@ def test_a_logbook_spares_all_but_passing_failures_and_a_refresh_starts_anew(tmp
     ]
     for other in point(m=64), point(model="b"):
         assert history(tmp_path).attempts(other, "book", [Tiles()]) == []
-    fresh = history(tmp_path, refresh=True)
+    assert history(tmp_path, "retry").known(point(), "book", proposals) == [
+        attempts[0].trial,
+        None,
+        None,
+    ]
+    fresh = history(tmp_path, "refresh")
     assert fresh.known(point(), "book", proposals) == [None] * 3
     fresh.write(point(), "book", attempts[:1])
     assert fresh.attempts(point(), "book", [Tiles()]) == attempts[:1]
