@@ -1,12 +1,6 @@
 """Back ends whose kernels are the real one with a fault added."""
 
-import ctypes
 import dataclasses
-import functools
-import os
-import signal
-import sys
-import time
 
 from orchestrator.backends.tvm.backend import Tvm
 
@@ -36,8 +30,6 @@ class Faulty(Tvm):
 
     def compile(self, candidate):
         fault = candidate.params["fault"]
-        if fault == "compiler_hang":
-            hang()
         build = super().compile(candidate)
         return dataclasses.replace(build, files=build.files | {"fault": fault.encode()})
 
@@ -75,26 +67,6 @@ def slow(buffers):
         buffers["O"] *= 1
 
 
-def segfault(buffers):
-    print("last words", file=sys.stderr)
-    ctypes.string_at(0)
-
-
-def lose_worker_once(buffers):
-    """Kill the Ray worker that supervises this sandbox."""
-    marker = os.environ["FAULT_MARKER"]
-    if not os.path.exists(marker):
-        os.mkdir(marker)
-        os.kill(os.getppid(), signal.SIGKILL)
-        time.sleep(3600)
-
-
-def hang(buffers=None):
-    if marker := os.environ.get("HANG_MARKER"):
-        os.makedirs(marker, exist_ok=True)
-        time.sleep(3600)
-
-
 FAULTS = {
     "zeros": assign("O", ..., 0),
     "nan": assign("O", (-1, -1, 0, 0), float("nan")),
@@ -107,27 +79,15 @@ FAULTS = {
     "slightly_off": scale(1 + 4.5e-5),
     "swaps_blocks": swap_blocks,
     "slow": slow,
-    "segfault": segfault,
-    "hang": hang,
-    "lose_worker_once": lose_worker_once,
 }
 
 
 class Logged(Tvm):
-    """Writes down when each compile and each call of the kernel ran, and under which HOME."""
+    """Writes down each compile."""
 
     log: str
 
-    def _logged(self, what, work):
-        start = time.monotonic()
-        value = work()
-        with open(self.log, "a") as file:
-            print(what, start, time.monotonic(), os.environ["HOME"], file=file)
-        return value
-
     def compile(self, candidate):
-        return self._logged("compile", functools.partial(super().compile, candidate))
-
-    def prepare(self, build, problem, device, buffers):
-        kernel = super().prepare(build, problem, device, buffers)
-        return functools.partial(self._logged, "call", kernel)
+        with open(self.log, "a") as file:
+            print("compile", file=file)
+        return super().compile(candidate)

@@ -6,12 +6,19 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+
+from tests.support import wait_for
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 QUICK = ("measure.min_time=0", "measure.max_time=0.2", "measure.precision=0.5", "heads=3")
+
+SIMULATED = ROOT / "scripts" / "simulated"
+# Points that take no time, on simulated devices. `seq_len` tells them apart.
+SCRIPTED = ("backend=scripted", "plan=tiles", "baseline=own", "dtype=float32", "head_dim=4")
 
 # Spares a test that reads only the result files the time to log its many points.
 NO_MLFLOW = {"MLFLOW_TRACKING_URI": "nowhere://"}
@@ -42,6 +49,7 @@ class Project:
     def __init__(self, folder, command=(sys.executable, ROOT / "run.py"), path=ROOT, lean=False):
         """A lean one starts seconds sooner, with one CPU and MLflow's tables in place."""
         self.folder, self.command, self.path = Path(folder), command, path
+        self.env = {}
         self.runs, self.limits = 0, ("cluster.cpus=1",) if lean else ()
         if lean:
             (self.folder / "mlflow.db").write_bytes(empty_database())
@@ -51,8 +59,8 @@ class Project:
         self.out = self.folder / f"out{self.runs}"
         self.guard_log = self.folder / f"guard{self.runs}.log"
         self.guard_log.touch()
-        paths = [HERE / "guard", self.path, self.folder, os.environ.get("PYTHONPATH")]
-        return subprocess.Popen(
+        paths = [HERE / "guard", SIMULATED, self.path, self.folder, os.environ.get("PYTHONPATH")]
+        process = subprocess.Popen(
             [
                 *self.command,
                 f"--config-dir={HERE / 'conf'}",
@@ -68,20 +76,23 @@ class Project:
             env=os.environ
             | {"PYTHONPATH": os.pathsep.join(str(p) for p in paths if p)}
             | {"GUARD_LOG": str(self.guard_log), "KERNELSWEEP_LOCKS": str(self.folder)}
+            | self.env
             | (env or {}),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
+        process.out, process.guard_log = self.out, self.guard_log
+        return process
 
     def finish(self, process):
         try:
             stdout, stderr = process.communicate(timeout=300)
         finally:
             process.kill()
-        results = self.out / "results.jsonl"
+        results = process.out / "results.jsonl"
         lines = results.read_text().splitlines() if results.exists() else []
-        notes = self.guard_log.read_text().splitlines()
+        notes = process.guard_log.read_text().splitlines()
         assert [note for note in notes if note.startswith("outside")] == []
         assert "Traceback" not in stderr, stderr
         return Outcome(process.returncode, stdout, stderr, list(map(json.loads, lines)), notes)
@@ -106,3 +117,48 @@ class Project:
 
     def artifacts(self, run_id):
         return self.folder / "mlartifacts" / run_id / "artifacts"
+
+    def statuses(self):
+        """Of all runs that aren't deleted."""
+        runs = self.mlflow().search_runs(["1"], max_results=5000)
+        return Counter(run.info.status for run in runs)
+
+
+class Simulated(Project):
+    """Its points are `SCRIPTED`. Ray, MLflow, the cache and the check are real."""
+
+    def __init__(self, folder, gpus="", lean=True, **options):
+        super().__init__(folder, lean=lean, **options)
+        self.env = {"SIMULATED_GPUS": gpus, "SCRIPTED_LOG": str(folder)}
+
+    def start(self, *arguments, **options):
+        return super().start("-m", *SCRIPTED, *arguments, **options)
+
+    def events(self, event):
+        path = self.folder / "events"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+
+    def sizes(self, event):
+        return sorted(entry["size"] for entry in self.events(event))
+
+    def hold(self, size):
+        """Timing from this size on waits. Returns the way to let it go on."""
+        (path := self.folder / f"hold-{size}").touch()
+        return path.unlink
+
+    def await_rows(self, process, count):
+        path = process.out / "results.jsonl"
+        self.await_(process, lambda: path.exists() and path.read_text().count("\n") >= count)
+
+    def await_(self, process, condition):
+        wait_for(lambda: condition() or process.poll() is not None)
+        assert condition(), process.communicate()
+
+
+def overlap(events, others):
+    return any(
+        a is not b and a["start"] < b["end"] and b["start"] < a["end"]
+        for a in events
+        for b in others
+    )

@@ -1,58 +1,153 @@
-import os
+"""Clusters that the command didn't start. Their nodes are real, and their GPUs simulated."""
+
+import json
 import socket
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from orchestrator.cluster.local import LocalNode
-from tests.e2e.project import HERE, Project
+from tests.e2e.nodes import Network, Nodes
+from tests.e2e.project import NO_MLFLOW, ROOT, Project, Simulated, overlap
+
+JOIN = ("cluster=ray", "cluster.silence=8")
+OWN_MASK = """
+from helper import COLUMNS
+from orchestrator.masks.base import Pattern
+
+class Columns(Pattern):
+    columns: list[int]
+
+    def keeps(self, i, j):
+        return j % COLUMNS == 0
+"""
 
 
-@pytest.fixture
-def address(tmp_path, monkeypatch):
-    """A Ray cluster that the command didn't start."""
-    before = dict(os.environ)
-    monkeypatch.syspath_prepend(HERE / "guard")
-    os.environ["GUARD_LOG"] = str(tmp_path / "head.log")
-    head = LocalNode(cpus=2, gpus=[])
-    try:
-        yield head.address()
-    finally:
-        head.stop()
-        os.environ.clear()
-        os.environ.update(before)
-    assert "outside" not in (tmp_path / "head.log").read_text()
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    with Nodes(tmp_path_factory.mktemp("nodes")) as nodes:
+        nodes.start("first", cpus=2, gpus="AAB")
+        nodes.await_("first")
+        yield nodes
 
 
-def test_a_joined_cluster_overlaps_builds_and_times_alone(tmp_path, address):
-    project = Project(tmp_path)
-    log = tmp_path / "work.log"
-    # More points than are in flight at once, so that builds and measurements compete.
-    command = (
-        "-m",
-        "cluster=ray",
-        "backend=logged",
-        f"backend.log={log}",
-        "seq_len=range(16,208,16)",
-        "plan=tiles",
+def joining(nodes, **options):
+    """The driver has no GPU."""
+    project = Simulated(nodes.folder, **options)
+    project.limits, project.env = JOIN, project.env | nodes.env
+    (nodes.folder / "events").unlink(missing_ok=True)
+    project.runs = len(list(nodes.folder.glob("guard*.log")))
+    return project
+
+
+def test_code_travels_and_a_cpu_is_timed_alone(nodes):
+    project = joining(nodes)
+    (nodes.folder / "my_masks.py").write_text(OWN_MASK)
+    (nodes.folder / "helper.py").write_text("COLUMNS = 2")
+    np.save(nodes.folder / "lower.npy", np.tri(32))
+    masks = (
+        "mask=intersection",
+        "mask@mask.a=columns",
+        "mask@mask.b=file",
+        "mask.b.path=lower.npy",
     )
-    outcome = project.run(*command, env={"RAY_ADDRESS": address})
-    assert (outcome.code, outcome.stderr, outcome.column("status")) == (0, "", ["ok"] * 12)
+    times = ("backend.compile_ms=100", "backend.device_ms=20", "op.k=range(1,21)")
+    go_on = project.hold(1)
+    driver = project.start(*masks, *times, env=NO_MLFLOW)
+    try:
+        project.await_(driver, lambda: project.events("held"))
+        for name in ("my_masks.py", "helper.py", "lower.npy"):
+            (nodes.folder / name).unlink()
+    finally:
+        go_on()
+        outcome = project.finish(driver)
+    assert (outcome.code, outcome.column("status")) == (0, ["ok"] * 20)
+    compiles, timed = project.events("compile"), project.events("timed")
+    assert {event["home"] for event in compiles} == {str(Path.home())}
+    assert not any(event["code"].startswith(str(ROOT)) for event in compiles + timed)
+    assert overlap(compiles, compiles)
+    assert not overlap(timed, compiles)
 
-    records = [line.split(maxsplit=3) for line in log.read_text().splitlines()]
-    assert {home for *_, home in records} == {str(Path.home())}
-    compiles = [(float(a), float(b)) for what, a, b, _ in records if what == "compile"]
-    calls = [float(a) for what, a, *_ in records if what == "call"]
-    assert len(compiles) == 12
-    assert any(a < c < b for a, b in compiles for c, _ in compiles)
-    assert not any(a < call < b for a, b in compiles for call in calls)
 
-    again = project.run(*command, f"cluster.address='{address}'")
-    assert again.column("cached") == [True] * 12
+def test_a_templates_headers_travel(nodes, tmp_path):
+    (headers := tmp_path / "include").mkdir()
+    (headers / "own.h").write_text('#pragma message "found in " __FILE__\n')
+    project = Project(tmp_path, lean=True)
+    project.limits = JOIN
+    keys = ("backend.includes=[include]", "backend.flags=['-include','own.h']", "device=rocm")
+    outcome = project.run("op=softmax", "backend=template", *keys, env=nodes.env)
+    if "hipcc was not found" in outcome.rows[0]["error"]:
+        pytest.skip("no hipcc")
+    log = (project.artifacts(outcome.rows[0]["run_id"]) / "kernel/compiler.log").read_text()
+    assert "kernelsweep-folders" in log
+    assert str(headers) not in log
 
-    refused = project.run("cluster=ray", env={"RAY_ADDRESS": address, "RAY_AUTH_TOKEN": "wrong"})
+
+def test_what_the_cluster_cannot_meet_gets_a_message(nodes):
+    project = joining(nodes)
+    refused = project.run(env={"RAY_AUTH_TOKEN": "wrong"})
     assert refused.code == 2
-    assert f"error: cannot join Ray at {address}" in refused.stderr
+    assert f"error: cannot join Ray at {nodes.address}: it needs its token" in refused.stderr
+    absent = project.run("device_model=C100", device="cuda")
+    assert absent.code == 2
+    assert "device_model=C100: no node has that; there is simulated A, or" in absent.stderr
+
+
+def test_every_gpu_works_while_nodes_come_and_go(nodes):
+    project = joining(nodes)
+    axes = ("device_model=simulated A,simulated B", "seq_len=range(16,40)", "backend.device_ms=30")
+    go_on = project.hold(20)
+    driver = project.start(*axes, device="cuda")
+
+    def held():
+        return {(event["node"], event["gpu"]) for event in project.events("held")}
+
+    try:
+        project.await_(driver, lambda: len(held()) == 3)
+        nodes.start("late", gpus="B")
+        project.await_(driver, lambda: ("late", "0") in held())
+        nodes.kill("late")
+    finally:
+        go_on()
+        outcome = project.finish(driver)
+    assert (outcome.code, outcome.column("status")) == (0, ["ok"] * 48), outcome.stderr
+    assert outcome.column("device_model") == ["simulated A"] * 24 + ["simulated B"] * 24
+    for gpus in ("01", "2"):
+        sizes = sorted(event["size"] for event in project.events("timed") if event["gpu"] in gpus)
+        assert sizes == list(range(16, 40))
+    sheet = json.loads((project.out / "timesheet.json").read_text())
+    assert (len(sheet["devices"]), sheet["jobs_moved"] > 0) == (4, True)
+
+
+def test_a_cut_link_moves_the_work_and_the_last_one_names_the_failure(tmp_path):
+    hosts = ["head", "other", "driver"]
+    with Network(hosts) as network, Nodes(tmp_path, network.address("head")) as nodes:
+        for host in hosts[:2]:
+            address = f"--node-ip-address={network.address(host)}"
+            nodes.start(host, 2, "A", enter=network.enter(host), options=[address])
+            nodes.await_(host)
+        project = joining(
+            nodes, command=(*network.enter("driver"), sys.executable, ROOT / "run.py")
+        )
+        go_on = project.hold(16)
+        # The last point's build takes until the end.
+        faults = f"backend.fault={'none,' * 4}compiler_hang", "sweep.zip=[seq_len,backend.fault]"
+        driver = project.start("seq_len=range(16,21)", *faults, "cluster.wait=1", device="cuda")
+        try:
+            project.await_(driver, lambda: len({e["node"] for e in project.events("held")}) == 2)
+            network.cut("other")
+            go_on()
+            project.await_rows(driver, 4)
+            network.cut("head")
+        finally:
+            outcome = project.finish(driver)
+    assert (outcome.code, outcome.column("status")) == (1, ["ok"] * 4 + ["compile_error"])
+    assert (
+        "found no node to build for simulated A in 1 s (cluster.wait)" in outcome.rows[4]["error"]
+    )
+    assert "is silent; its work runs elsewhere" in outcome.stderr
+    assert project.statuses() == {"FINISHED": 4, "FAILED": 2}
 
 
 def test_an_address_where_nothing_answers(tmp_path):

@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 import zipfile
@@ -5,7 +6,16 @@ import zipfile
 import pytest
 import yaml
 
-from tests.e2e.project import NO_MLFLOW, ROOT, Project
+from tests.e2e.forked import command_in
+from tests.e2e.project import HERE, NO_MLFLOW, ROOT, Project
+
+
+@pytest.fixture(scope="module")
+def forks():
+    """A new interpreter for each message would take a minute in all."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.e2e.forked"])
+    return context
 
 
 @pytest.mark.parametrize(
@@ -37,6 +47,21 @@ from tests.e2e.project import NO_MLFLOW, ROOT, Project
         ("workdir=/dev/null/x", "cannot make workdir"),
         ("cluster=ray cluster.address=nonsense", "expected the head's HOST:PORT"),
         ("nonsense", "nonsense"),
+        ("device_model=H100", "device_model=H100: no node has that; there is "),
+        ("-m seq_len=range(1,1000000000000)", "sweep.max_points is 100,000"),
+        ("-m seq_len=shuffle(range(1,1000000000000))", "sweep.max_points is 100,000"),
+        ("-m seq_len=range(1,999) block=range(1,999)", "the sweep has 996,004 points"),
+        ("-m seq_len=range(999,-1,-1)", "seq_len=0: should be greater than 0"),
+        ("-m seq_len=1,2 block=1,2,3 sweep.zip=[seq_len,block]", "seq_len has 2, block has 3"),
+        ("-m seq_len=1,2 sweep.zip=[seq_len,blok]", "sweep.zip has blok, which is not swept"),
+        ("sweep.zip=[seq_len,block]", "sweep.zip needs a sweep"),
+        ("-m +experiment=large +model=bert", "model=bert: sweep.named.model has bert_large,"),
+        ("-m seq_len=1,2 sweep.where=seq_len>2", "sweep.where rules out every one"),
+        ("-m seq_len=1,2 sweep.where=mask==fixed", "has no key fixed (a text needs quotes)"),
+        ("-m seq_len=1,2 sweep.seconds=1,2", "sweep.seconds holds for the whole sweep"),
+        ("sweep.seconds=soon", "sweep.seconds: should be seconds, or a time such as"),
+        ("-m sweep.search.trials=3 sweep.search.maximize=joy", "joy is no figure"),
+        ("-m sweep.search.maximize=speedup", "a search needs sweep.search.trials"),
         ("-m mask=file,fixed", "mask.path needs a value"),
         ("mask=file mask.path=no.npy", "mask file no.npy: cannot read"),
         ("weight_mask=random", "op=sddmm has no weight_mask: use op=masked_matmul"),
@@ -46,11 +71,16 @@ from tests.e2e.project import NO_MLFLOW, ROOT, Project
         ("plan=cubes plan.granularity=0", "plan.granularity=0: should be 'auto' or 'search', or"),
     ],
 )
-def test_bad_input_gets_one_message_before_ray_starts(tmp_path, arguments, message):
-    outcome = Project(tmp_path).run(*arguments.split(), env={"CUDA_VISIBLE_DEVICES": ""})
-    assert (outcome.code, outcome.stdout, outcome.notes) == (2, "", [])
-    assert outcome.stderr.startswith("error: ")
-    assert message in outcome.stderr
+def test_bad_input_gets_one_message_before_ray_starts(forks, tmp_path, arguments, message):
+    conf = f"--config-dir={HERE / 'conf'}"
+    flags, keys = ([a for a in arguments.split() if (a == "-m") == f] for f in (True, False))
+    command = forks.Process(target=command_in, args=(tmp_path, [conf, *flags, "heads=3", *keys]))
+    command.start()
+    command.join()
+    stdout, stderr = ((tmp_path / name).read_text() for name in ("1", "2"))
+    assert (command.exitcode, stdout, "Traceback" in stderr) == (2, "", False)
+    assert stderr.startswith("error: ")
+    assert message in stderr
     assert not (tmp_path / "mlflow.db").exists()
 
 

@@ -1,48 +1,52 @@
+"""Candidates that go wrong."""
+
 import json
-import signal
+from collections import Counter
 
-import psutil
-import pytest
-
-from tests.e2e.project import Project
-from tests.support import is_alive, wait_for
+from tests.e2e.project import Project, Simulated
 
 FAULTY = ("backend=faulty", "seq_len=64", "plan=tiles")
 
 
-def test_each_fault_costs_its_own_point_and_only_lasting_ones_are_cached(tmp_path):
+def test_each_fault_costs_its_own_candidate_once_and_a_retry_takes_only_those(tmp_path):
     expected = {
         "segfault": "runtime_error",
-        "zeros": "wrong_result",
         "hang": "timeout",
-        "syntax": "compile_error",
+        "glutton": "out_of_memory",
         "compiler_hang": "timeout",
+        "wrong": "wrong_result",
+        "syntax": "compile_error",
         "lose_worker_once": "ok",
         "none": "ok",
     }
-    project = Project(tmp_path)  # A second builder works while the first one hangs.
-    command = ("-m", *FAULTY, f"backend.fault={','.join(expected)}")
-    command += ("timeout.measure=15", "timeout.compile=15")
-    env = {"FAULT_MARKER": str(tmp_path / "lost"), "HANG_MARKER": str(tmp_path / "hung")}
-    first = project.run(*command, env=env)
+    project = Simulated(tmp_path, gpus="A")
+    limits = ("timeout.measure=6", "timeout.compile=6", "cluster.job_memory=0.5", "seq_len=32")
+    # The later points of each fault have the same candidate, in the last with a sound rival.
+    command = ("plan=tiles,auto", f"backend.fault={','.join(expected)}", *limits)
+    first = project.run(*command, device="cuda")
     assert (first.code, first.stderr) == (1, "")
-    assert first.column("status") == list(expected.values())
-    assert [time is None for time in first.column("time_us")] == [True] * 5 + [False] * 2
-    assert (tmp_path / "lost").exists()
-    assert first.stdout.count("failed: ") == 5
+    assert first.column("status") == [*expected.values(), *["ok"] * 8]
+    assert first.column("plan_used")[8:] == ["dense"] * 6 + ["tiles"] * 2
     assert "Segmentation fault" in first.rows[0]["error"]
-    assert (project.artifacts(first.rows[0]["run_id"]) / "error.txt").read_text().count(
-        "last words"
-    ) == 1
+    assert "cluster.job_memory" in first.rows[2]["error"]
+    for row in first.rows[:4]:
+        assert (project.artifacts(row["run_id"]) / "error.txt").read_text().count("last words") == 1
+    for event, faults in (("prepare", ["hang", "glutton"]), ("compile", ["compiler_hang"])):
+        tries = Counter(e["fault"] for e in project.events(event) if e["plan"] == "tiles")
+        assert [tries[fault] for fault in faults] == [1] * len(faults)
+    assert (tmp_path / "lost").exists()
     assert project.parent_of(first).info.status == "FAILED"
 
-    # The hangs were the machine's fault, as it turns out.
-    again = project.run(*command, env=env | {"HANG_MARKER": ""})
-    assert again.column("cached") == [status != "timeout" for status in expected.values()]
-    assert again.column("status") == [s.replace("timeout", "ok") for s in expected.values()]
+    forecast = project.run(*command, "--dry-run", device="cuda").stdout
+    assert "6 new\n" in forecast  # Time-outs and a lack of memory may pass.
+    assert "10 cached, of which 3 failed" in forecast
+    (tmp_path / "mended").touch()
+    again = project.run(*command, "cache=retry", device="cuda")
+    assert (again.code, again.column("cached")[:8]) == (0, [False] * 6 + [True] * 2)
     parent = project.parent_of(again)
     assert parent.info.run_id == project.parent_of(first).info.run_id
     assert {run.info.run_id for run in project.children_of(parent)} == set(again.column("run_id"))
+    assert project.statuses() == {"FINISHED": 17}
 
 
 def test_a_search_outlives_its_bad_candidates(tmp_path, device):
@@ -65,33 +69,7 @@ def test_a_search_outlives_its_bad_candidates(tmp_path, device):
     assert samples["kernel"] == final[0]["outcome"]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
-def test_ray_stays_on_loopback_and_ends_with_the_driver(tmp_path, stop):
-    project = Project(tmp_path, lean=True)
-    marker = tmp_path / "hung"
-    # A process that a shell put in the background would hand down an ignored SIGINT.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    driver = project.start(*FAULTY, "backend.fault=hang", env={"HANG_MARKER": str(marker)})
-    signal.signal(signal.SIGINT, before)
-    try:
-        wait_for(marker.exists)
-        family = psutil.Process(driver.pid).children(recursive=True)
-        pids = {driver.pid, *(process.pid for process in family)}
-        listening = {
-            socket.laddr.ip.removeprefix("::ffff:")
-            for socket in psutil.net_connections()
-            if socket.pid in pids and socket.status == psutil.CONN_LISTEN
-        }
-    finally:
-        driver.send_signal(stop)
-        outcome = project.finish(driver)
-    assert listening
-    assert listening <= {"127.0.0.1", "::1"}
-    wait_for(lambda: not any(is_alive(process.pid) for process in family), seconds=60)
-    if stop == signal.SIGINT:
-        assert (outcome.code, outcome.stderr[:11]) == (130, "interrupted")
-
-    resumed = project.run(*FAULTY, "backend.fault=hang")
-    parent = project.parent_of(resumed)
-    runs = project.mlflow().search_runs([parent.info.experiment_id])
-    assert [run.info.status for run in runs] == ["FINISHED"] * 2
+def test_a_problem_too_large_for_the_device_is_refused_without_ray(tmp_path):
+    outcome = Project(tmp_path, lean=True).run("op=matmul", "seq_len=10000000")
+    assert (outcome.code, outcome.notes, outcome.column("status")) == (1, [], ["out_of_memory"])
+    assert "would take 1,117,630.3 GiB" in outcome.rows[0]["error"]

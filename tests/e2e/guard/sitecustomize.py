@@ -8,6 +8,7 @@ import os
 import sys
 
 LOOPBACK = ("127.", "::1", "localhost", "::ffff:127.")
+LOOPBACK += tuple(os.environ.get("GUARD_OWN_NETWORK", "").split())  # In a test's namespaces.
 
 
 def note(line):
@@ -29,4 +30,6 @@ def audit(event, args):
 
 
 sys.addaudithook(audit)
+if "SIMULATED_GPUS" in os.environ:
+    import simulated_devices  # noqa: F401
 gc.set_threshold(100_000)  # These processes mostly import, and collecting takes a tenth of that.

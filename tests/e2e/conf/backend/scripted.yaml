@@ -1,0 +1,5 @@
+_target_: tests.e2e.scripted.Scripted
+fault: none
+faulty: tiles
+compile_ms: 0
+device_ms: 0

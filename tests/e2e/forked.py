@@ -1,0 +1,19 @@
+"""The command, for a process that is forked with its imports done."""
+
+import os
+import sys
+
+import orchestrator.config.validate
+import orchestrator.sweep  # noqa: F401
+from orchestrator import cli
+
+
+def command_in(folder, arguments):
+    """Its output goes to the files 1 and 2."""
+    os.chdir(folder)
+    for stream in (1, 2):
+        os.dup2(os.open(str(stream), os.O_WRONLY | os.O_CREAT), stream)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    sys.argv = ["run.py", *arguments]
+    sys.modules["ray"] = None  # Importing it fails.
+    cli.main()

@@ -1,0 +1,140 @@
+"""Real Ray nodes, each started by the shipped script with folders of its own."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.e2e.project import HERE, ROOT, SIMULATED
+from tests.support import wait_for
+
+
+def free_port():
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        return ours.getsockname()[1]
+
+
+def family_of(process):
+    with contextlib.suppress(psutil.Error):
+        return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    return []
+
+
+def signal_all(processes, how=signal.SIGKILL):
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(how)
+
+
+class Nodes:
+    def __init__(self, folder, host="127.0.0.1"):
+        self.folder, self.processes, self.port = folder, {}, free_port()
+        self.address = f"{host}:{self.port}"
+        self.env = {"RAY_AUTH_TOKEN": secrets.token_hex(16), "RAY_ADDRESS": self.address}
+        if host == "127.0.0.1":
+            self.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        else:
+            self.env["GUARD_OWN_NETWORK"] = f"{Network.PREFIX} ::ffff:{Network.PREFIX} 0.0.0.0"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for name in list(self.processes):
+            self.kill(name)
+        log = self.folder / "nodes.guard"
+        assert not log.exists() or "outside" not in log.read_text()
+
+    def start(self, name, cpus=1, gpus="", enter=(), options=()):
+        """The first is the head."""
+        (own := self.folder / name).mkdir()
+        role = [self.address] if self.processes else ["head", f"--port={self.port}"]
+        role += [f"--num-cpus={cpus}", f"--num-gpus={len(gpus)}", "--object-store-memory=80000000"]
+        role += ["--min-worker-port=0", "--max-worker-port=0", *options]
+        env = {
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+            "PYTHONPATH": os.pathsep.join([str(HERE / "guard"), str(SIMULATED)]),
+            "GUARD_LOG": str(self.folder / "nodes.guard"),
+            "KERNELSWEEP_LOCKS": str(own),
+            "SCRIPTED_LOG": str(self.folder),
+            "SIMULATED_GPUS": ",".join(gpus),
+            "NODE": name,
+        }
+        with (own / "log").open("w") as log:
+            self.processes[name] = subprocess.Popen(
+                [*enter, ROOT / "scripts/cluster/node", *role],
+                cwd=own,
+                env=os.environ | self.env | env | {"RAY_ADDRESS": ""},
+                stdout=log,
+                stderr=log,
+            )
+
+    def await_(self, name):
+        log, process = self.folder / name / "log", self.processes[name]
+        wait_for(lambda: "runtime started" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+
+    def kill(self, name):
+        """As a power cut would. The script itself is left to clear its folder."""
+        process = self.processes.pop(name)
+        family = family_of(process)[1:]
+        signal_all(family, signal.SIGSTOP)
+        signal_all(family)
+        process.wait()
+
+
+class Network:
+    """Hosts in namespaces of our own, which reach each other and nothing else."""
+
+    PREFIX = "10.77.0."
+
+    def __init__(self, hosts):
+        self._name, self._hosts, self._made = f"ks{uuid.uuid4().hex[:8]}", hosts, []
+
+    def __enter__(self):
+        try:
+            self._add("switch")
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("network namespaces take root and iproute2")
+        self._ip("switch", "link add hub up type bridge")
+        for host in self._hosts:
+            self._add(host)
+            link = f"link add {host} up master hub type veth peer eth0 netns {self._name}-{host}"
+            self._ip("switch", link)
+            for words in (f"addr add {self.address(host)}/24 dev eth0", "link set eth0 up"):
+                self._ip(host, words)
+            self._ip(host, "route add default dev eth0")  # Ray finds its address by a route.
+        return self
+
+    def __exit__(self, *_):
+        for name in self._made:
+            subprocess.run(["ip", "netns", "delete", name], check=True)
+
+    def address(self, host):
+        return f"{self.PREFIX}{self._hosts.index(host) + 1}"
+
+    def enter(self, host):
+        """With a process table of its own, so that Ray finds no other host's node."""
+        own = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        return ["ip", "netns", "exec", f"{self._name}-{host}", *own]
+
+    def cut(self, host):
+        """Packets vanish, and no socket is told."""
+        self._ip("switch", f"link set {host} nomaster")
+
+    def _add(self, host):
+        subprocess.run(["ip", "netns", "add", f"{self._name}-{host}"], check=True)
+        self._made.append(f"{self._name}-{host}")
+        self._ip(host, "link set lo up")
+
+    def _ip(self, host, words):
+        subprocess.run(["ip", "-n", f"{self._name}-{host}", *words.split()], check=True)

@@ -1,0 +1,50 @@
+from collections import Counter
+
+import pytest
+from mlflow import MlflowClient
+
+from tests.e2e.project import Simulated
+from tests.e2e.servers import Link, mlflow_server, postgresql, sqlite
+
+
+@pytest.mark.parametrize("database", [sqlite, postgresql])
+def test_results_reach_a_server_that_comes_and_goes(tmp_path, database):
+    project = Simulated(tmp_path)
+    with database(tmp_path) as uri, mlflow_server(tmp_path, uri) as port:
+        link, client = Link(port), MlflowClient(f"http://127.0.0.1:{port}")
+        project.env["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{link.port}"
+
+        def runs():
+            return client.search_runs([e.experiment_id for e in client.search_experiments()])
+
+        def statuses():
+            return Counter(run.info.status for run in runs())
+
+        go_on = project.hold(19)
+        driver = project.start("seq_len=range(16,22)")
+        try:
+            project.await_rows(driver, 2)  # It is down from the start.
+            link.up()
+            project.await_(driver, lambda: statuses()["FINISHED"] >= 2)
+        finally:
+            link.down()
+            go_on()
+            first = project.finish(driver)
+        assert (first.code, first.column("status")) == (0, ["ok"] * 6)
+        assert (first.stderr.count("MLflow failed"), "works again" in first.stderr) == (2, True)
+        assert statuses()["RUNNING"] == 1
+
+        link.up()
+        other = project.run("seq_len=16")  # Any command delivers what is waiting.
+        link.down()
+        assert (other.code, other.stderr, other.notes) == (0, "", [])
+        assert statuses() == {"FINISHED": 7 + 2}
+        (parent,) = [run for run in runs() if run.data.metrics.get("points") == 6]
+        children = [
+            r for r in runs() if r.data.tags.get("mlflow.parentRunId") == parent.info.run_id
+        ]
+        assert sorted(r.data.metrics["time_us"] for r in children) == first.column("time_us")[::-1]
+        for run, name in ((parent, "results.csv"), (children[0], "samples.json")):
+            assert run.info.artifact_uri.startswith("mlflow-artifacts:")
+            assert name in [file.path for file in client.list_artifacts(run.info.run_id)]
+    assert not (tmp_path / "mlartifacts").exists()
