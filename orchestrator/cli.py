@@ -29,7 +29,11 @@ from orchestrator.threads import any_left
 if TYPE_CHECKING:
     from orchestrator.space.settings import SpaceSettings
 
-_SUBCOMMANDS = {"doctor": "orchestrator.doctor", "cache": "orchestrator.store.upkeep"}
+_SUBCOMMANDS = {
+    "doctor": "orchestrator.doctor",
+    "cache": "orchestrator.store.upkeep",
+    "node": "orchestrator.cluster.command",
+}
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import socket
 import statistics
 import subprocess
@@ -22,9 +23,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 from benchmark import RUN, finish, sweep, table
 
-from orchestrator.cluster.local import LOOPBACK, QUIET, LocalNode
+from orchestrator.cluster.local import LocalNode, NodeSpec
 
 _SIMULATED = Path(__file__).resolve().parent / "simulated"
 _SHAPES = "seq_len=32,40,48,56"
@@ -42,14 +44,36 @@ def _simulating(gpus: str = "") -> dict[str, str]:
     return os.environ | {"SIMULATED_GPUS": gpus, "PYTHONPATH": path}
 
 
+def _empty_command(points: int) -> list[str]:
+    axes = _SHAPES, f"mask.seed=range({points // 4})", "hydra.sweep.dir=out"
+    conf = f"--config-dir={_SIMULATED}/conf"
+    return [sys.executable, str(RUN), conf, "-m", "+experiment=empty", *axes]
+
+
+def interrupted(points: int, after: int) -> float:
+    """The seconds from Ctrl-C, after so many results, until no process of the sweep is left."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Or the child might ignore it.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(
+            _empty_command(points), cwd=folder, env=_simulating(), stdout=subprocess.PIPE
+        ) as driver,
+    ):
+        assert driver.stdout
+        assert any(line.startswith(f"[{after}/".encode()) for line in driver.stdout)
+        family, started = psutil.Process(driver.pid).children(recursive=True), time.perf_counter()
+        driver.send_signal(signal.SIGINT)
+        driver.communicate()
+        psutil.wait_procs(family)
+        return time.perf_counter() - started
+
+
 def empty_sweep(points: int, *overrides: str) -> Sheet:
     """Its timesheet, with the wall time as seen from outside."""
-    axes = _SHAPES, f"mask.seed=range({points // 4})", "hydra.sweep.dir=out"
-    command = [sys.executable, str(RUN), f"--config-dir={_SIMULATED}/conf", "-m"]
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         subprocess.run(
-            [*command, "+experiment=empty", *axes, *overrides],
+            [*_empty_command(points), *overrides],
             cwd=folder,
             env=_simulating(),
             stdout=subprocess.DEVNULL,
@@ -73,7 +97,7 @@ def peer_sweep(points: int, plugin: str) -> float:
         sys.path.append(plugin)
         os.environ |= {"MLFLOW_TRACKING_URI": uri, "EXPERIMENT": experiment}
         stack.callback(os.environ.pop, "MLFLOW_TRACKING_URI")
-        node = LocalNode(len(os.sched_getaffinity(0)), [])
+        node = LocalNode(NodeSpec(len(os.sched_getaffinity(0)), []))
         stack.callback(node.stop)
         ray = [f"hydra.launcher.ray.init.address='{node.address()}'", "hydra/launcher=ray"]
         ray.append("+hydra.launcher.ray.init.object_store_memory=null")
@@ -133,7 +157,9 @@ def growth() -> dict[str, bool]:
         ),
     )
     large, ratio = sheets[10_000], cost(10_000) / cost(1000)
+    stop = interrupted(10_000, after=500)
     return {
+        f"Ctrl-C ends every process within 5 s ({stop:.1f})": stop <= 5,
         f"a point's time grows by at most 20% ({ratio - 1:+.0%})": ratio <= 1.2,
         "the driver stays under 1 GiB": large["driver_peak_mib"] < 1024,
         "the first result is within 10% of a small sweep's": large["first_result_s"]
@@ -147,26 +173,19 @@ def cluster(gpus: list[int]) -> Iterator[str]:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    os.environ |= QUIET | LOOPBACK | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    script, address = str(_SIMULATED.parent / "cluster" / "node"), f"127.0.0.1:{port}"
+    os.environ["RAY_AUTH_TOKEN"], address = secrets.token_hex(32), f"127.0.0.1:{port}"
     with contextlib.ExitStack() as stack:
         for number, count in enumerate(gpus):
-            role = [address] if number else ["head", f"--port={port}"]
-            ports = [f"--{end}-worker-port=0" for end in ("min", "max")]
-            own = {
-                "KERNELSWEEP_LOCKS": stack.enter_context(tempfile.TemporaryDirectory()),
-                "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
-            }
+            locks = {"KERNELSWEEP_LOCKS": stack.enter_context(tempfile.TemporaryDirectory())}
             node = subprocess.Popen(
-                [script, *role, "--num-cpus=1", f"--num-gpus={count}", *ports],
-                env=_simulating(",".join(["GPU"] * count)) | own,
-                stdout=subprocess.DEVNULL,
+                [sys.executable, str(RUN), "node", address, "--cpus=1", *["--head"] * (not number)],
+                env=_simulating(",".join(["GPU"] * count)) | locks,
+                stdout=subprocess.PIPE,
             )
-            stack.callback(node.wait)
+            stack.callback(node.communicate)
             stack.callback(node.terminate)
-            while socket.socket().connect_ex(("127.0.0.1", port)):
-                assert node.poll() is None
-                time.sleep(0.5)
+            assert node.stdout
+            assert node.stdout.readline()
         yield address
 
 

@@ -1,9 +1,7 @@
 """The machines of a sweep. Embedded Ray starts only once there is work for it."""
 
 import dataclasses
-import ipaddress
 import os
-import socket
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,7 +11,8 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field
 
 from orchestrator import devices
-from orchestrator.cluster.local import LOOPBACK, QUIET, LocalNode
+from orchestrator.cluster import addresses
+from orchestrator.cluster.local import DRIVERS_NODE, LocalNode, NodeSpec
 from orchestrator.cluster.nodes import Node
 from orchestrator.component import Settings
 from orchestrator.errors import UsageError
@@ -57,7 +56,7 @@ class Cluster:
         if self._survey:
             return self._survey
         (node,) = self.nodes
-        head = LocalNode(node.cpus, list(node.machine.gpus))
+        head = LocalNode(NodeSpec(node.cpus, list(node.machine.gpus)))
         self._stack.callback(head.stop)
         from orchestrator.cluster import session, survey
 
@@ -67,12 +66,13 @@ class Cluster:
 
     def _join(self, settings: ClusterSettings, pack: Callable[[Path], None]) -> "Survey":
         address = settings.address or os.environ.get("RAY_ADDRESS") or "auto"
-        os.environ.update(QUIET | (LOOPBACK if address != "auto" and _is_local(address) else {}))
+        addresses.prepare_for(None if address == "auto" else addresses.reached(address))
         from orchestrator.cluster import session, survey
 
         folder = None
         if address != "auto" and not (folder := session.node_here(address)):
-            own = LocalNode(0, [], address)  # Ray lets a driver in through a node only.
+            # Ray lets a driver in through a node only.
+            own = LocalNode(NodeSpec(0, [], address, joins=True, name=DRIVERS_NODE))
             self._stack.callback(own.stop)
             own.address()
             folder = str(own.folder)
@@ -88,15 +88,3 @@ def _this_machine(settings: ClusterSettings, wants_gpus: bool) -> Node:
     if cpus > machine.cpus:
         raise UsageError(f"cluster.cpus={cpus}: this machine gives us {machine.cpus}")
     return Node("", cpus, machine)
-
-
-def _is_local(address: str) -> bool:
-    """Whether the head is on loopback. It must answer, or Ray would retry for minutes."""
-    host, _, port = address.rpartition(":")
-    if not host or "://" in host or not port.isdecimal() or int(port) > 65535:
-        raise UsageError(f"cluster.address={address}: expected the head's HOST:PORT, or auto")
-    try:
-        with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as link:
-            return ipaddress.ip_address(link.getpeername()[0]).is_loopback
-    except OSError as error:
-        raise UsageError(f"no Ray cluster answers at {address}: {error}") from error

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import signal
 import warnings
 from collections.abc import Iterator
@@ -49,7 +50,7 @@ def node_here(address: str) -> str | None:
         node
         for id_, node in nodes.items()
         if id_.hex() in here and node.state == node.ALIVE and node.node_name != DRIVERS_NODE
-        if Path(node.raylet_socket_name).exists()
+        if os.path.exists(node.raylet_socket_name)
     )
     found = max(usable, key=lambda node: node.is_head_node, default=None)
     return str(found.temp_dir) if found else None

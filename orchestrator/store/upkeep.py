@@ -33,12 +33,12 @@ def main(arguments: list[str]) -> None:
     if not workdir.is_dir():
         raise UsageError(f"workdir {workdir} is not a folder")
     store = Store(workdir / FOLDER, lambda message: None)
-    criteria = options.older_than, options.max_size, options.failures, options.all, options.dry_run
+    limits = {options.older_than, options.max_size} - {None}
     if options.action == "prune":
         _prune(store, options)
-    elif any(criterion not in (None, False) for criterion in criteria):
+    elif limits or options.failures or options.all or options.dry_run:
         raise UsageError("that option belongs to `kernelsweep cache prune`")
-    _show(store, workdir, options.kind or KINDS)
+    _show(store, workdir, KINDS if options.action == "prune" else options.kind or KINDS)
 
 
 def _parser() -> argparse.ArgumentParser:

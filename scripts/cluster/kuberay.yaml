@@ -46,6 +46,8 @@ spec:
             image: IMAGE
             env: &env
               - {name: HOME, value: /tmp}
+              # With usage stats off, `ray start` would still report that much to Ray's makers.
+              - {name: RAY_USAGE_STATS_REPORT_URL, value: "none:"}
               - {name: RAY_AUTH_MODE, value: token}
               - name: RAY_AUTH_TOKEN
                 valueFrom: {secretKeyRef: {name: kernelsweep-token, key: token}}

@@ -3,33 +3,29 @@
 # kernelsweep that all nodes have:
 #
 #   sbatch --nodes=4 --gpus-per-node=8 --time=8:00:00 \
-#     CHECKOUT/scripts/cluster/slurm.sbatch CHECKOUT +experiment=large sweep.seconds=7.8h
+#     CHECKOUT/scripts/cluster/slurm.sbatch +experiment=large sweep.seconds=7.8h
 #
 # A job that is requeued, or submitted again, goes on where the last one stopped.
 #SBATCH --job-name=kernelsweep
 #SBATCH --exclusive
+#SBATCH --no-kill
 #SBATCH --ntasks-per-node=1
 #SBATCH --open-mode=append
 set -euo pipefail
-node=$1/scripts/cluster/node  # Slurm runs a copy of this file, which can't find its neighbours.
-shift
 
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 head=$SLURMD_NODENAME port=${PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 address=$(scontrol show node "$head" | grep -o 'NodeAddr=[^ ]*' | cut -d= -f2):$port
 
-start() {  # A step for each node, so that one that dies takes no other with it.
-  srun --nodes=1 --ntasks=1 --nodelist="$1" --overlap --cpu-bind=none "$node" "${@:2}" >/dev/null &
-}
-trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT
-start "$head" head --port="$port"
-until (: <>"/dev/tcp/${address%:*}/$port") 2>/dev/null; do
-  kill -0 $! 2>/dev/null || { echo "error: Ray's head did not start" >&2; exit 1; }
-  sleep 1
-done
+trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
 for host in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
-  [ "$host" = "$head" ] || start "$host" "$address"
+  role=()
+  [ "$host" != "$head" ] || role=(--head)
+  # A step for each node, so that one that dies takes no other with it.
+  srun --nodes=1 --ntasks=1 --nodelist="$host" --overlap --cpu-bind=none \
+    kernelsweep node "${role[@]}" "$address" &
 done
+for _ in $(seq 300); do (: <>"/dev/tcp/${address%:*}/$port") 2>/dev/null && break || sleep 1; done
 
 kernelsweep "$@" cluster=ray "cluster.address='$address'" "cluster.min_nodes=$SLURM_JOB_NUM_NODES"

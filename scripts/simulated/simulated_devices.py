@@ -21,7 +21,7 @@ def _patch_devices(module: Any) -> None:
         return {
             f"GPU-{n}": (module.Device("cuda", f"simulated {model}", "sm_90", 132, {}), 2**30)
             for n, model in enumerate(models)
-            if visible is None or {str(n), f"GPU-{n}"} & set(visible.split(","))
+            if visible is None or f"GPU-{n}" in visible.split(",")
         }
 
     module.visible_gpus = visible_gpus

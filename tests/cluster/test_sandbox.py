@@ -3,6 +3,7 @@ import os
 import pickle
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -61,3 +62,17 @@ def test_a_hang_ends_with_what_it_started(run, tmp_path):
     assert (failure.status, failure.transient, failure.log) == (Status.TIMEOUT, True, "compiling\n")
     assert "timeout.compile" in failure.message
     wait_for(lambda: not is_alive(int(pid_file.read_text())))
+
+
+def test_a_hung_compiler_ends_with_a_supervisor_that_is_killed(tmp_path):
+    pid_file = tmp_path / "pid"
+    compiler = ["sh", "-c", 'echo $$ > "$0"; exec sleep 600', str(pid_file)]
+    job = Job("compile", pickle.dumps(functools.partial(subprocess.call, compiler)), 600, {})
+    code = "import pickle, sys; job = pickle.load(sys.stdin.buffer); "
+    code += "sys.modules[type(job).__module__].Sandbox().run(job)"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as supervisor:
+        supervisor.stdin.write(pickle.dumps(job))
+        supervisor.stdin.close()
+        wait_for(lambda: pid_file.exists() and pid_file.read_text())
+        supervisor.kill()
+    wait_for(lambda: not is_alive(int(pid_file.read_text())), seconds=20)

@@ -1,14 +1,15 @@
-"""Real Ray nodes, each started by the shipped script with folders of its own."""
+"""Real Ray nodes, each started by `kernelsweep node` with folders of its own."""
 
 import contextlib
 import os
+import re
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import uuid
-from pathlib import Path
 
 import psutil
 import pytest
@@ -29,6 +30,12 @@ def family_of(process):
     return []
 
 
+def words_of(process):
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
 def signal_all(processes, how=signal.SIGKILL):
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -40,10 +47,8 @@ class Nodes:
         self.folder, self.processes, self.port = folder, {}, free_port()
         self.address = f"{host}:{self.port}"
         self.env = {"RAY_AUTH_TOKEN": secrets.token_hex(16), "RAY_ADDRESS": self.address}
-        if host == "127.0.0.1":
-            self.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        else:
-            self.env["GUARD_OWN_NETWORK"] = f"{Network.PREFIX} ::ffff:{Network.PREFIX} 0.0.0.0"
+        if host != "127.0.0.1":
+            self.env["GUARD_OWN_NETWORK"] = f"{Network.PREFIX} ::ffff:{Network.PREFIX}"
 
     def __enter__(self):
         return self
@@ -54,14 +59,11 @@ class Nodes:
         log = self.folder / "nodes.guard"
         assert not log.exists() or "outside" not in log.read_text()
 
-    def start(self, name, cpus=1, gpus="", enter=(), options=()):
+    def start(self, name, cpus=1, gpus="", enter=()):
         """The first is the head."""
         (own := self.folder / name).mkdir()
-        role = [self.address] if self.processes else ["head", f"--port={self.port}"]
-        role += [f"--num-cpus={cpus}", f"--num-gpus={len(gpus)}", "--object-store-memory=80000000"]
-        role += ["--min-worker-port=0", "--max-worker-port=0", *options]
+        role = [self.address, f"--cpus={cpus}", *["--head"] * (not self.processes)]
         env = {
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
             "PYTHONPATH": os.pathsep.join([str(HERE / "guard"), str(SIMULATED)]),
             "GUARD_LOG": str(self.folder / "nodes.guard"),
             "KERNELSWEEP_LOCKS": str(own),
@@ -71,25 +73,28 @@ class Nodes:
         }
         with (own / "log").open("w") as log:
             self.processes[name] = subprocess.Popen(
-                [*enter, ROOT / "scripts/cluster/node", *role],
+                [*enter, sys.executable, ROOT / "run.py", "node", *role],
                 cwd=own,
-                env=os.environ | self.env | env | {"RAY_ADDRESS": ""},
+                env=os.environ | self.env | env,
                 stdout=log,
                 stderr=log,
             )
 
     def await_(self, name):
         log, process = self.folder / name / "log", self.processes[name]
-        wait_for(lambda: "runtime started" in log.read_text() or process.poll() is not None)
+        wait_for(lambda: self.address in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
 
     def kill(self, name):
-        """As a power cut would. The script itself is left to clear its folder."""
+        """As a power cut would."""
         process = self.processes.pop(name)
-        family = family_of(process)[1:]
+        family = family_of(process)
+        homes = {word for p in family for word in words_of(p) if re.fullmatch(r"/.*/ks-\w+", word)}
         signal_all(family, signal.SIGSTOP)
         signal_all(family)
         process.wait()
+        for home in homes:
+            shutil.rmtree(home, ignore_errors=True)
 
 
 class Network:
@@ -112,7 +117,6 @@ class Network:
             self._ip("switch", link)
             for words in (f"addr add {self.address(host)}/24 dev eth0", "link set eth0 up"):
                 self._ip(host, words)
-            self._ip(host, "route add default dev eth0")  # Ray finds its address by a route.
         return self
 
     def __exit__(self, *_):

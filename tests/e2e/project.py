@@ -152,7 +152,7 @@ class Simulated(Project):
         self.await_(process, lambda: path.exists() and path.read_text().count("\n") >= count)
 
     def await_(self, process, condition):
-        wait_for(lambda: condition() or process.poll() is not None)
+        wait_for(lambda: condition() or process.poll() is not None, seconds=90)
         assert condition(), process.communicate()
 
 

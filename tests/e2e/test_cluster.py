@@ -106,14 +106,14 @@ def test_every_gpu_works_while_nodes_come_and_go(nodes):
     try:
         project.await_(driver, lambda: len(held()) == 3)
         nodes.start("late", gpus="B")
-        project.await_(driver, lambda: ("late", "0") in held())
+        project.await_(driver, lambda: ("late", "GPU-0") in held())
         nodes.kill("late")
     finally:
         go_on()
         outcome = project.finish(driver)
     assert (outcome.code, outcome.column("status")) == (0, ["ok"] * 48), outcome.stderr
     assert outcome.column("device_model") == ["simulated A"] * 24 + ["simulated B"] * 24
-    for gpus in ("01", "2"):
+    for gpus in (("GPU-0", "GPU-1"), ("GPU-2",)):
         sizes = sorted(event["size"] for event in project.events("timed") if event["gpu"] in gpus)
         assert sizes == list(range(16, 40))
     sheet = json.loads((project.out / "timesheet.json").read_text())
@@ -124,8 +124,7 @@ def test_a_cut_link_moves_the_work_and_the_last_one_names_the_failure(tmp_path):
     hosts = ["head", "other", "driver"]
     with Network(hosts) as network, Nodes(tmp_path, network.address("head")) as nodes:
         for host in hosts[:2]:
-            address = f"--node-ip-address={network.address(host)}"
-            nodes.start(host, 2, "A", enter=network.enter(host), options=[address])
+            nodes.start(host, 2, "A", enter=network.enter(host))
             nodes.await_(host)
         project = joining(
             nodes, command=(*network.enter("driver"), sys.executable, ROOT / "run.py")

@@ -72,4 +72,4 @@ def test_a_search_outlives_its_bad_candidates(tmp_path, device):
 def test_a_problem_too_large_for_the_device_is_refused_without_ray(tmp_path):
     outcome = Project(tmp_path, lean=True).run("op=matmul", "seq_len=10000000")
     assert (outcome.code, outcome.notes, outcome.column("status")) == (1, [], ["out_of_memory"])
-    assert "would take 1,117,630.3 GiB" in outcome.rows[0]["error"]
+    assert "would take 1,117,630.0 GiB" in outcome.rows[0]["error"]

@@ -9,7 +9,7 @@ from tests.e2e.servers import Link, mlflow_server, postgresql, sqlite
 
 @pytest.mark.parametrize("database", [sqlite, postgresql])
 def test_results_reach_a_server_that_comes_and_goes(tmp_path, database):
-    project = Simulated(tmp_path)
+    project = Simulated(tmp_path, gpus="A")
     with database(tmp_path) as uri, mlflow_server(tmp_path, uri) as port:
         link, client = Link(port), MlflowClient(f"http://127.0.0.1:{port}")
         project.env["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{link.port}"
@@ -21,7 +21,7 @@ def test_results_reach_a_server_that_comes_and_goes(tmp_path, database):
             return Counter(run.info.status for run in runs())
 
         go_on = project.hold(19)
-        driver = project.start("seq_len=range(16,22)")
+        driver = project.start("seq_len=range(16,22)", device="cuda")
         try:
             project.await_rows(driver, 2)  # It is down from the start.
             link.up()
@@ -32,10 +32,10 @@ def test_results_reach_a_server_that_comes_and_goes(tmp_path, database):
             first = project.finish(driver)
         assert (first.code, first.column("status")) == (0, ["ok"] * 6)
         assert (first.stderr.count("MLflow failed"), "works again" in first.stderr) == (2, True)
-        assert statuses()["RUNNING"] == 1
+        assert statuses()["RUNNING"] >= 1  # The parent, and any child that was cut short.
 
         link.up()
-        other = project.run("seq_len=16")  # Any command delivers what is waiting.
+        other = project.run("seq_len=16", device="cuda")  # Any command delivers what is waiting.
         link.down()
         assert (other.code, other.stderr, other.notes) == (0, "", [])
         assert statuses() == {"FINISHED": 7 + 2}

@@ -1,4 +1,3 @@
-import os
 import shutil
 from pathlib import Path
 
@@ -54,7 +53,7 @@ def test_a_failed_write_warns_and_keeps_the_old_entry(tmp_path, monkeypatch):
     warnings = []
     store = Store(tmp_path, warnings.append)
     store.put_build("aa", samples.BUILD)
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(Path, "replace", full)
     store.put_build("aa", samples.FAILURE)
     assert "No space left on device" in warnings[0]
     assert store.build("aa") == samples.BUILD

@@ -11,6 +11,7 @@ template: |
     kernelsweep op=expr op.path=expression.py   your own tensor expression
     kernelsweep -m ... --dry-run                count the new and the cached points
     kernelsweep cache [prune]                   show the cache, or prune it
+    kernelsweep node [--head] HOST:PORT         run one node of a cluster
     kernelsweep doctor                          what works on this machine
     kernelsweep --cfg job                       show the config and stop
 

@@ -1,0 +1,35 @@
+from contextlib import ExitStack
+
+import pytest
+
+from orchestrator.cluster import locks
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv(locks.FOLDER_VARIABLE, str(tmp_path))
+
+
+def gets(waiter):
+    return next(waiter, "got it") == "got it"
+
+
+@pytest.mark.parametrize("first", [None, "cpu", "GPU-1"])
+@pytest.mark.parametrize("second", [None, "cpu", "GPU-1", "GPU-2"])
+def test_who_may_run_beside_whom(first, second):
+    clash = "cpu" in (first, second) or (first and first == second)
+    with ExitStack() as one, ExitStack() as other:
+        assert gets(locks.acquire(first, one))
+        waiter = locks.acquire(second, other)
+        assert gets(waiter) != bool(clash)
+        one.close()
+        assert gets(waiter)
+
+
+def test_builds_that_come_later_wait_behind_a_timing():
+    with ExitStack() as build, ExitStack() as timing, ExitStack() as later:
+        assert gets(locks.acquire(None, build))
+        waiters = locks.acquire("cpu", timing), locks.acquire(None, later)
+        assert list(map(gets, waiters)) == [False, False]
+        build.close()
+        assert list(map(gets, waiters)) == [True, False]

@@ -1,0 +1,155 @@
+"""Against a real MLflow on SQLite."""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.keys import digest
+from orchestrator.tracking import letters
+from orchestrator.tracking.client import Client
+from orchestrator.tracking.letters import letter
+from orchestrator.tracking.outbox import Outbox
+from orchestrator.tracking.runs import SweepRun, finish_leftover
+from tests.e2e.project import Project
+
+SWEEP = digest("a sweep")
+OPENING = letter("sweep", "RUNNING", {"swept.n": "0,1"}, {letters.SWEEP: SWEEP})
+EXPECTED = {n: (f"mark{n}", f"verdict{n}") for n in range(2)}
+
+
+def point(n):
+    tags = {letters.POINT: n, letters.KEY: f"mark{n}", letters.VERDICT: f"verdict{n}"}
+    series = {"best": [(step, 9.0 - step) for step in range(400)]}
+    return letter(f"n={n}", "FINISHED", {"n": n}, tags, {"time_us": 1.5}, series, {"a/b.txt": b"c"})
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path, lean=True)
+
+
+def slow_client(folder):
+    client = Client(folder, "kernelsweep")
+    client._direct = None
+    return client
+
+
+def test_a_direct_run_is_what_mlflow_would_have_written(project):
+    fast = Client(project.folder, "kernelsweep")
+    assert fast._direct
+    ids = fast.add(point(0)), slow_client(project.folder).add(point(0))
+    with contextlib.closing(sqlite3.connect(project.folder / "mlflow.db")) as database:
+        database.row_factory = sqlite3.Row
+        tables = [
+            row[0] for row in database.execute("SELECT name FROM sqlite_master WHERE type='table'")
+        ]
+
+        def traces(run_id):
+            return Counter(
+                f"{table} {[(k, v) for k, v in dict(row).items() if 'time' not in k]}".replace(
+                    run_id, ""
+                )
+                for table in tables
+                for row in database.execute(f'SELECT * FROM "{table}"')
+                if run_id in tuple(row)
+            )
+
+        assert traces(ids[0]) == traces(ids[1])
+        assert len(traces(ids[0])) > 400
+        for run_id in ids:
+            assert (project.artifacts(run_id) / "a/b.txt").read_text() == "c"
+        database.execute("ALTER TABLE params ADD COLUMN later TEXT")
+    assert not Client(project.folder, "kernelsweep")._direct
+
+
+class KilledError(BaseException):
+    pass
+
+
+class Dying:
+    """MLflow's client, in a driver that is killed after so many calls."""
+
+    def __init__(self, client, calls):
+        self._client, self.left = client, calls
+
+    def __getattr__(self, name):
+        if not name.startswith("search"):
+            self.left -= 1
+        if self.left < 0:
+            raise KilledError
+        return getattr(self._client, name)
+
+
+def sweep(folder, client):
+    with Outbox(folder, SWEEP, pytest.fail) as outbox:
+        journal = outbox.journal("kernelsweep", OPENING)
+        for leftover in outbox.leftovers():
+            finish_leftover(client, leftover, SweepRun.deliver)
+        run = SweepRun(client, journal)
+        run.attach(EXPECTED)
+        for n in EXPECTED:
+            run.deliver(point(n))
+        run.close(lambda: letter("", "FINISHED", metrics={"points": 2}))
+        journal.end()
+
+
+@pytest.mark.parametrize("calls", range(13))
+def test_a_kill_between_any_two_calls_leaves_no_duplicate_and_nothing_running(project, calls):
+    client = slow_client(project.folder)
+    client._mlflow = Dying(client._mlflow, calls)
+    with pytest.raises(KilledError):
+        sweep(project.folder, client)
+    sweep(project.folder, Client(project.folder, "kernelsweep"))
+    runs = project.mlflow().search_runs(["1"])
+    assert sorted((run.info.run_name, run.info.status, *run.data.params) for run in runs) == [
+        ("n=0", "FINISHED", "n"),
+        ("n=1", "FINISHED", "n"),
+        ("sweep", "FINISHED", "swept.n"),
+    ]
+    assert not project.mlflow().search_runs(["1"], "status = 'RUNNING'", run_view_type=3)
+
+
+def test_an_outbox_in_format_1_is_delivered_once(project):
+    for _ in range(2):
+        shutil.copytree(
+            Path(__file__).with_name("v1"),
+            project.folder / "kernelsweep-outbox/v1",
+            dirs_exist_ok=True,
+        )
+        with Outbox(project.folder, "another", pytest.fail) as outbox:
+            for journal in outbox.leftovers():
+                finish_leftover(
+                    Client(project.folder, journal.experiment), journal, SweepRun.deliver
+                )
+    assert project.statuses() == {"FINISHED": 3}
+    (run,) = project.mlflow().search_runs(["1"], "params.n = '1'")
+    assert (project.artifacts(run.info.run_id) / "a/b.txt").read_text() == "c"
+
+
+TEXTS = st.text(st.characters(exclude_categories=()), max_size=8)
+
+
+@given(
+    st.dictionaries(
+        st.builds("{}{}".format, TEXTS, st.sampled_from(["k", "k" * 300])),
+        TEXTS | st.just("x" * 6001),
+    )
+)
+def test_any_text_fits_into_mlflow_and_none_is_lost(params):
+    from mlflow.utils.validation import _validate_param
+
+    made = letter("name", "FINISHED", params)
+    whole = {entry["key"]: entry["value"] for entry in map(json.loads, made.files.values())}
+    assert len(made.params) == len(params)
+    for (key, value), (name, text) in zip(params.items(), made.params.items(), strict=True):
+        assert _validate_param(name, text).value == text
+        assert b"\0" not in text.encode()
+        assert text == value or whole[key] == json.loads(json.dumps(value))
+    assert all(Path(path).parent == Path(letters.WHOLE_VALUES) for path in made.files)
