@@ -20,15 +20,18 @@ class DeviceTime:
     model: str
     jobs: int = 0
     busy_s: float = 0.0  # Inside the harness, by the device's own process.
+    starting_s: float = 0.0  # The part of `starved_s` in which its process wasn't up yet.
     _wanted_s: float = 0.0
     _since: float | None = None
+    _is_up: bool = False
 
-    def want(self, wanted: bool) -> None:
+    def want(self, wanted: bool, is_up: bool = False) -> None:
         """Whether it has work from now on, or there is work ready that it could take."""
         now = time.monotonic()
         if self._since is not None:
             self._wanted_s += now - self._since
-        self._since = now if wanted else None
+            self.starting_s += 0 if self._is_up else now - self._since
+        self._since, self._is_up = now if wanted else None, is_up
 
     @property
     def starved_s(self) -> float:
@@ -74,6 +77,7 @@ class Timesheet:
         devices = [
             {"host": d.host, "model": d.model, "jobs": d.jobs, "busy_s": d.busy_s}
             | {"idle_with_work_s": d.starved_s, "idle_s": max(0.0, wall - d.busy_s - d.starved_s)}
+            | {"starting_s": d.starting_s}
             for d in self.devices
         ]
         return {

@@ -230,13 +230,24 @@ def idle() -> dict[str, bool]:
             rows, _ = sweep(folder, *large, *overrides)
             sheet = timesheet(folder)
         (device,), wall = sheet["devices"], sheet["wall_s"]
-        shares = [device[key] / wall for key in ("busy_s", "idle_with_work_s", "idle_s")]
+        parts = "busy_s", "idle_with_work_s", "starting_s", "idle_s"
+        shares = [device[key] / wall for key in parts]
         counts = len(rows), sum(row["trials"] for row in rows)
         lines.append([name, *counts, f"{wall:.0f}", *(f"{share:.1%}" for share in shares)])
         worst = max(worst, shares[1])
     print(f"{rows[0]['device_model']}\n")
     table(
-        ["back end", "points", "trials", "wall s", "busy", "idle, work ready", "idle, none"], lines
+        [
+            "back end",
+            "points",
+            "trials",
+            "wall s",
+            "busy",
+            "idle, work ready",
+            "of it, starting",
+            "idle, none",
+        ],
+        lines,
     )
     return {f"idle with a build ready for at most 5% ({worst:.1%})": worst <= 0.05}
 

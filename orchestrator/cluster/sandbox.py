@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import faulthandler
 import functools
+import gc
 import os
 import pickle
 import signal
@@ -212,7 +213,10 @@ def serve(descriptor: int) -> None:
 def _done(job: Job) -> Reply | Failure:
     if job.prelude:
         with contextlib.suppress(Exception):  # The work will meet the same fault, and report it.
+            gc.disable()  # Imports leave no garbage, and looking for it slows them down.
             pickle.loads(job.prelude)()
+        gc.freeze()
+        gc.enable()
     try:
         work = pickle.loads(job.work)
         started = time.monotonic()

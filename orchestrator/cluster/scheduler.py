@@ -151,7 +151,8 @@ class Scheduler:
         for site in board.sites.values():
             for seat in (site.cpu, *site.gpus):
                 if seat.clock:
-                    seat.clock.want(seat in wanted or any(run.ticket for run in seat.runs))
+                    has_work = seat in wanted or any(run.ticket for run in seat.runs)
+                    seat.clock.want(has_work, is_up=seat.claimed)
 
     def _start(self, seat: Seat, demand: Demand, ticket: Ticket | None) -> None:
         run = Run(demand, ticket)

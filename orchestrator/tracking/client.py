@@ -99,14 +99,22 @@ class Client:
                 return
 
     def add(self, letter: Letter) -> str:
-        """A new run. It has its tags from the start, and gets its status last."""
+        """A new run. It has its tags from the start, and gets its status last.
+
+        A finished one may wait for `flush`.
+        """
         if self._direct and letter.status != "RUNNING":
             return self._direct.add(letter)
         run = self._mlflow.create_run(self._experiment, tags=letter.tags, run_name=letter.name)
         self.amend(run.info.run_id, dataclasses.replace(letter, tags={}))
         return str(run.info.run_id)
 
+    def flush(self) -> None:
+        if self._direct:
+            self._direct.flush()
+
     def amend(self, run_id: str, letter: Letter) -> None:
+        self.flush()
         now, steps = int(time.time() * 1e3), letter.metrics
         self._mlflow.log_batch(
             run_id,

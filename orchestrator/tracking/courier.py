@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # MLflow takes seconds to import, which the recorder's thread
 # How long opening may hold up the results. A local file is slow by work, and a server by absence.
 _PATIENCE_FOR_FILE_S, _PATIENCE_FOR_SERVER_S = 60, 5
 _LONGEST_PAUSE_S = 30
+_FLUSH_S = 0.5  # Runs that come faster share a transaction.
 
 
 class Courier:
@@ -53,6 +54,8 @@ class Courier:
         # Verdicts wait in packed form, because a search's is large.
         self._backlog: deque[tuple[Point, bytes, bool, Row]] = deque()
         self._kept: deque[int] = deque()  # The points in the journal.
+        self._unflushed: list[Letter] = []
+        self._flushed = 0.0
 
     def open(self) -> None:
         with self._surviving():
@@ -77,10 +80,13 @@ class Courier:
     def tend(self) -> bool:
         """One step of catching up. Whether there was one."""
         self._connect()
+        with self._surviving():
+            self._flush(after_s=_FLUSH_S)
         if self._run and self._kept:
             with self._surviving():
                 if letter := self._journal.letter(self._kept[0]):
                     self._deliver_own(letter)
+                    self._flush()
                 self._journal.drop(self._kept.popleft())
         elif self._backlog and (self._run or self._failures):
             point, verdict, cached, row = self._backlog.popleft()
@@ -99,6 +105,8 @@ class Courier:
         self._due = float("inf")
         while self.tend():
             pass
+        with self._surviving():
+            self._flush()
 
     def close(self, closing: Callable[[], Letter] | None) -> None:
         """Without a letter, the sweep was interrupted."""
@@ -157,13 +165,20 @@ class Courier:
         if self._run:
             with self._surviving():
                 self._deliver_own(letter)
-        if not self._run:
+        else:
             self._keep(point.index, letter)
 
     def _deliver_own(self, letter: Letter) -> None:
         assert self._run
+        self._unflushed.append(letter)
         if run_id := self._deliver(self._run, letter):
             self.run_ids[int(letter.tags[POINT])] = run_id
+        self._flush(after_s=_FLUSH_S)
+
+    def _flush(self, after_s: float = 0) -> None:
+        if self._run and self._unflushed and time.monotonic() >= self._flushed + after_s:
+            self._run.flush()
+            self._unflushed, self._flushed = [], time.monotonic()
 
     def _deliver(self, run: "SweepRun", letter: Letter) -> str | None:
         from orchestrator.tracking.client import is_refusal
@@ -202,6 +217,11 @@ class Courier:
                 "once it works: by this sweep, or by the next one in this workdir."
             )
         self._run = self._found = None
+        for letter in self._unflushed:
+            self.run_ids.pop(point := int(letter.tags[POINT]), None)
+            if point not in self._kept:
+                self._keep(point, letter)
+        self._unflushed = []
         self._failures += 1
         self._due = max(self._due, time.monotonic() + self._pause)
 

@@ -61,7 +61,7 @@ class SweepRun:
         )
 
     def deliver(self, letter: Letter) -> str:
-        """The id of the point's run."""
+        """The id of the point's run, which is safe after `flush`."""
         point, mark, verdict = _about(letter)
         if run_id := self.holding(point, mark, verdict):
             return run_id
@@ -70,6 +70,9 @@ class SweepRun:
             self._client.delete(old.id, running=False)
         tags = letter.tags | {letters.PARENT: self._id}
         return self._client.add(dataclasses.replace(letter, tags=tags))
+
+    def flush(self) -> None:
+        self._client.flush()
 
     def drop_strays(self) -> None:
         for run in list(self._client.find(letters.PARENT, self._id)):
@@ -132,6 +135,7 @@ def finish_leftover(client: Client, journal: Journal, deliver: Callable[..., obj
         for point in points:
             if letter := journal.letter(point):
                 deliver(run, letter)
+                run.flush()
             journal.drop(point)
         run.close((lambda: closing) if closing else None)
     journal.end()

@@ -47,7 +47,7 @@ def test_an_entry_under_another_key_is_a_miss(tmp_path):
 
 
 def test_a_failed_write_warns_and_keeps_the_old_entry(tmp_path, monkeypatch):
-    def full(descriptor):
+    def full(*_):
         raise OSError(28, "No space left on device")
 
     warnings = []

@@ -45,6 +45,7 @@ def test_a_direct_run_is_what_mlflow_would_have_written(project):
     fast = Client(project.folder, "kernelsweep")
     assert fast._direct
     ids = fast.add(point(0)), slow_client(project.folder).add(point(0))
+    fast.flush()
     with contextlib.closing(sqlite3.connect(project.folder / "mlflow.db")) as database:
         database.row_factory = sqlite3.Row
         tables = [
