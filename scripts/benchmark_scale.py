@@ -19,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +117,7 @@ def peer_sweep(points: int, plugin: str) -> float:
 def overhead(plugin: str) -> dict[str, bool]:
     """A point's cost is the slope between two sizes, so no start counts on either side."""
     few, many = 40, 440
-    sides = {
+    sides: dict[str, Callable[[int], float]] = {
         "kernelsweep": lambda points: empty_sweep(points)["seconds"],
         "Hydra, hydra-ray-launcher and MLflow": lambda points: peer_sweep(points, plugin),
     }
@@ -223,6 +223,7 @@ def idle() -> dict[str, bool]:
     cases = {
         "Triton": ("backend=triton", "op=sddmm,attention", "mask=stride,fixed", "tuning.trials=64"),
         "TVM": ("backend=tvm", "mask=stride,fixed,window", "block=16,64", "tuning.trials=64"),
+        "Triton, whole spaces": ("backend=triton", "op=sddmm,attention", "mask=stride,fixed"),
     }
     lines, worst = [], 0.0
     for name, overrides in cases.items():
@@ -245,7 +246,7 @@ def idle() -> dict[str, bool]:
             "busy",
             "idle, work ready",
             "of it, starting",
-            "idle, none",
+            "idle, no work",
         ],
         lines,
     )

@@ -12,7 +12,7 @@ from orchestrator.backends.base import Returning
 from orchestrator.backends.library.backend import Library
 from orchestrator.backends.link import link
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.cluster.sandbox import Job, shared_sandbox
+from orchestrator.cluster.sandbox import Job, Sandbox
 from orchestrator.errors import Failure, Status, failure_of
 from orchestrator.masks.stride import Stride
 from orchestrator.measure import harness
@@ -58,6 +58,7 @@ def problem(m=128, n=None, k=64, block=16, pattern=STRIDE, dtype="float32", head
 
 
 BUILDS = {}
+SANDBOX = Sandbox()
 
 
 def built(candidate):
@@ -113,7 +114,7 @@ def with_triton(device, function, *args, **options):
     if device.kind == "cuda":
         return function(*args, **options)
     work = pickle.dumps(functools.partial(function, *args, **options))
-    reply = pickle.loads(shared_sandbox().run(Job("measure", work, 300, {"TRITON_INTERPRET": "1"})))
+    reply = pickle.loads(SANDBOX.run(Job("measure", work, 300, {"TRITON_INTERPRET": "1"})))
     assert not isinstance(reply, Failure), reply.log
     return reply
 

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 from orchestrator.cluster.nodes import Node
 from orchestrator.cluster.placement import Toolset, choose_toolset, toolset
 from orchestrator.cluster.sites import Demand, Seat, Site, Ticket, Wave
+from orchestrator.cluster.workers import DEPTH
 
-# A GPU's next job waits on its node, so that it never waits for the driver.
-_GPU_DEPTH = 2
 # A node builds again if Ray hasn't granted its CPUs after so many seconds: another job has some.
 PATIENCE_FOR_WAVE_S = 5
 
@@ -51,7 +50,7 @@ class Dispatcher:
                 awaited = (d for d in timings if self.queues[d] and site.cpu in self.seats(d))
                 if not (site.cpu.claimed and any(self._next(site.cpu, d) for d in awaited)):
                     site.end_wave()
-        for depth in range(_GPU_DEPTH):
+        for depth in range(DEPTH):
             for demand in timings:
                 for seat in self.seats(demand) if demand.device.kind == "cuda" else ():
                     if seat.claimed and len(seat.runs) == depth and _is_open(seat):

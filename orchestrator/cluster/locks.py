@@ -17,34 +17,38 @@ FOLDER_VARIABLE, _FOLDER = "KERNELSWEEP_LOCKS", "/tmp"
 _PAUSE_S = 0.01
 
 
-def acquire(device: str | None, held: ExitStack) -> Iterator[None]:
-    """For timing a device (`CPU` or a GPU's UUID), or for other work. It yields while it waits."""
-    if device not in (None, CPU):
-        yield from _in_turn(str(device), fcntl.LOCK_EX, held)
-    yield from _in_turn(CPU, fcntl.LOCK_EX if device == CPU else fcntl.LOCK_SH, held)
+class Locks:
+    """One holder's. It keeps the files open, since a GPU stands idle while they are opened."""
 
+    def __init__(self) -> None:
+        self._files: dict[str, int] = {}
 
-def _in_turn(name: str, mode: int, held: ExitStack) -> Iterator[None]:
-    """Whoever waits holds the gate, so that later comers can't keep the lock from it."""
-    with ExitStack() as gate:
-        yield from _lock(f"{name}-gate", fcntl.LOCK_EX, gate)
-        yield from _lock(name, mode, held)
+    def acquire(self, device: str | None, held: ExitStack) -> Iterator[None]:
+        """For timing `CPU` or a GPU's UUID, or for other work. It yields while it waits."""
+        if device not in (None, CPU):
+            yield from self._in_turn(str(device), fcntl.LOCK_EX, held)
+        yield from self._in_turn(CPU, fcntl.LOCK_EX if device == CPU else fcntl.LOCK_SH, held)
 
+    def _in_turn(self, name: str, mode: int, held: ExitStack) -> Iterator[None]:
+        """Whoever waits holds the gate, so that later comers can't keep the lock from it."""
+        with ExitStack() as gate:
+            yield from self._lock(f"{name}-gate", fcntl.LOCK_EX, gate)
+            yield from self._lock(name, mode, held)
 
-def _lock(name: str, mode: int, held: ExitStack) -> Iterator[None]:
-    folder = os.environ.get(FOLDER_VARIABLE, _FOLDER)
-    try:
-        descriptor = _opened(os.path.join(folder, f"kernelsweep-{name}.lock"))
-    except OSError as error:
-        raise OSError(
-            f"cannot lock in {folder} ({error.strerror}): set {FOLDER_VARIABLE}"
-        ) from None
-    held.callback(os.close, descriptor)
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-        yield
-        time.sleep(_PAUSE_S)
+    def _lock(self, name: str, mode: int, held: ExitStack) -> Iterator[None]:
+        if name not in self._files:
+            folder = os.environ.get(FOLDER_VARIABLE, _FOLDER)
+            try:
+                self._files[name] = _opened(os.path.join(folder, f"kernelsweep-{name}.lock"))
+            except OSError as error:
+                message = f"cannot lock in {folder} ({error.strerror}): set {FOLDER_VARIABLE}"
+                raise OSError(message) from None
+        held.callback(fcntl.flock, self._files[name], fcntl.LOCK_UN)
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(self._files[name], mode | fcntl.LOCK_NB)
+            yield
+            time.sleep(_PAUSE_S)
 
 
 def _opened(path: str) -> int:

@@ -8,7 +8,6 @@ keep its imports. It is also the only way to set thread counts before BLAS and T
 import contextlib
 import dataclasses
 import faulthandler
-import functools
 import gc
 import os
 import pickle
@@ -74,7 +73,7 @@ class Sandbox:
         return reply.value if isinstance(reply.value, bytes) else pickle.dumps(reply.value.failure)
 
     def follow(self, job: Job) -> Iterator[Reply | None]:
-        """None every so often while the job runs, and then the reply."""
+        """None as it starts and every so often while the job runs, and then the reply."""
         child = self._child
         if child and (child.environment != job.environment or child.process.poll() is not None):
             self.close()
@@ -86,6 +85,7 @@ class Sandbox:
         reply: Reply | Failure | None = None
         try:
             child.connection.send(job)
+            yield None
             while reply is None:
                 if not child.connection.poll(_WATCH_S):
                     reply = _overrun(job, child.process.pid, time.monotonic() - started)
@@ -109,12 +109,6 @@ class Sandbox:
         if self._child:
             self._child.kill()
             self._child = None
-
-
-@functools.cache
-def shared_sandbox() -> Sandbox:
-    """The one sandbox of a process that runs tasks."""
-    return Sandbox()
 
 
 class _Child:

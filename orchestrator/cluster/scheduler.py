@@ -257,7 +257,7 @@ class Scheduler:
             site.wave.waited += 1
         for seat in site.seats:
             seat.rest, seat.silence = max(0, seat.rest - 1), seat.silence + 1
-            run = seat.runs[0] if seat.runs else None
+            run = max(seat.runs, key=lambda run: run.started, default=None)
             if not run and self._shared and seat.gpu and seat.silence > _IDLE_GPU_S:
                 seat.vacate()
                 self._board.changed()

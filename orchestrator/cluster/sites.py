@@ -80,7 +80,7 @@ class Seat:
             return self.site.task.remote(job)
         self.owner = self.owner or workers.device_owner(node.id, int(self.role == "cuda"))
         lock = (self.gpu[0] if self.gpu else locks.CPU) if times else None
-        return self.owner.measure.remote(job, lock)
+        return self.owner.stream.remote(job, lock)
 
     def vacate(self) -> list[Run]:
         """End what it runs, and give its device back to Ray."""

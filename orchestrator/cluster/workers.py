@@ -1,38 +1,22 @@
-"""What runs on the nodes. The tasks and the actor only supervise sandboxes.
+"""Ray's tasks, actors and reservations."""
 
-A job's stream has a None as it starts and every second after, and ends with the reply. So the
-driver can tell a long job from one that Ray has no room for, and from a node that has gone silent.
-"""
-
-import itertools
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any
 
 import ray
 from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.cluster import locks
-from orchestrator.cluster.sandbox import Job, Reply, Sandbox, shared_sandbox
+from orchestrator.cluster.sandbox import Job, Reply, Sandbox
+from orchestrator.cluster.supervisor import Supervisor, shared_supervisor
 
-_BEAT_S = 1.0
+# A GPU's next job waits in a thread of its owner, so the GPU waits neither for the driver nor Ray.
+DEPTH = 2
 
 
 def on(node_id: str) -> dict[str, Any]:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
-
-
-def _stream(sandbox: Sandbox, job: Job, device: str | None) -> Iterator[Reply | None]:
-    yield None
-    due, step = time.monotonic() + _BEAT_S, None
-    with ExitStack() as held:
-        for step in itertools.chain(locks.acquire(device, held), sandbox.follow(job)):
-            if step is None and time.monotonic() > due:
-                due = time.monotonic() + _BEAT_S
-                yield None
-    yield step
 
 
 @ray.remote(num_cpus=0, max_retries=0)
@@ -44,26 +28,17 @@ def inspect(job: Job) -> bytes:
 @ray.remote(num_cpus=1, max_retries=0)
 def build(job: Job) -> Iterator[Reply | None]:
     """Generate or compile."""
-    yield from _stream(shared_sandbox(), job, None)
+    yield from shared_supervisor().stream(job, None)
 
 
-class DeviceOwner:
-    """The only process that measures on its device: one GPU, or all of a node's CPUs."""
-
-    def __init__(self) -> None:
-        self._sandbox = Sandbox()
-
-    def measure(self, job: Job, device: str | None) -> Iterator[Reply | None]:
-        """`device` names its lock. Without one, the job times nothing."""
-        yield from _stream(self._sandbox, job, device)
-
-
-_RemoteOwner = ray.remote(DeviceOwner)
+# The only process that measures on its device: one GPU, or all of a node's CPUs.
+_Owner = ray.remote(Supervisor)
 
 
 def device_owner(node_id: str, gpus: int) -> Any:
     """It holds no CPUs itself, or nothing could be built on its node between measurements."""
-    return _RemoteOwner.options(num_cpus=0, num_gpus=gpus, **on(node_id)).remote()
+    options = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": DEPTH}
+    return _Owner.options(**options, **on(node_id)).remote()
 
 
 class Reservation:

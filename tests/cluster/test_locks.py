@@ -19,8 +19,8 @@ def gets(waiter):
 def test_who_may_run_beside_whom(first, second):
     clash = "cpu" in (first, second) or (first and first == second)
     with ExitStack() as one, ExitStack() as other:
-        assert gets(locks.acquire(first, one))
-        waiter = locks.acquire(second, other)
+        assert gets(locks.Locks().acquire(first, one))
+        waiter = locks.Locks().acquire(second, other)
         assert gets(waiter) != bool(clash)
         one.close()
         assert gets(waiter)
@@ -28,8 +28,8 @@ def test_who_may_run_beside_whom(first, second):
 
 def test_builds_that_come_later_wait_behind_a_timing():
     with ExitStack() as build, ExitStack() as timing, ExitStack() as later:
-        assert gets(locks.acquire(None, build))
-        waiters = locks.acquire("cpu", timing), locks.acquire(None, later)
+        assert gets(locks.Locks().acquire(None, build))
+        waiters = locks.Locks().acquire("cpu", timing), locks.Locks().acquire(None, later)
         assert list(map(gets, waiters)) == [False, False]
         build.close()
         assert list(map(gets, waiters)) == [True, False]

@@ -7,6 +7,7 @@ import re
 import pytest
 import yaml
 
+from orchestrator.space.settings import SpaceSettings
 from tests.e2e.project import ROOT, Project
 
 MAIN_JOB = ("-m", "seq_len=128,256,512")
@@ -51,8 +52,9 @@ def test_the_docs_name_every_field_and_key(project, first):
     keys = [f"{k}.{s}" for k, v in config.items() if isinstance(v, dict) for s in v]
     keys = [key for key in (*config, *keys) if not key.endswith(("_target_", ".kind"))]
     fields = [field for field in first.rows[0] if "." not in field]
-    for page, names in (("configuration", keys), ("results", fields)):
-        text = (ROOT / "docs" / f"{page}.md").read_text()
+    keys += [f"sweep.{key}" for key in SpaceSettings.model_fields]
+    for pages, names in (("configuration clusters sweeps", keys), ("results", fields)):
+        text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages.split())
         assert [name for name in names if not re.search(rf"`{name}[`.]", text)] == []
 
 
