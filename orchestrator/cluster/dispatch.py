@@ -52,9 +52,8 @@ class Dispatcher:
                     site.end_wave()
         for depth in range(DEPTH):
             for demand in timings:
-                for seat in self.seats(demand) if demand.device.kind == "cuda" else ():
-                    if seat.claimed and len(seat.runs) == depth and _is_open(seat):
-                        self._seat(seat, demand)
+                if demand.device.kind == "cuda":
+                    self._time_gpus(demand, depth)
         for demand, queue in self.queues.items():
             for seat in self.seats(demand) if queue and demand.tools is not None else ():
                 if seat.is_free and _is_open(seat):
@@ -75,6 +74,15 @@ class Dispatcher:
         for _ in range(len(self.queues[demand]) - coming):
             if not self.claim_one(demand):
                 return
+
+    def _time_gpus(self, demand: Demand, depth: int) -> None:
+        """A long line forms only while there are jobs enough for the other GPUs too."""
+        seats, queue = self.seats(demand), self.queues[demand]
+        for seat in seats:
+            if depth > 1 and len(queue) <= 2 * (len(seats) - 1):
+                return
+            if seat.claimed and len(seat.runs) == depth and _is_open(seat):
+                self._seat(seat, demand)
 
     def _time_cpus(self, demand: Demand) -> None:
         seats = [seat for seat in self.seats(demand) if seat.claimed and seat.is_free]

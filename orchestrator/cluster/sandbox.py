@@ -39,6 +39,7 @@ _LARGE_JOB = 0.2  # Of the memory. A smaller one isn't why the node runs short.
 # Signals that a process brings on itself. Any other came from outside.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 _DYING_NODE_S = 1.0
+_NICENESS = 5
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Sandbox:
             self.close()
         if self._child:
             job = dataclasses.replace(job, prelude=b"")
-        self._child = child = self._child or _Child(job.environment)
+        self._child = child = self._child or _Child(job.environment, job.stage != "measure")
         child.log.truncate(0)
         started, suspect = time.monotonic(), None
         reply: Reply | Failure | None = None
@@ -112,7 +113,7 @@ class Sandbox:
 
 
 class _Child:
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self, environment: dict[str, str], yielding: bool) -> None:
         self.environment = environment
         self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed in kill)
         ours, theirs = socket.socketpair()
@@ -143,6 +144,9 @@ class _Child:
             process_group=self.process.pid,
         )
         self.connection = Connection(ours.detach())
+        if yielding:  # With all CPUs building, a GPU would wait for its process to be scheduled.
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + _NICENESS)
 
     def output(self) -> str:
         self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - _LOG_BYTES))

@@ -11,8 +11,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from orchestrator.cluster.sandbox import Job, Reply, Sandbox
 from orchestrator.cluster.supervisor import Supervisor, shared_supervisor
 
-# A GPU's next job waits in a thread of its owner, so the GPU waits neither for the driver nor Ray.
-DEPTH = 2
+# A GPU's next jobs wait in threads of its owner, so the GPU waits neither for the driver nor Ray.
+DEPTH = 6
 
 
 def on(node_id: str) -> dict[str, Any]:

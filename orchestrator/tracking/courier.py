@@ -1,6 +1,7 @@
 """Gets a sweep's results to MLflow: at once while that works, and through the outbox while not."""
 
 import contextlib
+import gc
 import pickle
 import time
 import zlib
@@ -66,6 +67,8 @@ class Courier:
             )
             is_file = tracking_uri(self._workdir).startswith("sqlite:")
             wait([self._opening], _PATIENCE_FOR_FILE_S if is_file else _PATIENCE_FOR_SERVER_S)
+        # A full collection would stall the driver, and its devices, to go through MLflow's modules.
+        gc.freeze()
         self._connect()
 
     def post(self, papers: Papers, row: Row, hurried: bool) -> None:
