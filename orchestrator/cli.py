@@ -1,6 +1,5 @@
 """The command: `python run.py ARGS` and `kernelsweep ARGS`."""
 
-import gc
 import importlib
 import os
 import signal
@@ -23,6 +22,7 @@ from orchestrator.config.arguments import respelt
 from orchestrator.config.compose import Composed, Composer, Single, Source, by_key, resolved
 from orchestrator.config.messages import of_hydra
 from orchestrator.errors import UsageError
+from orchestrator.garbage import spare_imports
 from orchestrator.space.axes import Space
 from orchestrator.threads import any_left
 
@@ -70,9 +70,7 @@ def _leave(code: str | int | None) -> NoReturn:
             with suppress(OSError):
                 stream.flush()
         os._exit(code)
-    # Collecting MLflow's modules at exit would take a second, but Triton reports what is left.
-    if "triton" not in sys.modules:
-        gc.freeze()
+    spare_imports()
     sys.exit(code)
 
 

@@ -27,6 +27,7 @@ import psutil
 from orchestrator import blame, memory
 from orchestrator.blame import Crash
 from orchestrator.errors import Failure, Status, failure_of
+from orchestrator.garbage import spare_imports
 
 # Ray runs with a HOME of its own (see local.py), and keeps the real one here.
 REAL_HOME = "KERNELSWEEP_HOME"
@@ -213,7 +214,7 @@ def _done(job: Job) -> Reply | Failure:
         with contextlib.suppress(Exception):  # The work will meet the same fault, and report it.
             gc.disable()  # Imports leave no garbage, and looking for it slows them down.
             pickle.loads(job.prelude)()
-        gc.freeze()
+        spare_imports()
         gc.enable()
     try:
         work = pickle.loads(job.work)

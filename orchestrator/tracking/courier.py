@@ -1,7 +1,6 @@
 """Gets a sweep's results to MLflow: at once while that works, and through the outbox while not."""
 
 import contextlib
-import gc
 import pickle
 import time
 import zlib
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import Status, failure_of
+from orchestrator.garbage import spare_imports
 from orchestrator.point import Point
 from orchestrator.report.papers import Papers
 from orchestrator.result import Result, Row
@@ -68,7 +68,7 @@ class Courier:
             is_file = tracking_uri(self._workdir).startswith("sqlite:")
             wait([self._opening], _PATIENCE_FOR_FILE_S if is_file else _PATIENCE_FOR_SERVER_S)
         # A full collection would stall the driver, and its devices, to go through MLflow's modules.
-        gc.freeze()
+        spare_imports()
         self._connect()
 
     def post(self, papers: Papers, row: Row, hurried: bool) -> None:
