@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from orchestrator.result import Result
 from orchestrator.roster import Roster
 from orchestrator.solver import Solver, settled
 from orchestrator.store.store import Store
+from orchestrator.tasks import Tasks
 from orchestrator.timesheet import Timesheet
 from orchestrator.tracking import contents
 from orchestrator.tracking.recorder import Recorder
@@ -58,15 +59,14 @@ class Conductor:
     async def run(self, seconds: float | None) -> None:
         """`seconds` count from the start of the command."""
         self._quiet, self._news = asyncio.Lock(), asyncio.Event()
-        self._broken: asyncio.Future[None] = asyncio.Future()
-        self._tasks: set[asyncio.Task[None]] = set()
-        done = self._spawn(self._all())
+        self._tasks = Tasks()
+        done = self._tasks.spawn(self._all())
         self._spared = {done, asyncio.current_task()}
         if seconds:
-            self._spared.add(self._spawn(self._stop_after(seconds)))
-        await asyncio.wait([done, self._broken], return_when=asyncio.FIRST_COMPLETED)
-        if self._broken.done():
-            self._broken.result()
+            self._spared.add(self._tasks.spawn(self._stop_after(seconds)))
+        await asyncio.wait([done, self._tasks.broken], return_when=asyncio.FIRST_COMPLETED)
+        if self._tasks.broken.done():
+            self._tasks.broken.result()
 
     async def _all(self) -> None:
         roster, agenda = self._roster, self._roster.agenda
@@ -128,7 +128,7 @@ class Conductor:
             while waiting and self._crowd[device] < self._lanes(device):
                 point = waiting.popleft()
                 self._crowd[device] += 1
-                self._flying[point] = self._spawn(self._solve(point))
+                self._flying[point] = self._tasks.spawn(self._solve(point))
 
     def _lanes(self, device: Device) -> int:
         scheduler = self._scheduler or self._start()
@@ -146,7 +146,7 @@ class Conductor:
             self._settings, survey, cluster.nodes, self._hush, self._timesheet, warn
         )
         self._solver = Solver(scheduler, self._store, self._terminal.trial)
-        self._spawn(scheduler.watch(on_growth=self._launch))
+        self._tasks.spawn(scheduler.watch(on_growth=self._launch))
         return scheduler
 
     async def _solve(self, point: Point) -> None:
@@ -197,14 +197,3 @@ class Conductor:
     async def _next_news(self) -> None:
         await self._news.wait()
         self._news.clear()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        def ended(task: "asyncio.Task[None]") -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()) and not self._broken.done():
-                self._broken.set_exception(error)
-
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(ended)
-        return task

@@ -13,9 +13,6 @@ from orchestrator.cluster.placement import Toolset, choose_toolset, toolset
 from orchestrator.cluster.sites import Demand, Seat, Site, Ticket, Wave
 from orchestrator.cluster.workers import DEPTH
 
-# A node builds again if Ray hasn't granted its CPUs after so many seconds: another job has some.
-PATIENCE_FOR_WAVE_S = 5
-
 
 class Dispatcher:
     def __init__(
@@ -132,5 +129,4 @@ class Dispatcher:
 
 
 def _is_open(seat: Seat) -> bool:
-    wave = seat.site.wave
-    return not seat.rest and (not wave or (not wave.granted and wave.waited > PATIENCE_FOR_WAVE_S))
+    return not seat.rest and (not seat.site.wave or seat.site.is_denied)

@@ -14,7 +14,7 @@ import ray
 from orchestrator.blame import Crash
 from orchestrator.cluster import nodes
 from orchestrator.cluster.cluster import ClusterSettings
-from orchestrator.cluster.dispatch import PATIENCE_FOR_WAVE_S, Dispatcher
+from orchestrator.cluster.dispatch import Dispatcher
 from orchestrator.cluster.nodes import Node
 from orchestrator.cluster.sandbox import Job, Reply, error_status
 from orchestrator.cluster.session import last_line
@@ -24,6 +24,7 @@ from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status
 from orchestrator.measure import cpu
 from orchestrator.measure.records import Measurement
+from orchestrator.tasks import Tasks
 from orchestrator.threads import aside
 from orchestrator.timesheet import DeviceTime, Timesheet
 
@@ -56,7 +57,7 @@ class Scheduler:
         self._lacking: Counter[Demand] = Counter()  # Seconds for which no seat has been there.
         self._last_loss = ""
         self._due = False
-        self._broken: asyncio.Future[None] = asyncio.Future()
+        self._tasks = Tasks()
         self._meet(first)
 
     @property
@@ -98,7 +99,7 @@ class Scheduler:
         look: Future[list[Node]] | None = None
         unanswered = 0
         try:
-            while not (await asyncio.wait([self._broken], timeout=1))[0]:
+            while not (await asyncio.wait([self._tasks.broken], timeout=1))[0]:
                 unanswered += 1
                 if look and look.done() and not look.exception():
                     unanswered = 0
@@ -114,7 +115,7 @@ class Scheduler:
                 for demand in self._board.queues:
                     self._mind(demand)
                 self._dispatch()
-            self._broken.result()
+            self._tasks.broken.result()
         finally:
             for clock in self._clocks.values():
                 clock.want(False)
@@ -165,21 +166,18 @@ class Scheduler:
                 self._clocks[place] = DeviceTime(seat.site.node.machine.host, demand.device.model)
                 self._timesheet.devices.append(self._clocks[place])
             seat.clock = self._clocks[place]
-        run.task = asyncio.create_task(self._follow(seat, run))
-        run.task.add_done_callback(self._ended)
-
-    def _ended(self, task: "asyncio.Task[None]") -> None:
-        if not task.cancelled() and (error := task.exception()) and not self._broken.done():
-            self._broken.set_exception(error)
-        self._soon()
+        run.task = self._tasks.spawn(self._follow(seat, run))
+        run.task.add_done_callback(lambda _: self._soon())
 
     async def _follow(self, seat: Seat, run: Run) -> None:
         claims, reply = not run.ticket, None
         here = seat.role == "cpu" and seat.site.node.machine.host == platform.node()
         try:
             async with self._hush() if here and not claims else nullcontext():
-                job = self._job("measure", nodes.given_gpu, _CLAIM_S, run.demand.device)
-                job = run.ticket.make() if run.ticket else job
+                if run.ticket:
+                    job = run.ticket.make()
+                else:
+                    job = self._job("measure", nodes.given_gpu, _CLAIM_S, run.demand.device)
                 run.stream, seat.silence = seat.submit(job, times=not claims), 0
                 async for message in run.stream:
                     reply = await message
@@ -286,7 +284,7 @@ class Scheduler:
                 ticket.avoids.clear()
         if seats:
             self._lacking[demand] = 0
-            if queue and demand.device.kind == "cpu" and all(map(_is_denied, seats)):
+            if queue and all(seat.role == "cpu" and seat.site.is_denied for seat in seats):
                 self._warn(_waiting(f"all CPUs of a node with {demand.device.model}"))
         elif queue:
             self._lacking[demand] += 1
@@ -298,13 +296,6 @@ class Scheduler:
         for ticket in self._board.queues[demand]:
             _fail(ticket, f"found no node to {_wish(demand)} in {waited}; {self._last_loss}")
         self._board.queues[demand].clear()
-
-
-def _is_denied(seat: Seat) -> bool:
-    wave = seat.site.wave
-    return bool(
-        seat.role == "cpu" and wave and not wave.granted and wave.waited > PATIENCE_FOR_WAVE_S
-    )
 
 
 def _waiting(what: str) -> str:

@@ -18,6 +18,7 @@ from orchestrator.timesheet import DeviceTime
 
 _MOST_SETBACKS = 3  # In a row, after which a seat no longer counts as being there.
 _LONGEST_REST_S = 60
+_PATIENCE_FOR_WAVE_S = 5
 
 
 class Demand(NamedTuple):
@@ -110,6 +111,12 @@ class Site:
         self.seats = [self.cpu, *self.gpus, *self.builders]
         self.task = workers.build.options(**workers.on(node.id))
         self.wave: Wave | None = None
+
+    @property
+    def is_denied(self) -> bool:
+        """Another job holds some of the CPUs that its wave asks for. It builds meanwhile."""
+        wave = self.wave
+        return bool(wave and not wave.granted and wave.waited > _PATIENCE_FOR_WAVE_S)
 
     def devices(self, device: Device) -> list[Seat]:
         """The seats that are such a device, or may turn out to be."""

@@ -60,11 +60,9 @@ class Courier:
 
     def open(self) -> None:
         with self._surviving():
-            from orchestrator.tracking.client import Client, tracking_uri
+            from orchestrator.tracking.client import tracking_uri
 
-            self._opening = self._opening or aside(
-                partial(Client, self._workdir, self._journal.experiment)
-            )
+            self._opening = self._opening or self._start_client()
             is_file = tracking_uri(self._workdir).startswith("sqlite:")
             wait([self._opening], _PATIENCE_FOR_FILE_S if is_file else _PATIENCE_FOR_SERVER_S)
         # A full collection would stall the driver, and its devices, to go through MLflow's modules.
@@ -125,14 +123,17 @@ class Courier:
     def _pause(self) -> float:
         return float(min(2 ** min(self._failures, 10) / 2, _LONGEST_PAUSE_S))
 
+    def _start_client(self) -> "Future[Client]":
+        from orchestrator.tracking.client import Client
+
+        return aside(partial(Client, self._workdir, self._journal.experiment))
+
     def _connect(self) -> None:
         if self._run:
             return
         with self._surviving():
-            from orchestrator.tracking.client import Client
-
             if not (self._opening or self._found) and time.monotonic() > self._due:
-                self._opening = aside(partial(Client, self._workdir, self._journal.experiment))
+                self._opening = self._start_client()
             if self._opening and self._opening.done():
                 self._found, self._opening = self._look(self._opening.result()), None
             if self._found and (self.expected is not None or not self._found.earlier):
