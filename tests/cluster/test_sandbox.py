@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+from orchestrator import memory
 from orchestrator.cluster.sandbox import Job, Sandbox
 from orchestrator.errors import Status
 from tests.support import is_alive, wait_for
@@ -52,6 +53,22 @@ def test_every_death_is_a_value_and_the_next_job_runs(run, work, status, transie
     assert words in failure.message
     assert "earlier job" not in failure.log
     assert run(pow, 2, 5) == 32
+
+
+@pytest.mark.parametrize("files", [memory._V1, memory._V2], ids=["cgroup1", "cgroup2"])
+def test_a_node_short_of_memory_ends_a_large_job_only(run, tmp_path, monkeypatch, files):
+    monkeypatch.setattr(memory, "_limits", lambda: [(tmp_path, files, 2**29)])
+    (tmp_path / files.usage).write_text(str(2**29))
+
+    def eat(mib, seconds, reclaimable_mib):
+        (tmp_path / "memory.stat").write_text(f"{files.reclaimable} {reclaimable_mib * 2**20}\n")
+        return run(exec, f"import time; eaten = b'x' * ({mib} << 20); time.sleep({seconds})", {})
+
+    assert eat(1, 0.3, reclaimable_mib=0) is None
+    assert eat(128, 0.3, reclaimable_mib=64) is None
+    failure = eat(128, 600, reclaimable_mib=32)
+    assert (failure.status, failure.transient) == (Status.OUT_OF_MEMORY, True)
+    assert "about to exhaust" in failure.message
 
 
 def test_a_hang_ends_with_what_it_started(run, tmp_path):

@@ -64,8 +64,6 @@ class Nodes:
         (own := self.folder / name).mkdir()
         role = [self.address, f"--cpus={cpus}", *["--head"] * (not self.processes)]
         env = {
-            "PYTHONPATH": os.pathsep.join([str(HERE / "guard"), str(SIMULATED)]),
-            "GUARD_LOG": str(self.folder / "nodes.guard"),
             "KERNELSWEEP_LOCKS": str(own),
             "SCRIPTED_LOG": str(self.folder),
             "SIMULATED_GPUS": ",".join(gpus),
@@ -75,7 +73,7 @@ class Nodes:
             self.processes[name] = subprocess.Popen(
                 [*enter, sys.executable, ROOT / "run.py", "node", *role],
                 cwd=own,
-                env=os.environ | self.env | env,
+                env=self._environment(SIMULATED) | env,
                 stdout=log,
                 stderr=log,
             )
@@ -84,6 +82,26 @@ class Nodes:
         log, process = self.folder / name / "log", self.processes[name]
         wait_for(lambda: self.address in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
+
+    @contextlib.contextmanager
+    def neighbour(self):
+        """Another job on the cluster. Gives a call that waits until it holds so many of a kind."""
+        command = [sys.executable, HERE / "neighbour.py", self.address]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        env = self._environment(ROOT)
+        with subprocess.Popen(command, env=env, **pipes) as process:
+
+            def hold(kind, count):
+                print(kind, count, file=process.stdin, flush=True)
+                assert process.stdout.readline() == "True\n", f"no {count} of {kind} came free"
+
+            yield hold
+
+    def _environment(self, *paths):
+        """With the token, and under the guard."""
+        path = os.pathsep.join(map(str, (HERE / "guard", *paths)))
+        guard = {"PYTHONPATH": path, "GUARD_LOG": str(self.folder / "nodes.guard")}
+        return os.environ | self.env | guard
 
     def kill(self, name):
         """As a power cut would."""

@@ -8,10 +8,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from orchestrator.cluster.local import LOOPBACK, QUIET
 from tests.e2e.nodes import Network, Nodes
 from tests.e2e.project import NO_MLFLOW, ROOT, Project, Simulated, overlap
 
 JOIN = ("cluster=ray", "cluster.silence=8")
+QUICK_TO_SHARE = """
+from orchestrator import cli
+from orchestrator.cluster import scheduler
+
+scheduler._IDLE_GPU_S = 1
+cli.main()
+"""
 OWN_MASK = """
 from helper import COLUMNS
 from orchestrator.masks.base import Pattern
@@ -92,6 +100,31 @@ def test_what_the_cluster_cannot_meet_gets_a_message(nodes):
     absent = project.run("device_model=C100", device="cuda")
     assert absent.code == 2
     assert "device_model=C100: no node has that; there is simulated A, or" in absent.stderr
+
+
+def test_a_sweep_waits_for_what_another_job_holds_and_gives_an_idle_gpu_back(nodes):
+    project = joining(nodes, command=(sys.executable, "-c", QUICK_TO_SHARE))
+    project.env |= QUIET | LOOPBACK | NO_MLFLOW  # This command imports Ray before it sets them.
+    axes = ("device=cuda,cpu", "seq_len=16,24", "sweep.zip=[device,seq_len]", "sweep.seconds=120")
+    with nodes.neighbour() as hold:
+        hold("CPU", 1)
+        hold("GPU", 3)
+        driver = project.start(*axes)
+        try:
+            said = ""
+            while not ("for all CPUs of a node" in said and "to time on simulated A" in said):
+                said += next(driver.stderr)
+            assert project.sizes("timed") == []
+            hold("GPU", 0)
+            project.await_rows(driver, 1)
+            hold("GPU", 3)
+            assert (project.sizes("timed"), driver.poll()) == ([16], None)
+        finally:
+            hold("CPU", 0)
+            hold("GPU", 0)
+            outcome = project.finish(driver)
+    assert (outcome.code, outcome.column("status")) == (0, ["ok", "ok"])
+    assert project.sizes("timed") == [16, 24]
 
 
 def test_every_gpu_works_while_nodes_come_and_go(nodes):
