@@ -45,7 +45,7 @@ def run_sweep(
             key, store = roster.key, Store(workdir / FOLDER, warn)
         if agenda.settings.dry_run:
             store.epoch = epochs.begin(store.root, key, settings.cache, dry=True)
-            terminal.dry_run(_forecast(roster, store), agenda, roster.devices)
+            terminal.dry_run(*_forecast(roster, store), agenda, roster.devices)
             return True
 
         writable_folder(workdir, "workdir")
@@ -83,19 +83,27 @@ def _opening(roster: Roster, store: Store, arguments: list[str]) -> letters.Lett
     return contents.opening_letter(roster.head[0], roster.axes, shared, arguments, tags)
 
 
-def _forecast(roster: Roster, store: Store) -> Counter[str]:
-    """A search is followed as far as the cache has its points."""
+def _forecast(roster: Roster, store: Store) -> tuple[Counter[str], Counter[str]]:
+    """Points by what awaits them, and those that can't run by their cause.
+
+    A search is followed as far as the cache has its points.
+    """
     counts: Counter[str] = Counter()
+    causes: Counter[str] = Counter()
     for point in itertools.chain(roster.head, filter(None, roster.more())):
         if not (result := settled(point, store)):
             counts["new"] += 1
             continue
         failure = result.verdict.failure
         if failure and failure.status is Status.UNSUPPORTED:
-            counts["unsupported"] += 1
+            kind = "unsupported"
         else:
-            counts["cached" if result.cached else "too large"] += 1
-            counts["cached failures"] += bool(failure and result.cached)
+            kind = "cached" if result.cached else "too large"
+        counts[kind] += 1
+        if failure and kind == "cached":
+            counts["cached failures"] += 1
+        elif failure:
+            causes[f"{kind}: {failure.message}"] += 1
         if roster.agenda.adapts:
             roster.agenda.tell(result.row())
-    return counts
+    return counts, causes

@@ -20,6 +20,7 @@ from orchestrator.space.agenda import Agenda
 from orchestrator.tuning.base import Trial
 
 _MOST_ROWS = 60
+_MOST_CAUSES = 10
 _TIMES = ("time µs", "±", "dense µs", "speedup", "±")
 # Columns that appear once a row has something to say in them: the cell, and whether it has.
 _EXTRAS: dict[str, tuple[Callable[[Row], str], Callable[[Row], bool]]] = {
@@ -116,7 +117,9 @@ class Terminal:
         self._total = total
         self._progress.update(self._bar, total=total)
 
-    def dry_run(self, counts: Counter[str], agenda: Agenda, devices: list[Device]) -> None:
+    def dry_run(
+        self, counts: Counter[str], causes: Counter[str], agenda: Agenda, devices: list[Device]
+    ) -> None:
         self._out.print(f"{_count(agenda.taken, 'point')} on {_models(devices)}")
         counts["left out by sweep.where"] = agenda.maker.left_out
         counts["that the search may add"] = 0 if agenda.exhausted else agenda.most - agenda.taken
@@ -126,6 +129,10 @@ class Terminal:
             self._out.print(
                 f"{counts[name]:>8} {name}{remark * bool(name == 'cached' and failures)}"
             )
+        for cause, points in causes.most_common(_MOST_CAUSES):
+            self._out.print(f"{cause} (at {_count(points, 'point')})")
+        if len(causes) > _MOST_CAUSES:
+            self._out.print(f"Not shown: {_count(len(causes) - _MOST_CAUSES, 'more cause')}.")
         self._out.print("Nothing was run.")
 
     def trial(self, point: Point, trial: Trial) -> None:

@@ -73,3 +73,16 @@ def test_a_problem_too_large_for_the_device_is_refused_without_ray(tmp_path):
     outcome = Project(tmp_path, lean=True).run("op=matmul", "seq_len=10000000")
     assert (outcome.code, outcome.notes, outcome.column("status")) == (1, [], ["out_of_memory"])
     assert "would take 1,117,630.0 GiB" in outcome.rows[0]["error"]
+
+
+def test_a_dry_run_says_why_points_cannot_run(tmp_path):
+    sizes = "seq_len=range(10000000,22000000,1000000)"
+    axes = ("-m", "op=matmul", sizes, "dtype=float32,float16")
+    outcome = Project(tmp_path, lean=True).run(*axes, "--dry-run")
+    lines = [line.strip() for line in outcome.stdout.splitlines()]
+    assert (outcome.code, lines[3:5]) == (0, ["12 too large", "12 unsupported"])
+    assert lines[5].startswith("unsupported: ")
+    assert "float32" in lines[5]
+    assert lines[5].endswith("(at 12 points)")
+    assert sum(line.startswith("too large: its inputs") for line in lines) == 9
+    assert lines[-2:] == ["Not shown: 3 more causes.", "Nothing was run."]
