@@ -25,6 +25,7 @@ device_model: null
 rocm_arch: gfx90a
 dtype: auto
 baseline: library
+roofline: false
 
 measure:
   precision: 0.02
@@ -53,6 +54,7 @@ sweep:
     seed: 0
   seconds: null
   dry_run: false
+  kernels: false
   max_points: 100000
 
 cache: use

@@ -4,6 +4,7 @@ defaults:
   - override /mask: random
 
 seq_len: 1024
+roofline: true
 
 hydra:
   mode: MULTIRUN

@@ -1,10 +1,44 @@
 """kernelsweep: sweeps that generate, compile, check and time kernels.
 
-The names in `__all__` are public, and every other Python name in this package is private. The rest
-of the stable interface is the command line, the config keys and the stored formats, as the docs
-describe them.
+The names in `__all__` are public, as are those of `orchestrator.extend`. Every other Python name in
+this package is private. The rest of the stable interface is the command line, the config keys and
+the stored formats, as the docs describe them.
 """
 
-from orchestrator.api import KernelLaunch, TunedKernel, tune_expression
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = ["KernelLaunch", "TunedKernel", "tune_expression"]
+if TYPE_CHECKING:
+    from orchestrator.api import KernelLaunch, TunedKernel, tune_expression
+    from orchestrator.export.dispatch import Dispatcher, tuned
+    from orchestrator.export.kernel import Kernel, load
+    from orchestrator.report.frame import results
+
+__all__ = [
+    "Dispatcher",
+    "Kernel",
+    "KernelLaunch",
+    "TunedKernel",
+    "load",
+    "results",
+    "tune_expression",
+    "tuned",
+]
+_HOMES = {
+    "api": ("KernelLaunch", "TunedKernel", "tune_expression"),
+    "export.dispatch": ("Dispatcher", "tuned"),
+    "export.kernel": ("Kernel", "load"),
+    "report.frame": ("results",),
+}
+
+
+def __getattr__(name: str) -> object:
+    """Every process of ours imports this file, so it imports nothing until it is asked."""
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

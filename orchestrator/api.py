@@ -1,10 +1,8 @@
-"""The call for other programs. Every process of ours imports this, so it stays light."""
+"""`tune_expression`, for other programs."""
 
 import base64
 import json
 import os
-import re
-import subprocess
 import sys
 import tempfile
 import zlib
@@ -13,8 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_COMMAND = "from orchestrator.cli import main; main()"
-_BAD_INPUT = 2
+from orchestrator import child
+from orchestrator.files import read_folder
+
 _OWN_KEYS = "seq_len", "batch", "heads", "head_dim"
 
 
@@ -61,7 +60,7 @@ def tune_expression(
         "op": {**sizes, **_code(expression), "inputs": dict(inputs or {})},
         "dtype": dtype,
         "device": device,
-        "workdir": _escaped(os.fspath(workdir)),
+        "workdir": child.escaped(os.fspath(workdir)),
     }
     tuning = ["tuning=full", f"tuning.trials={trials}"] if trials else []
     with tempfile.TemporaryDirectory() as name:
@@ -70,27 +69,15 @@ def tune_expression(
         text = json.dumps(config, ensure_ascii=False, default=_plain)
         (folder / "call" / "it.yaml").write_text(f"# @package _global_\n{text}", encoding="utf-8")
         arguments = [f"--config-dir={folder}", "op=expr", "+call=it", *tuning, *overrides]
-        done = subprocess.run(
-            [sys.executable, "-Pc", _COMMAND, *arguments, f"hydra.run.dir='{folder}/out'"],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUTF8": "1"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            check=False,
-        )
-        if done.returncode == _BAD_INPUT:
-            raise ValueError(re.split("^error: ", done.stderr, flags=re.M)[-1].strip())
-        if not (folder / "out" / "results.jsonl").exists():
-            raise RuntimeError(f"kernelsweep ended with code {done.returncode}: {done.stderr}")
-        return _read(folder / "out")
+        with child.run(arguments) as (row, kernel):
+            return _read(row, read_folder(kernel))
 
 
 def _code(expression: Any) -> dict[str, str]:
     if isinstance(expression, str):
-        return {"text": _escaped(expression)}
+        return {"text": child.escaped(expression)}
     if isinstance(expression, os.PathLike):
-        return {"path": _escaped(os.fspath(expression))}
+        return {"path": child.escaped(os.fspath(expression))}
     tvm = sys.modules.get("tvm")
     tensors = expression if isinstance(expression, list | tuple) else [expression]
     if not (tvm and tensors and all(isinstance(tensor, tvm.te.Tensor) for tensor in tensors)):
@@ -101,11 +88,6 @@ def _code(expression: Any) -> dict[str, str]:
     return {"text": f"import base64, zlib\n{load}"}
 
 
-def _escaped(text: str) -> str:
-    """Hydra would interpolate ${...}."""
-    return re.sub(r"(\\*)\$\{", lambda found: 2 * found[1] + "\\${", text)
-
-
 def _plain(value: Any) -> object:
     """NumPy's and TVM's numbers and shapes."""
     try:
@@ -114,12 +96,7 @@ def _plain(value: Any) -> object:
         raise ValueError(f"{value!r} is neither a size nor a shape") from error
 
 
-def _read(folder: Path) -> TunedKernel:
-    row = json.loads((folder / "results.jsonl").read_bytes())
-    if row["status"] != "ok":
-        raise RuntimeError(f"{row['status']}: {row['error']}")
-    kernel = folder / "kernels" / "0"
-    files = {str(p.relative_to(kernel)): p.read_bytes() for p in kernel.rglob("*") if p.is_file()}
+def _read(row: dict[str, Any], files: dict[str, bytes]) -> TunedKernel:
     summary = json.loads(files["summary.json"])
     source, code = (
         ("kernel.cu", "launch.cu") if "launch.cu" in files else ("kernel.tvm.py", "launch.py")

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 # What zipfile, json and pydantic raise for a damaged one.
 DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueError, RuntimeError)
 
@@ -18,6 +20,12 @@ def packed(entry: Mapping[str, object], files: Mapping[str, bytes]) -> bytes:
         archive.writestr("entry.json", json.dumps({**entry, "files": list(files)}))
         for name, data in files.items():
             archive.writestr(f"files/{name}", data)
+    return content.getvalue()
+
+
+def npz(arrays: Mapping[str, Any]) -> bytes:
+    content = io.BytesIO()
+    np.savez_compressed(content, **arrays)
     return content.getvalue()
 
 

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from orchestrator.space.settings import SpaceSettings
 
 _SUBCOMMANDS = {
+    "ui": "orchestrator.tracking.ui",
+    "report": "orchestrator.report.command",
+    "compare": "orchestrator.compare.command",
+    "export": "orchestrator.export.command",
     "doctor": "orchestrator.doctor",
     "cache": "orchestrator.store.upkeep",
     "node": "orchestrator.cluster.command",

@@ -131,6 +131,12 @@ def _cpu() -> Device:
     return Device("cpu", model, arch, threads, versions)
 
 
+def runs_code_for(arch: str) -> bool:
+    """Whether this CPU has all of that target's instructions."""
+    own, levels = _cpu().arch, [*_X86_LEVELS, "x86-64"]
+    return arch in levels[levels.index(own) :] if own in levels else arch == own
+
+
 def numpy_blas() -> list[dict[str, object]]:
     """threadpoolctl's account of the BLAS that NumPy calls. SciPy's wheel has its own copy."""
     pools = threadpoolctl.threadpool_info()

@@ -1,7 +1,9 @@
 """The two ways in which things go wrong: bad input ends the command, a failure is a value."""
 
+import contextlib
 import re
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -12,6 +14,15 @@ _NO_DISK = re.compile("no space left|disk quota", re.I)
 
 class UsageError(Exception):
     """Bad input. The message is all that the user sees, so it names the cause."""
+
+
+@contextlib.contextmanager
+def as_value_error() -> Iterator[None]:
+    """Bad input, as a caller in Python expects it."""
+    try:
+        yield
+    except UsageError as error:
+        raise ValueError(str(error)) from None
 
 
 class Status(StrEnum):

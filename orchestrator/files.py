@@ -3,6 +3,7 @@
 import os
 import re
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.errors import UsageError
@@ -24,6 +25,18 @@ def write_atomically(path: Path, content: bytes, durably: bool = True) -> None:
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+
+
+def read_folder(folder: Path) -> dict[str, bytes]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for parent in {(folder / name).parent for name in files}:
+        parent.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
 
 
 def file_name(text: str) -> str:

@@ -42,6 +42,7 @@ class Options(Settings):
     rocm_arch: str = Field(default="gfx90a", pattern="^gfx[0-9a-f]+$")
     dtype: Literal["auto", "float32", "float16", "bfloat16"]
     baseline: Literal["library", "own"]
+    roofline: bool = False
     measure: MeasureSettings
     timeout: Timeouts
 
@@ -114,12 +115,17 @@ class Point:
         op = self.problem.op
         return isinstance(op, UserOp) and op.has_library and not self.device.has("torch")
 
+    @property
+    def has_roofline(self) -> bool:
+        return self.request.options.roofline or self.problem.op.has_roofline
+
     @functools.cached_property
     def key(self) -> str:
         """Covers all that the point's candidates come from, so it is known without making them."""
         request = self.request
         conditions = conditions_key(self.problem, self.device, request.options.measure)
-        return digest(conditions, request.backend, request.plan, request.tuning, self.baseline)
+        kernels = request.backend, request.plan, request.tuning, self.baseline
+        return digest(conditions, *kernels, self.has_roofline)
 
 
 # A sweep's masks need not fit in memory together, but those of the points under way must stay.

@@ -85,6 +85,11 @@ class Verdict:
             return baseline
         return None
 
+    def is_portable(self, point: Point) -> bool:
+        """Whether it has a checked kernel that can be taken along."""
+        runtime = point.request.backend.runtime(point.device)
+        return bool(runtime) and isinstance(self.winner.outcome, Timing)
+
 
 @dataclass(frozen=True)
 class Result:

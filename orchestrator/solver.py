@@ -9,6 +9,7 @@ from orchestrator.masks.absent import Absent
 from orchestrator.measure.buffers import least_bytes
 from orchestrator.measure.records import MeasureSettings, Timing
 from orchestrator.ops.base import Problem
+from orchestrator.planning.base import Plan
 from orchestrator.planning.planners import Dense
 from orchestrator.point import Point
 from orchestrator.result import Result, Verdict
@@ -39,7 +40,7 @@ def settled(point: Point, store: Store) -> Result | None:
     if reason := _unsupported(point):
         return Result.failed(point, Failure(Status.UNSUPPORTED, reason))
     verdict = store.verdict(point.key)
-    if verdict and (not verdict.winner.build_key or store.build(verdict.winner.build_key)):
+    if verdict and _is_whole(point, verdict, store):
         return Result(point, verdict, cached=True)
     if point.memory and (size := least_bytes(point.problem)) > point.memory:
         message = (
@@ -48,6 +49,14 @@ def settled(point: Point, store: Store) -> Result | None:
         )
         return Result.failed(point, Failure(Status.OUT_OF_MEMORY, message))
     return None
+
+
+def _is_whole(point: Point, verdict: Verdict, store: Store) -> bool:
+    """Whether the cache still has all that the point's run would hold."""
+    winner = verdict.winner
+    if winner.build_key and not store.build(winner.build_key):
+        return False
+    return not verdict.is_portable(point) or bool(store.tables(winner.candidate_key))
 
 
 def _unsupported(point: Point) -> str | None:
@@ -88,6 +97,7 @@ class Solver:
             baseline = asyncio.create_task(entry)
         settings = request.options.measure
         trials: list[Trial] = []
+        plans: dict[str, Plan] = {}  # Of the candidates that may win.
         reply: object = None
         try:
             while True:
@@ -112,17 +122,19 @@ class Solver:
                     reply = prices = await self._price(point, step)
                     trials += [trial for trial in prices if isinstance(trial.outcome, Failure)]
                 else:
-                    runs = (self._heat(point, problem, heat, settings, baseline) for heat in step)
+                    runs = (self._heat(point, problem, h, settings, baseline, plans) for h in step)
                     reply = batch = [trial for run in await asyncio.gather(*runs) for trial in run]
                     trials += batch
         except StopIteration as end:
             verdict = Verdict(end.value, tuple(trials))
         if baseline:
             await baseline
-        if not verdict.failure and problem.op.has_roofline:
+        if not verdict.failure and point.has_roofline:
             verdict = dataclasses.replace(verdict, roofline=await self._runner.roofline(point))
         if not verdict.failure and any(trial.screened for trial in trials):
             self._history.crown(point, verdict.winner)
+        if verdict.is_portable(point) and (key := verdict.winner.candidate_key) in plans:
+            self._store.put_tables(key, plans[key])
         if verdict.lasting:
             self._store.put_verdict(point.key, verdict)
         else:
@@ -134,7 +146,7 @@ class Solver:
         settings = point.request.options.measure.model_copy(update=_BRIEF if pricing.brief else {})
         shelf: Shelf = "costs" if pricing.database else None
         runs = (
-            self._heat(point, problem, heat, settings, None, shelf, draw=not pricing.brief)
+            self._heat(point, problem, heat, settings, None, {}, shelf, draw=not pricing.brief)
             for problem, heat in pricing.heats
         )
         return [trial for run in await asyncio.gather(*runs) for trial in run]
@@ -146,6 +158,7 @@ class Solver:
         heat: Heat,
         settings: MeasureSettings,
         baseline: Awaitable[Entry | Trial] | None,
+        plans: dict[str, Plan],
         shelf: Shelf = "measurements",
         draw: bool = True,
     ) -> list[Trial]:
@@ -157,6 +170,7 @@ class Solver:
 
         entries = await asyncio.gather(*map(enter, heat))
         built = [entry for entry in entries if isinstance(entry, Entry)]
+        plans |= {entry.candidate.key: entry.candidate.plan for entry in built}
         dense = await baseline if baseline and built else None
         timed = await self._time(point, problem, built, settings, dense, shelf) if built else []
         for trial in timed:

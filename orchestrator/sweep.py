@@ -21,6 +21,7 @@ from orchestrator.store import epochs
 from orchestrator.store.store import FOLDER, Store
 from orchestrator.timesheet import Timesheet
 from orchestrator.tracking import contents, letters
+from orchestrator.tracking.closing import Ending
 from orchestrator.tracking.courier import Courier
 from orchestrator.tracking.outbox import Outbox
 from orchestrator.tracking.recorder import Recorder
@@ -54,11 +55,13 @@ def run_sweep(
         outbox = stack.enter_context(Outbox(workdir, key, lambda: warn(waits)))
         store.epoch = epochs.begin(store.root, key, settings.cache, dry=False)
         journal = outbox.journal(settings.mlflow_experiment, _opening(roster, store, arguments))
-        courier, files = Courier(workdir, outbox, journal, store, warn), ResultFiles(folder, warn)
+        courier = Courier(workdir, outbox, journal, store, warn)
+        files = ResultFiles(folder, warn, agenda.settings.kernels)
         with Recorder(courier, files, store, timesheet) as recorder, ray:
             conductor = Conductor(roster, settings.cluster, store, recorder, terminal, timesheet)
             asyncio.run(conductor.run(agenda.settings.seconds))
-            ending = contents.Ending(
+            ending = Ending(
+                journal.opening.name,
                 list(head[0].swept),
                 {} if agenda.adapts else conductor.shared or {},
                 conductor.unfinished,
@@ -71,7 +74,7 @@ def run_sweep(
         terminal.ending(ending.unfinished, ending.best, agenda.settings.search.figure)
         if files.failure:
             raise UsageError(f"{files.failure}. Once there is room, the same command writes them")
-        terminal.pointers(timesheet.record(), folder, courier.how_to_view)
+        terminal.pointers(timesheet.record(), folder, courier.parent_id, courier.how_to_view)
     return ending.best is not None if agenda.adapts else succeeded(recorder.rows)
 
 

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -134,6 +135,17 @@ class Launch:
     scalars: dict[str, tuple[str, str]] = field(default_factory=dict)
     shapes: tuple[tuple[int, ...], ...] = ()  # Of the arguments, where the kernel checks them.
 
+    def scalar(self, name: str) -> float:
+        kind, text = self.scalars[name]
+        return float(text) if kind == "fp32" else int(text)
+
+    def slot(self, name: str) -> int:
+        """A scalar as 64 bits, of which a narrow one takes the low half."""
+        form = {"i32": "<i4x", "i64": "<q", "fp32": "<f4x"}[self.scalars[name][0]]
+        value = self.scalar(name)
+        value = float(np.float32(value)) if isinstance(value, float) else value
+        return int.from_bytes(struct.pack(form, value), "little")
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -152,6 +164,15 @@ class Build:
 
     manifest: Manifest = Manifest()
     files: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """How a build is called without its back end, by `orchestrator.load` and in an export."""
+
+    kind: Literal["cubin", "tvm", "template", "interpreter"]
+    command: tuple[str, ...] = ()  # A template's compiler and arguments.
+    includes: tuple[str, ...] = ()  # The folders of its headers.
 
 
 # The builds of a point's candidates, each with its microseconds, which are infinite for a failure.
@@ -253,6 +274,10 @@ class Backend(Component):
         They replace the build's of the same name. This runs on the driver.
         """
         return {}
+
+    def runtime(self, device: Device) -> Runtime | None:
+        """None where its builds can't be taken along, as with a call of a library."""
+        return None
 
     def import_runtime(self, device: Device) -> None:
         """Do the slow imports of `prepare`, so that they don't count as a kernel's set-up."""

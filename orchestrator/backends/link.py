@@ -7,7 +7,7 @@ from orchestrator.backends.base import Assembly, Build, Launch, Manifest
 
 # With more parts than this, each brings only its binary and its source.
 _FEW_PARTS = 4
-_SOURCES = (".py", ".cu")
+_SOURCES = (".py", ".cu", ".s")
 
 
 def link(assembly: Assembly, builds: Mapping[str, Build]) -> Build:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import statistics
 import threading
 import time
@@ -11,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from orchestrator import memory
+from orchestrator import aligned, memory
 from orchestrator.backends.base import Call
 from orchestrator.devices import Device, numpy_blas
 from orchestrator.errors import StageError, Status
@@ -21,8 +20,6 @@ from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.ops.base import Array, Shape
 
-# TVM's kernels segfault on less, and NumPy promises only 16.
-_ALIGNMENT = 64
 _WARM_UP_S = 0.05
 _LEAD_IN_S = 0.004
 _TURN_S = 0.008
@@ -60,19 +57,17 @@ class CpuBench(Bench):
         return memory.available()
 
     def full(self, size: int, value: float, dtype: str) -> Array:
-        array = _aligned((size,), dtype)
+        array = aligned.empty((size,), dtype)
         array.fill(value)
         return array
 
     def normal(self, shape: Shape, dtype: str) -> Array:
-        array = _aligned(shape, dtype)
+        array = aligned.empty(shape, dtype)
         array[...] = self._random.standard_normal(shape, dtype=np.float32)
         return array
 
     def upload(self, array: NDArray[Any]) -> Array:
-        copy = _aligned(array.shape, array.dtype)
-        copy[...] = array
-        return copy
+        return aligned.copy(array)
 
     def float64(self, array: Array) -> Array:
         return array.astype(np.float64)
@@ -94,13 +89,6 @@ def _turn(call: Call) -> Sample:
     _wait_for_idle_threads()
     _repeat(call, _LEAD_IN_S)  # Wakes the contender's threads and refills the caches.
     return Sample(statistics.median(_repeat(call, _TURN_S)) * 1e6)
-
-
-def _aligned(shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, dtype=np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def _repeat(call: Call, seconds: float) -> list[float]:

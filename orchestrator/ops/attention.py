@@ -76,6 +76,9 @@ class Attention(Op):
     def output_shape(self) -> tuple[int, int, int]:
         return self.batch * self.heads, self.q_len, self.head_dim
 
+    def result_shape(self) -> Shape:
+        return self.input_shapes()["Q"]
+
     def output_block(self, problem: Problem) -> Pair:
         return min(16, self.q_len), 16
 

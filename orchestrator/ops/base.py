@@ -155,6 +155,14 @@ class Op(Component):
     def output_shape(self) -> tuple[int, int, int]:
         """Matrices, rows and columns of the output, were it dense."""
 
+    def result_shape(self) -> Shape:
+        """The same elements in the shape that a caller expects."""
+        return self.output_shape()
+
+    def argument_names(self) -> dict[str, str]:
+        """What a caller calls each input, in the order of a call."""
+        return {name: name for name in self.input_shapes()}
+
     def output_dtype(self, dtype: DType) -> str:
         return dtype
 

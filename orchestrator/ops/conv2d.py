@@ -78,6 +78,9 @@ class Conv2d(Unmasked):
     def output_shape(self) -> tuple[int, int, int]:
         return self.batch, self.out_channels, math.prod(self.image)
 
+    def result_shape(self) -> Shape:
+        return self.batch, self.out_channels, *self.image
+
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
         x = inputs["X"].reshape(self.batch, self.groups, -1, self.height * self.width)
         w = inputs["W"].reshape(self.groups, -1, *inputs["W"].shape[1:])

@@ -74,7 +74,10 @@ class Custom(UserOp):
         return {name: shape for name, shape in self.shapes().items() if name != output}
 
     def output_shape(self) -> tuple[int, int, int]:
-        return as_matrix(self.shapes()[self.output])
+        return as_matrix(self.result_shape())
+
+    def result_shape(self) -> Shape:
+        return self.shapes()[self.output]
 
     def tolerance(self, dtype: DType) -> float:
         return self._file.tolerance() or super().tolerance(dtype)
@@ -82,7 +85,7 @@ class Custom(UserOp):
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
         torch = importlib.import_module("torch")
         copies = {name: torch.asarray(array, copy=True) for name, array in inputs.items()}
-        whole, shape = self._file.call("reference", self.sizes | copies), self.shapes()[self.output]
+        whole, shape = self._file.call("reference", self.sizes | copies), self.result_shape()
         if not torch.is_tensor(whole) or whole.shape != shape:
             gave = tuple(whole.shape) if torch.is_tensor(whole) else type(whole).__name__
             raise self._file.error(f"reference should give a tensor of {shape}, and gave {gave}")

@@ -120,6 +120,12 @@ class Expr(UserOp):
     def output_shape(self) -> tuple[int, int, int]:
         return as_matrix(self._expression.output_shape)
 
+    def result_shape(self) -> Shape:
+        return self._expression.output_shape
+
+    def argument_names(self) -> dict[str, str]:
+        return {key: self._expression.inputs[key].name for key in self._expression.user_order}
+
     def output_dtype(self, dtype: DType) -> str:
         return self._expression.output_dtype
 

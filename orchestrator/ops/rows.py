@@ -45,5 +45,8 @@ class RowOp(Unmasked):
     def input_shapes(self) -> dict[str, Shape]:
         return {"X": self.dims}
 
+    def result_shape(self) -> Shape:
+        return self.dims
+
     def output_shape(self) -> tuple[int, int, int]:
         return 1, math.prod(self.dims[: -self.row_axes]), math.prod(self.dims[-self.row_axes :])

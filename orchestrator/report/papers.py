@@ -3,6 +3,7 @@
 import functools
 
 from orchestrator.backends.base import Build, Tried
+from orchestrator.export.package import build_files, package_files
 from orchestrator.measure.records import Timing
 from orchestrator.report.trials import searched, trial_files
 from orchestrator.result import Result
@@ -34,9 +35,27 @@ class Papers:
         time_us = winner.us if ran else None
         return point.request.backend.handover(point.problem, self.build, time_us, tried)
 
+    @functools.cached_property
+    def package(self) -> dict[str, bytes]:
+        """The build and the handover, and for a checked kernel what it takes to call it."""
+        if not self.build:
+            return {}
+        point, verdict = self.result.point, self.result.verdict
+        files, runtime = (
+            build_files(self.build) | self.kernel,
+            point.request.backend.runtime(point.device),
+        )
+        if (
+            runtime
+            and verdict.is_portable(point)
+            and (plan := self._store.tables(verdict.winner.candidate_key))
+        ):
+            files |= package_files(point.problem, point.device, runtime, *plan)
+        return files
+
     @property
     def all(self) -> dict[str, bytes]:
-        return self.trials | {f"kernel/{name}": data for name, data in self.kernel.items()}
+        return self.trials | {f"kernel/{name}": data for name, data in self.package.items()}
 
     def _build_of(self, trial: Trial) -> Build | None:
         build = self._store.build(trial.build_key) if trial.build_key else None

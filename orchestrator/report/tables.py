@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from orchestrator.backends.base import SUMMARY_FILE
+from orchestrator.export.package import MANIFEST_FILE
 from orchestrator.files import writable_folder, write_atomically
 from orchestrator.report.cells import as_csv
 from orchestrator.report.papers import Papers
@@ -51,8 +52,9 @@ def _written(path: Path) -> float:
 class ResultFiles:
     """Rows are appended as they come, so a killed sweep leaves them, and sorted at the end."""
 
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self._folder, self._warn = folder, warn
+    def __init__(self, folder: Path, warn: Callable[[str], None], kernels: bool = False) -> None:
+        """With `kernels`, each point's whole package is written too."""
+        self._folder, self._warn, self._kernels = folder, warn, kernels
         self._size: int | None = None  # Of the whole lines so far.
         self._lock, self._closed = threading.Lock(), False
         self.failure: str | None = None  # Why the closed files aren't whole.
@@ -60,7 +62,8 @@ class ResultFiles:
     def add(self, row: Row, papers: Papers) -> None:
         point = str(row["point"])
         files = {f"trials/{n.replace('trials', point)}": data for n, data in papers.trials.items()}
-        files |= {f"kernels/{point}/{name}": data for name, data in papers.kernel.items()}
+        kernel = papers.package if self._kernels else papers.kernel
+        files |= {f"kernels/{point}/{name}": data for name, data in kernel.items()}
         with self._lock:
             if self._closed:
                 return
@@ -103,9 +106,10 @@ class ResultFiles:
         for path in self._folder.glob("trials/*"):
             if re.fullmatch(r"\d+\.(csv|t4\.json)", path.name):
                 path.unlink()
-        for mark in self._folder.glob(f"kernels/*/{SUMMARY_FILE}"):
-            if mark.parent.name.isdecimal():
-                shutil.rmtree(mark.parent)
+        for kernel in self._folder.glob("kernels/*"):
+            is_ours = (kernel / SUMMARY_FILE).exists() or (kernel / MANIFEST_FILE).exists()
+            if is_ours and kernel.name.isdecimal():
+                shutil.rmtree(kernel)
 
     def _cannot(self, error: OSError) -> str:
         return f"cannot write the results to {self._folder}: {error.strerror}"

@@ -56,12 +56,12 @@ class _Console(Console):
         self.quiet = True
 
     def print(self, *objects: Any, **options: Any) -> None:
-        shown = (_visible(part) if isinstance(part, str) else part for part in objects)
+        shown = (visible(part) if isinstance(part, str) else part for part in objects)
         with contextlib.suppress(OSError, UnicodeError):
             super().print(*shown, **options)
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
     """Control characters would be commands to the terminal."""
     return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
@@ -101,7 +101,7 @@ class Terminal:
 
     def start(self, total: int, devices: list[Device], to_run: int | None) -> None:
         """Without `to_run`, not all points are known yet, and `total` is a bound."""
-        points = _count(total, "point")
+        points = counted(total, "point")
         counts = f"Up to {points}," if to_run is None else f"{points}, {to_run} to run,"
         self._out.print(f"{counts} on {_models(devices)}")
         self._set_total(total)
@@ -110,7 +110,7 @@ class Terminal:
 
     def planned(self, total: int, to_run: int, left_out: int) -> None:
         ruled_out = f", and {left_out} left out by sweep.where" * bool(left_out)
-        self._out.print(f"All are checked: {_count(total, 'point')}, {to_run} to run{ruled_out}")
+        self._out.print(f"All are checked: {counted(total, 'point')}, {to_run} to run{ruled_out}")
         self._set_total(total)
 
     def _set_total(self, total: int) -> None:
@@ -120,7 +120,7 @@ class Terminal:
     def dry_run(
         self, counts: Counter[str], causes: Counter[str], agenda: Agenda, devices: list[Device]
     ) -> None:
-        self._out.print(f"{_count(agenda.taken, 'point')} on {_models(devices)}")
+        self._out.print(f"{counted(agenda.taken, 'point')} on {_models(devices)}")
         counts["left out by sweep.where"] = agenda.maker.left_out
         counts["that the search may add"] = 0 if agenda.exhausted else agenda.most - agenda.taken
         failures = counts.pop("cached failures", 0)
@@ -130,16 +130,16 @@ class Terminal:
                 f"{counts[name]:>8} {name}{remark * bool(name == 'cached' and failures)}"
             )
         for cause, points in causes.most_common(_MOST_CAUSES):
-            self._out.print(f"{cause} (at {_count(points, 'point')})")
+            self._out.print(f"{cause} (at {counted(points, 'point')})")
         if len(causes) > _MOST_CAUSES:
-            self._out.print(f"Not shown: {_count(len(causes) - _MOST_CAUSES, 'more cause')}.")
+            self._out.print(f"Not shown: {counted(len(causes) - _MOST_CAUSES, 'more cause')}.")
         self._out.print("Nothing was run.")
 
     def trial(self, point: Point, trial: Trial) -> None:
         """If a candidate has failed, its point may still have others."""
         if trial.screened:
             self._trials += 1
-            self._progress.update(self._bar, description=_count(self._trials, "trial"))
+            self._progress.update(self._bar, description=counted(self._trials, "trial"))
         if not isinstance(trial.outcome, Failure):
             return
         if trial.screened and trial.outcome.status is Status.UNSUPPORTED:
@@ -153,7 +153,7 @@ class Terminal:
         self._done += 1
         self._progress.update(self._bar, advance=1)
         ok = row["status"] == Status.OK
-        text = f"{_time(row['time_us'])} µs" if ok else row["status"]
+        text = f"{shown_time(row['time_us'])} µs" if ok else row["status"]
         if row["speedup"]:
             text += f", {row['speedup']:.2f}x the baseline"
         if notes := _notes(row):
@@ -168,26 +168,31 @@ class Terminal:
         self._stop()
         if not rows:
             return
-        axes = axes or ["op", "mask", *(["seq_len"] if rows[0]["seq_len"] else [])]
+        masked = rows[0]["mask"] != "none"  # The other ops may have sizes of their own.
+        axes = axes or [
+            "op",
+            *["mask"] * masked,
+            *["seq_len"] * bool(masked and rows[0]["seq_len"]),
+        ]
         extras = {
             header: cell
             for header, (cell, matters) in _EXTRAS.items()
             if any(matters(row) for row in rows)
         }
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for header in (*map(_visible, axes), "status", "sparsity", *extras, *_TIMES):
+        for header in (*map(visible, axes), "status", "sparsity", *extras, *_TIMES):
             table.add_column(header, justify="right")
         table.add_column("")
         for row in rows[:_MOST_ROWS]:
             time, speedup = row["time_us"], row["speedup"]
             table.add_row(
-                *("" if row[axis] is None else _visible(str(row[axis])) for axis in axes),
+                *("" if row[axis] is None else visible(str(row[axis])) for axis in axes),
                 row["status"],
                 _share(row["sparsity"]),
                 *(cell(row) for cell in extras.values()),
-                _time(time),
+                shown_time(time),
                 f"{row['time_ci_us'] / time:.1%}" if time else "",
-                _time(row["baseline_time_us"]),
+                shown_time(row["baseline_time_us"]),
                 f"{speedup:.2f}x" if speedup else "",
                 f"{row['speedup_ci'] / speedup:.1%}" if speedup else "",
                 _notes(row),
@@ -200,19 +205,21 @@ class Terminal:
             self._out.print("noisy: measure.max_time ran out before measure.precision was reached.")
         notes = Counter(note for row in rows if row["note"] for note in row["note"].split("; "))
         for note, points in notes.most_common(_MOST_ROWS):
-            where = "" if points == len(rows) else f" (at {_count(points, 'point')})"
+            where = "" if points == len(rows) else f" (at {counted(points, 'point')})"
             self._out.print(f"note: {note}{where}.")
 
     def ending(self, unfinished: int, best: Row | None, figure: str) -> None:
         if unfinished:
             self._out.print(
-                f"sweep.seconds ran out with {_count(unfinished, 'point')} to go, which have the "
+                f"sweep.seconds ran out with {counted(unfinished, 'point')} to go, which have the "
                 "status timeout. The same command goes on from here."
             )
         if best:
             self._out.print(f"Best:    {best['name']}: {figure}={best[figure]:.4g}")
 
-    def pointers(self, timesheet: dict[str, Any], folder: Path, ui: str | None) -> None:
+    def pointers(
+        self, timesheet: dict[str, Any], folder: Path, parent: str | None, ui: str | None
+    ) -> None:
         if devices := [device for device in timesheet["devices"] if device["jobs"]]:
             wall = timesheet["wall_s"]
             busy, starved = (
@@ -220,21 +227,23 @@ class Terminal:
                 for key in ("busy_s", "idle_with_work_s")
             )
             self._out.print(
-                f"Time:    {wall:.0f} s; {_count(len(devices), 'device')} busy for {busy:.0%} of "
+                f"Time:    {wall:.0f} s; {counted(len(devices), 'device')} busy for {busy:.0%} of "
                 f"it, and idle with work ready for {starved:.0%}"
             )
         self._out.print(f"Results: {folder / 'results.csv'} and .jsonl")
+        if parent:
+            self._out.print(f"Sweep:   {parent[:8]}, for kernelsweep ui, report and compare")
         if ui:
             self._out.print(f"MLflow:  {ui}")
 
 
 def _models(devices: list[Device]) -> str:
     return "; ".join(
-        f"{d.model}, {_count(d.units, 'thread')}" if d.kind == "cpu" else d.model for d in devices
+        f"{d.model}, {counted(d.units, 'thread')}" if d.kind == "cpu" else d.model for d in devices
     )
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
@@ -245,7 +254,7 @@ def _share(value: float) -> str:
     return {"0.0%": "<0.1%", "100.0%": ">99.9%"}.get(text, text) if partly else text
 
 
-def _time(us: float | None) -> str:
+def shown_time(us: float | None) -> str:
     if us is None:
         return ""
     return f"{us:.2f}" if us < 10 else f"{us:.1f}" if us < 1000 else f"{us:.0f}"

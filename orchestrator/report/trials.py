@@ -1,5 +1,6 @@
 """A search's trials as a table, as progress, and in the T4 format of the autotuning community."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -39,6 +40,12 @@ def progress(result: Result) -> dict[str, list[tuple[int, float]]]:
             if row[name] is not None:
                 series.setdefault(name, []).append((row["trial"], row[name]))
     return series
+
+
+def improvements(steps: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Of such a series, those where it changes, and the last."""
+    changes = [now for before, now in itertools.pairwise(steps) if now[1] != before[1]]
+    return list(dict.fromkeys([*steps[:1], *changes, *steps[-1:]]))
 
 
 def trial_files(result: Result) -> dict[str, bytes]:

@@ -39,6 +39,7 @@ class SpaceSettings(Settings):
     search: SearchSettings = SearchSettings()
     seconds: float | None = Field(default=None, gt=0)
     dry_run: bool = False
+    kernels: bool = False
 
     @field_validator("zip", mode="before")
     @classmethod

@@ -14,6 +14,7 @@ from orchestrator.backends.base import Build, Manifest
 from orchestrator.errors import Failure
 from orchestrator.files import write_atomically
 from orchestrator.measure.records import Measurement
+from orchestrator.planning.base import Layout, Plan
 from orchestrator.result import Verdict
 from orchestrator.store.epochs import Epoch
 from orchestrator.store.records import Page, Winner
@@ -30,6 +31,7 @@ _RECORDS: dict[str, TypeAdapter[Any]] = {
     "logbooks": TypeAdapter(list[Page]),
     "winners": TypeAdapter(Winner),
     "plans": TypeAdapter(None),
+    "tables": TypeAdapter(Layout),
     "verdicts": TypeAdapter(Verdict),
 }
 KINDS = tuple(_RECORDS)
@@ -68,6 +70,14 @@ class Store:
 
     def put_picture(self, key: str, png: bytes) -> None:
         self._write("plans", key, None, {"plan.png": png})
+
+    def tables(self, key: str) -> tuple[Layout, bytes] | None:
+        """Of a candidate that has won, as an .npz file."""
+        layout, files = self._read("tables", key)
+        return (layout, files["tables.npz"]) if layout else None
+
+    def put_tables(self, key: str, plan: Plan) -> None:
+        self._write("tables", key, plan.layout, {"tables.npz": archive.npz(plan.tables)})
 
     def verdict(self, key: str) -> Verdict | None:
         found: Verdict | None = self._read("verdicts", key)[0]

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from orchestrator.errors import UsageError
 from orchestrator.store.store import FOLDER, KINDS, Store
+from orchestrator.subcommand import parsed
 from orchestrator.tracking.outbox import waiting_results
 from orchestrator.units import seconds, size
 
@@ -28,7 +28,7 @@ class _Entry:
 
 
 def main(arguments: list[str]) -> None:
-    options = _parser().parse_args([re.sub("^workdir=", "--workdir=", a) for a in arguments])
+    options = parsed(_parser(), arguments)
     workdir = Path(options.workdir).expanduser().absolute()
     if not workdir.is_dir():
         raise UsageError(f"workdir {workdir} is not a folder")
@@ -45,7 +45,6 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kernelsweep cache", description=__doc__)
     add = parser.add_argument
     add("action", nargs="?", choices=["show", "prune"], default="show")
-    add("--workdir", default=".", help="the folder that holds the cache")
     add("--kind", action="append", choices=KINDS, help="look at this kind only")
     add("--older-than", type=_checked(seconds), metavar="AGE", help="unused for, as in 30d or 12h")
     add("--max-size", type=_checked(size), metavar="SIZE", help="keep the last used, as in 2G")

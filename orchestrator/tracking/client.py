@@ -17,28 +17,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-# MLflow reads these on import. It would retry a server for minutes, and so might create a run
-# twice. The courier retries instead.
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
-os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+from orchestrator.tracking import location
+
+os.environ.update(location.QUIET | dict(os.environ))  # MLflow reads some of them on import.
 
 import sqlalchemy
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from orchestrator.tracking.direct import Direct, write_files
+from orchestrator.files import write_files
+from orchestrator.tracking.direct import Direct
 from orchestrator.tracking.letters import Letter, RunStatus
 
 _PAGE = 250
-
-
-def tracking_uri(workdir: Path) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or _sqlite_uri(workdir / "mlflow.db")
+_KIND = {"mlflow.experimentKind": "custom_model_development"}  # Or its UI opens on traces.
 
 
 def is_refusal(error: Exception) -> bool:
@@ -50,8 +43,8 @@ class Client:
     def __init__(self, workdir: Path, experiment: str) -> None:
         for name in ("alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
-        self._uri = tracking_uri(workdir)
-        self._is_server = self._uri.startswith(("http:", "https:", "databricks"))
+        self._uri = location.tracking_uri(workdir)
+        self._is_server = location.is_server(self._uri)
         file = self._uri.startswith("sqlite:") and sqlalchemy.make_url(self._uri).database
         with _locked(workdir):  # Two processes that create one database or experiment race.
             if file and not os.path.exists(file):
@@ -59,21 +52,21 @@ class Client:
             self._mlflow = MlflowClient(self._uri)
             if not (found := self._mlflow.get_experiment_by_name(experiment)):
                 # A server chooses where its artifacts go.
-                artifacts = None if self._is_server else (workdir / "mlartifacts").as_uri()
-                created = self._mlflow.create_experiment(experiment, artifacts)
+                artifacts = None if self._is_server else (workdir / location.ARTIFACTS).as_uri()
+                created = self._mlflow.create_experiment(experiment, artifacts, _KIND)
                 found = self._mlflow.get_experiment(created)
         if found.lifecycle_stage != "active":
             raise ValueError(f"experiment {experiment} is deleted: set mlflow_experiment")
-        self._experiment, location = found.experiment_id, found.artifact_location
+        self._experiment, root = found.experiment_id, found.artifact_location
         self._direct = None
-        if file and location.startswith(("file:", "/")):
-            folder = Path(unquote(urlparse(location).path) if location[0] != "/" else location)
-            direct = Direct(Path(file), self._experiment, location, folder)
+        if file and root.startswith(("file:", "/")):
+            folder = Path(unquote(urlparse(root).path) if root[0] != "/" else root)
+            direct = Direct(Path(file), self._experiment, root, folder)
             self._direct = direct if direct.knows_the_tables() else None
 
     @property
     def how_to_view(self) -> str:
-        uri = re.sub(r"://[^/@]+@", "://***@", self._uri)
+        uri = location.shown(self._uri)
         if self._is_server:
             return uri
         beside = Path(sys.executable).with_name("mlflow")
@@ -141,11 +134,6 @@ class Client:
         self._mlflow.delete_run(run_id)
 
 
-def _sqlite_uri(file: Path) -> str:
-    # SQLAlchemy would read these as parts of the URL.
-    return "sqlite:///" + re.sub("[%?]", lambda m: f"%{ord(m[0]):X}", str(file))
-
-
 def _create(file: Path) -> None:
     """MLflow takes seconds to make its tables, and can't open a file where that was cut short."""
     draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
@@ -154,7 +142,7 @@ def _create(file: Path) -> None:
         stale.unlink(missing_ok=True)
     try:
         draft.touch()
-        MlflowClient(_sqlite_uri(draft)).search_experiments()
+        MlflowClient(location.sqlite_uri(draft)).search_experiments()
         draft.rename(file)
     finally:
         draft.unlink(missing_ok=True)

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
+import re
 import shlex
-import statistics
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -17,17 +17,23 @@ from orchestrator.errors import Failure, Status
 from orchestrator.keys import digest
 from orchestrator.measure.records import Timing
 from orchestrator.point import Point
+from orchestrator.report.axes import is_number
 from orchestrator.report.mask_picture import mask_png
+from orchestrator.report.papers import Papers
 from orchestrator.report.trials import progress
-from orchestrator.result import FIGURES, Result, Row, flattened, succeeded
+from orchestrator.result import FIGURES, Result, Row, flattened
 from orchestrator.store.store import Store
 from orchestrator.tracking import letters
 from orchestrator.tracking.letters import Letter
 from orchestrator.tracking.provenance import provenance
 
 # These say where and how patiently a point ran, and not what it is.
-_CIRCUMSTANCES = {"cluster", "cache", "workdir", "mlflow_experiment", "timeout"}
+_CIRCUMSTANCES = {"cluster", "cache", "workdir", "mlflow_experiment", "timeout", "roofline"}
 _MOST_NAMED_VALUES = 5
+_SPEAKING = "op", "mask", "backend", "dtype"  # Their values need no key.
+_SOURCE = re.compile(r"(^|/)(kernel(\.tvm)?\.py|call\.py|profiler\.\w+|(recipe|settings)\.json)$")
+_UNSHOWN = ".cu", ".cpp", ".hip", ".ptx", ".s"
+_MOST_PREVIEWS = 8
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
@@ -47,20 +53,47 @@ def point_mark(point: Point) -> str:
     return digest(point.key, identity(point))
 
 
-def point_letter(
-    result: Result, row: Row, build: Build | None, files: dict[str, bytes], store: Store
-) -> Letter:
+def run_name(point: Point) -> str:
+    """MLflow shows some 20 letters of it, so what varies comes first and in short."""
+    request = point.request
+    swept = {key: value for key, value in request.swept.items() if value is not None}
+    ends = Counter(key.rpartition(".")[2] for key in request.swept)
+    words = []
+    for key, value in swept.items():
+        end = key.rpartition(".")[2]
+        is_plain = key.startswith(("op.", "mask.")) and ends[end] == 1
+        words.append(str(value) if key in _SPEAKING else f"{end if is_plain else key}={value}")
+    groups = [g for g in ("op", "mask")[: 2 if request.op.roles else 1] if g not in swept]
+    shared = " ".join(request.op.kind if g == "op" else request.choices[g] for g in groups)
+    return " ".join([*words, *[f"({shared})"] * bool(shared)]) if words else point.name
+
+
+def sources_of(kernel: dict[str, bytes]) -> dict[str, bytes]:
+    """Of a run's `kernel/`, what was written and not compiled."""
+    return {name: content for name, content in kernel.items() if _SOURCE.search(name)}
+
+
+def source_key(sources: dict[str, bytes]) -> str:
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in sources.items()}
+    return digest(hashes)[:16] if sources else ""
+
+
+def point_letter(papers: Papers, row: Row, store: Store) -> Letter:
+    result, build = papers.result, papers.build
     point, verdict = result.point, result.verdict
-    own = {letters.POINT: point.index, letters.KEY: point_mark(point)}
+    own = {letters.POINT: point.index, letters.KEY: point_mark(point), letters.NAME: point.name}
+    own |= (
+        {letters.SOURCE: key} if build and (key := source_key(sources_of(papers.package))) else {}
+    )
     own |= {letters.VERDICT: verdict.id} if verdict.lasting else {}
     return letters.letter(
-        point.name,
+        run_name(point),
         "FINISHED" if row["status"] in (Status.OK, Status.UNSUPPORTED) else "FAILED",
         params=_point_params(result, row),
         tags=_common_tags() | _point_tags(result, row) | own,
-        metrics=_point_metrics(row, build),
+        metrics=_point_metrics(row, build) | _swept_numbers(point),
         series=progress(result),
-        files=_point_files(result, build, store) | files,
+        files=_point_files(result, store) | papers.all | _previews(papers.package),
     )
 
 
@@ -76,8 +109,15 @@ def _point_params(result: Result, row: Row) -> dict[str, Any]:
     return {key: value for key, value in params.items() if value is not None}
 
 
+def _swept_numbers(point: Point) -> dict[str, float]:
+    """MLflow sorts and compares params as texts, so these are metrics too."""
+    swept = point.request.swept
+    return {k: v for k, v in swept.items() if is_number(v) and k not in FIGURES and abs(v) < 1e300}
+
+
 def _point_metrics(row: Row, build: Build | None) -> dict[str, float]:
-    metrics = {name: row[name] for name in FIGURES if row[name] is not None}
+    # MLflow's comparison opens on the first.
+    metrics = {name: row[name] for name in ("speedup", *FIGURES) if row[name] is not None}
     for resources in build.manifest.resources.values() if build else ():
         # Of several kernels, the hungriest.
         metrics |= {name: max(value, metrics.get(name, 0)) for name, value in resources.items()}
@@ -101,7 +141,7 @@ def _point_tags(result: Result, row: Row) -> dict[str, Any]:
     return {key: value for key, value in tags.items() if value}
 
 
-def _point_files(result: Result, build: Build | None, store: Store) -> dict[str, bytes]:
+def _point_files(result: Result, store: Store) -> dict[str, bytes]:
     point, verdict = result.point, result.verdict
     files = {
         "config.yaml": yaml.dump(point.request.config, Dumper=_Dumper, sort_keys=False).encode(),
@@ -120,10 +160,16 @@ def _point_files(result: Result, build: Build | None, store: Store) -> dict[str,
         files["error.txt"] = f"{failures[0].message}\n\n{failures[0].log}".encode()
     if len(verdict.trials) > 1:
         files["trials.json"] = _json(verdict.trials)
-    if build:
-        files |= {f"kernel/{name}": content for name, content in build.files.items()}
-        files["kernel/launch.json"] = _json(build.manifest)
     return files
+
+
+def _previews(kernel: dict[str, bytes]) -> dict[str, bytes]:
+    """MLflow shows a file by its ending, and knows none for C++, CUDA or assembly."""
+    texts = {name: text for name, text in kernel.items() if name.endswith(_UNSHOWN)}
+    few = len(texts) <= _MOST_PREVIEWS
+    return {
+        f"preview/{name}.txt": text for name, text in texts.items() if few and len(text) < 2**20
+    }
 
 
 def _json(value: object) -> bytes:
@@ -165,38 +211,3 @@ def _sweep_name(first: Point, axes: dict[str, list[str]]) -> str:
         few = len(values) <= _MOST_NAMED_VALUES
         words.append(f"{key}={','.join(values) if few else f'{values[0]}..{values[-1]}'}")
     return " ".join(["sweep", *words])
-
-
-@dataclass(frozen=True)
-class Ending:
-    """How a sweep has ended."""
-
-    axes: list[str]
-    shared: dict[str, Any]
-    unfinished: int  # Points that the time didn't suffice for.
-    best: Row | None  # Of a search.
-
-
-def closing_letter(
-    ending: Ending, rows: list[Row], timesheet: dict[str, Any], files: dict[str, bytes]
-) -> Letter:
-    from orchestrator.report.plots import plots  # matplotlib is slow to import.
-
-    counts = Counter(row["status"] for row in rows)
-    metrics: dict[str, float] = {
-        "points": len(rows),
-        "points_ok": counts[Status.OK],
-        "points_failed": len(rows) - counts[Status.OK] - counts[Status.UNSUPPORTED],
-    }
-    if speedups := [row["speedup"] for row in rows if row["speedup"]]:
-        metrics["speedup_geomean"] = statistics.geometric_mean(speedups)
-    metrics |= {f"time.{k}": v for k, v in timesheet.items() if k.endswith("_s") and v is not None}
-    best = ending.best
-    return letters.letter(
-        "",
-        "KILLED" if ending.unfinished else "FINISHED" if succeeded(rows) else "FAILED",
-        params=ending.shared,
-        tags={"best_point": best["point"], "best": best["name"]} if best else {},
-        metrics=metrics,
-        files=files | {f"plots/{name}": png for name, png in plots(rows, ending.axes).items()},
-    )

@@ -20,6 +20,7 @@ from orchestrator.store.store import Store
 from orchestrator.threads import aside
 from orchestrator.tracking import contents
 from orchestrator.tracking.letters import POINT, Letter
+from orchestrator.tracking.location import tracking_uri
 from orchestrator.tracking.outbox import Journal, Outbox
 
 if TYPE_CHECKING:  # MLflow takes seconds to import, which the recorder's thread spends.
@@ -58,10 +59,12 @@ class Courier:
         self._unflushed: list[Letter] = []
         self._flushed = 0.0
 
+    @property
+    def parent_id(self) -> str | None:
+        return self._run.id if self._run else None
+
     def open(self) -> None:
         with self._surviving():
-            from orchestrator.tracking.client import tracking_uri
-
             self._opening = self._opening or self._start_client()
             is_file = tracking_uri(self._workdir).startswith("sqlite:")
             wait([self._opening], _PATIENCE_FOR_FILE_S if is_file else _PATIENCE_FOR_SERVER_S)
@@ -165,7 +168,7 @@ class Courier:
         ):
             self.run_ids[point.index] = run_id
             return
-        letter = contents.point_letter(papers.result, row, papers.build, papers.all, self._store)
+        letter = contents.point_letter(papers, row, self._store)
         if self._run:
             with self._surviving():
                 self._deliver_own(letter)

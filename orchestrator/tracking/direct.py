@@ -9,6 +9,7 @@ import sqlite3
 import time
 from pathlib import Path
 
+from orchestrator.files import write_files
 from orchestrator.tracking.letters import Letter
 
 _COLUMNS = {
@@ -21,13 +22,6 @@ _COLUMNS = {
 }
 _BUSY_S = 60
 _VALUES_AT_ONCE = 999  # The limit of an old SQLite.
-
-
-def write_files(folder: Path, files: dict[str, bytes]) -> None:
-    for parent in {(folder / name).parent for name in files}:
-        parent.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
 
 
 class Direct:

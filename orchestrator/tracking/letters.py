@@ -14,10 +14,14 @@ RunStatus = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 FORMAT = 1  # Of the runs.
 FORMAT_TAG = "kernelsweep.format"
 PARENT = "mlflow.parentRunId"
+DESCRIPTION = "mlflow.note.content"
 SWEEP = "kernelsweep.sweep"
 REFRESH = "kernelsweep.refresh"  # On a parent of cache=refresh: which one.
 ATTEMPT = "kernelsweep.attempt"  # On a parent: the journal of the command that last opened it.
+DESCRIBED = "kernelsweep.described"  # On a parent: a hash of the description that we wrote.
 POINT = "kernelsweep.point"
+NAME = "kernelsweep.name"  # On a child: the name in its row.
+SOURCE = "kernelsweep.source"  # On a child: a hash of its kernel's source.
 KEY = "kernelsweep.key"
 VERDICT = "kernelsweep.verdict"  # Only on a child that needs no second try.
 
@@ -64,9 +68,16 @@ def letter(
         status,
         {_name(key): held("param", key, value) for key, value in params.items()},
         {_name(key): held("tag", key, value) for key, value in tags.items()},
-        {_name(key): [(step, float(value)) for step, value in steps[key]] for key in steps},
+        {_metric_name(key): [(step, float(value)) for step, value in steps[key]] for key in steps},
         dict(files) | whole,
     )
+
+
+def _metric_name(key: str) -> str:
+    """It may have one slash."""
+    group, slash, rest = key.partition("/")
+    name = f"{_name(group)}/{_name(rest)}"
+    return name if slash and group and rest and len(name) <= _LONGEST_NAME else _name(key)
 
 
 def _name(key: str) -> str:

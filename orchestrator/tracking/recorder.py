@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Self
 
 from orchestrator.report.papers import Papers
 from orchestrator.report.tables import ResultFiles
+from orchestrator.report.trials import improvements, progress
 from orchestrator.result import Result, Row
 from orchestrator.store.store import Store
 from orchestrator.threads import aside
 from orchestrator.timesheet import Timesheet
-from orchestrator.tracking.contents import Ending, closing_letter
+from orchestrator.tracking.closing import Ending, closing_letter
 from orchestrator.tracking.courier import Courier
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Recorder:
     ) -> None:
         self._courier, self._files, self._store, self._timesheet = courier, files, store, timesheet
         self.rows: list[Row] = []
+        self._progress: dict[int, list[tuple[int, float]]] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._interrupted = self._closed = False
         self._inbox.put(courier.open)
@@ -115,12 +117,17 @@ class Recorder:
             self._courier.post(papers, row, hurried=self._inbox.qsize() > _HURRY)
         row["run_id"] = self._courier.run_ids.get(row["point"])
         self._files.add(row, papers)
+        if papers.trials:
+            self._progress[row["point"]] = improvements(
+                progress(papers.result).get("best_time_us", [])
+            )
 
     def _close(self, ending: Ending) -> None:
         self._courier.catch_up()
         timesheet = self._timesheet.record()
         files = self._close_files({"timesheet.json": json.dumps(timesheet, indent=1).encode()})
-        self._courier.close(partial(closing_letter, ending, self.rows, timesheet, files))
+        closing = partial(closing_letter, ending, self.rows, self._progress, timesheet, files)
+        self._courier.close(closing)
         self._closed = True
 
     def _close_files(self, further: dict[str, bytes] | None = None) -> dict[str, bytes]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mlflow.entities import Run
 
+from orchestrator.keys import digest
 from orchestrator.tracking import letters
 from orchestrator.tracking.client import Client
 from orchestrator.tracking.letters import Letter
@@ -27,8 +28,9 @@ class SweepRun:
         """It only looks for the parent. After any error, make a new one of these."""
         self._client, self._journal = client, journal
         self._children: dict[int, _Child] = {}
-        self._id = ""
+        self.id = ""
         self._changed = False  # Whether the parent's table and plots are out of date.
+        self._edited = False  # Whether a user has written its description.
         self.own = next(client.find(letters.ATTEMPT, journal.id), None)
         self.earlier = None if self.own else self._earlier()
 
@@ -39,12 +41,14 @@ class SweepRun:
         if not (parent and (self.own or self._agrees(expected))):
             opening = self._journal.opening
             tags = opening.tags | {letters.ATTEMPT: self._journal.id}
-            self._id = self._client.add(dataclasses.replace(opening, tags=tags))
+            self.id = self._client.add(dataclasses.replace(opening, tags=tags))
             self._children, self._changed = {}, True
             return
-        self._id = parent.info.run_id
+        self.id, tags = parent.info.run_id, parent.data.tags
+        described = tags.get(letters.DESCRIPTION)
+        self._edited = bool(described) and digest(described) != tags.get(letters.DESCRIBED)
         if self.own:  # Its creation may have been cut short.
-            self._client.amend(self._id, dataclasses.replace(self._journal.opening, tags={}))
+            self._client.amend(self.id, dataclasses.replace(self._journal.opening, tags={}))
             self._changed = True
         elif parent.info.status == "KILLED" or strays:
             self._reopen()
@@ -68,26 +72,30 @@ class SweepRun:
         self._reopen()
         if old := self._children.pop(point, None):
             self._client.delete(old.id, running=False)
-        tags = letter.tags | {letters.PARENT: self._id}
+        tags = letter.tags | {letters.PARENT: self.id}
         return self._client.add(dataclasses.replace(letter, tags=tags))
 
     def flush(self) -> None:
         self._client.flush()
 
     def drop_strays(self) -> None:
-        for run in list(self._client.find(letters.PARENT, self._id)):
+        for run in list(self._client.find(letters.PARENT, self.id)):
             if run.info.status == "RUNNING":
                 self._client.delete(run.info.run_id, running=True)
 
     def close(self, closing: Callable[[], Letter] | None) -> None:
         """Without a letter, the sweep was cut short."""
         if self._changed:
-            self._client.amend(self._id, closing() if closing else Letter("", "KILLED"))
+            letter = closing() if closing else Letter("", "KILLED")
+            tags = dict(letter.tags)
+            if (text := tags.pop(letters.DESCRIPTION, None)) and not self._edited:
+                tags |= {letters.DESCRIPTION: text, letters.DESCRIBED: digest(text)}
+            self._client.amend(self.id, dataclasses.replace(letter, tags=tags))
 
     def _reopen(self) -> None:
         if not self._changed:
             tags = {letters.ATTEMPT: self._journal.id}
-            self._client.amend(self._id, Letter("", "RUNNING", tags=tags))
+            self._client.amend(self.id, Letter("", "RUNNING", tags=tags))
             self._changed = True
 
     def _earlier(self) -> Run | None:

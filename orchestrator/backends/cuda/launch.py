@@ -13,7 +13,7 @@ from orchestrator.ops.base import Array
 _TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
 
 
-def _checked(reply: tuple[Any, ...]) -> Any:
+def checked(reply: tuple[Any, ...]) -> Any:
     result, *values = reply
     if result != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"{result.name}: {driver.cuGetErrorString(result)[1].decode()}")
@@ -22,30 +22,34 @@ def _checked(reply: tuple[Any, ...]) -> Any:
 
 class Binary:
     def __init__(self, name: str, content: bytes) -> None:
-        self._module = _checked(driver.cuModuleLoadData(content))
+        self._module = checked(driver.cuModuleLoadData(content))
         # At exit the profiler's hooks into the driver may be gone.
         weakref.finalize(self, driver.cuModuleUnload, self._module).atexit = False
 
-    def bind(self, launch: Launch, buffers: dict[str, Array]) -> Call:
+    def configured(self, launch: Launch) -> tuple[Any, ...]:
+        """The arguments of cuLaunchKernel that come before the stream."""
         assert launch.grid
         assert launch.block
-        function = _checked(driver.cuModuleGetFunction(self._module, launch.kernel.encode()))
+        function = checked(driver.cuModuleGetFunction(self._module, launch.kernel.encode()))
         shared = launch.dynamic_shared_bytes
         if shared:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(driver.cuFuncSetAttribute(function, limit, shared))
+            checked(driver.cuFuncSetAttribute(function, limit, shared))
+        return function, *launch.grid, *launch.block, shared
+
+    def bind(self, launch: Launch, buffers: dict[str, Array]) -> Call:
         arrays = {name: buffers[name] for name in launch.args if name not in launch.scalars}
         typed: dict[str, tuple[float, type]] = {
             name: (array.data_ptr(), ctypes.c_void_p) for name, array in arrays.items()
         }
-        for name, (kind, text) in launch.scalars.items():
-            typed[name] = float(text) if kind == "fp32" else int(text), _TYPES[kind]
+        for name, (kind, _) in launch.scalars.items():
+            typed[name] = launch.scalar(name), _TYPES[kind]
         args = tuple(zip(*(typed[name] for name in launch.args), strict=True)) or 0
-        config = function, *launch.grid, *launch.block, shared
+        config = self.configured(launch)
 
         def call(alive: object = (self, arrays)) -> None:  # The launch has only their addresses.
             stream = torch.cuda.current_stream().cuda_stream
-            _checked(driver.cuLaunchKernel(*config, stream, args, 0))
+            checked(driver.cuLaunchKernel(*config, stream, args, 0))
 
         return call
 

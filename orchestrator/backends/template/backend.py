@@ -17,6 +17,7 @@ from orchestrator.backends.base import (
     Call,
     Candidate,
     Params,
+    Runtime,
     Space,
     Tried,
     Value,
@@ -25,6 +26,7 @@ from orchestrator.backends.dtypes import not_on_a_cpu
 from orchestrator.backends.template import compilers, library
 from orchestrator.backends.template.compilers import LANGUAGES, Command
 from orchestrator.backends.template.kernels import rows, sddmm
+from orchestrator.backends.template.library import CALL_FILE
 from orchestrator.backends.template.rendering import UserTemplate, headers_digest, render
 from orchestrator.backends.template.signatures import Signature, signature_of
 from orchestrator.devices import Device
@@ -38,7 +40,6 @@ FORMAT = 1  # Of the summary.
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]  # It will stand in a comment.
 # Each has `unsupported`, `space`, `shortlist`, `choose` and `template`.
 _SHIPPED: dict[str, ModuleType] = {"rows": rows, "masked_matmul": sddmm}
-_CALL_FILE = "call.json"
 _MOST_CONFIGS = 10**6
 
 
@@ -140,12 +141,12 @@ class Template(Backend):
         command, call = candidate.recipe
         candidate.require_toolchain(self._toolchain(command))
         build = self._command_here(command).build(candidate.source)
-        return Build(build.manifest, build.files | {_CALL_FILE: json.dumps(call).encode()})
+        return Build(build.manifest, build.files | {CALL_FILE: json.dumps(call).encode()})
 
     def handover(
         self, problem: Problem, build: Build, time_us: float | None, tried: Tried
     ) -> dict[str, bytes]:
-        dimensions = json.loads(build.files[_CALL_FILE])["dimensions"]
+        dimensions = json.loads(build.files[CALL_FILE])["dimensions"]
         summary = {"format_version": FORMAT, "time_us": time_us, "dimensions": dimensions}
         files = {name: text for name, text in build.files.items() if name.startswith("profiler.")}
         return files | {SUMMARY_FILE: json.dumps(summary, indent=1).encode()}
@@ -156,6 +157,10 @@ class Template(Backend):
     def folders(self) -> dict[str, Path]:
         return {key: Path(folder) for folder, key in self._folders.items()}
 
+    def runtime(self, device: Device) -> Runtime:
+        command = dataclasses.replace(self._command(device), flags=tuple(self.flags))
+        return Runtime("template", command.words, tuple(self._folders))
+
     def import_runtime(self, device: Device) -> None:
         if device.kind == "cuda":
             importlib.import_module("torch")
@@ -163,7 +168,7 @@ class Template(Backend):
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
-        call = json.loads(build.files[_CALL_FILE])
+        call = json.loads(build.files[CALL_FILE])
         arrays = [buffers[name] for name in call["buffers"]]
         content, dimensions = build.files[build.manifest.binary], list(call["dimensions"].values())
         return library.bind(content, dimensions, arrays, on_gpu=device.kind == "cuda")

@@ -57,7 +57,11 @@ class Command:
     def __str__(self) -> str:
         """For the profiler, as a user would type it."""
         settings = [f"{k}={v}" for k, v in _ENVIRONMENT.get(self.language.suffix, {}).items()]
-        return shlex.join([*settings, self._name, *self._arguments(), "-o", "profiler"])
+        return shlex.join([*settings, *self.words, "-o", "profiler"])
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return self._name, *self._arguments()
 
     def build(self, source: str) -> Build:
         """The same file as a library, which leaves out its main function."""

@@ -3,7 +3,7 @@
 import ctypes
 import importlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,41 +12,57 @@ from orchestrator.backends.base import Call
 from orchestrator.errors import StageError, Status
 from orchestrator.ops.base import Array
 
+CALL_FILE = "call.json"  # Its dimensions, and its buffers in order.
 _UNSUPPORTED = 2  # The code of a REQUIRE that has failed.
 _ALIGNMENT = 256
 _GUARD = 0x5A
 
 
-def bind(content: bytes, dimensions: Sequence[int], arrays: Sequence[Array], on_gpu: bool) -> Call:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.so")
-        path.write_bytes(content)
-        library = ctypes.CDLL(str(path))
-    message, needed = ctypes.create_string_buffer(1024), ctypes.c_size_t()
-    sides = (ctypes.c_int64 * len(dimensions))(*dimensions)
-    pointers = (ctypes.c_void_p * (len(arrays) + 1))(*map(_address, arrays))
+class Library:
+    """`pointers` are those of the next call: its buffers, and then its workspace."""
 
-    def checked(code: int) -> None:
-        if code:
+    def __init__(self, content: bytes, dimensions: Sequence[int], buffers: int) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernel.so")
+            path.write_bytes(content)
+            self._library = ctypes.CDLL(str(path))
+        self._message = ctypes.create_string_buffer(1024)
+        self._sides = (ctypes.c_int64 * len(dimensions))(*dimensions)
+        self.pointers = (ctypes.c_void_p * (buffers + 1))()
+
+    def workspace_bytes(self) -> int:
+        needed = ctypes.c_size_t()
+        self._call(self._library.kernelsweep_workspace, ctypes.byref(needed))
+        return needed.value
+
+    def launch(self, stream: int) -> None:
+        self._call(self._library.kernelsweep_launch, ctypes.c_void_p(stream))
+
+    def _call(self, function: Callable[..., int], argument: object) -> None:
+        if code := function(self._sides, self.pointers, argument, self._message):
             status = Status.UNSUPPORTED if code == _UNSUPPORTED else Status.RUNTIME_ERROR
-            raise StageError(status, message.value.decode(errors="replace"))
+            raise StageError(status, self._message.value.decode(errors="replace"))
 
-    checked(library.kernelsweep_workspace(sides, pointers, ctypes.byref(needed), message))
+
+def bind(content: bytes, dimensions: Sequence[int], arrays: Sequence[Array], on_gpu: bool) -> Call:
+    library = Library(content, dimensions, len(arrays))
+    library.pointers[:-1] = list(map(_address, arrays))
+    needed = library.workspace_bytes()
     # Only the kernel knows its size. All ones are NaN, so what isn't written first shows.
-    size = needed.value + 2 * _ALIGNMENT
+    size = needed + 2 * _ALIGNMENT
     torch = importlib.import_module("torch") if on_gpu else None
     memory = (
         torch.empty(size, dtype=torch.uint8, device="cuda") if torch else np.empty(size, "uint8")
     )
     start = -_address(memory) % _ALIGNMENT
-    memory[...], guard = 0xFF, memory[start + needed.value :]
+    memory[...], guard = 0xFF, memory[start + needed :]
     guard[...] = _GUARD
-    pointers[-1] = _address(memory) + start
-    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream if torch else 0)
+    library.pointers[-1] = _address(memory) + start
+    stream = torch.cuda.current_stream().cuda_stream if torch else 0
     unchecked = [guard]
 
     def call(alive: object = (memory, arrays)) -> None:  # The library has only their addresses.
-        checked(library.kernelsweep_launch(sides, pointers, stream, message))
+        library.launch(stream)
         # The first call is the harness's check, and is not timed.
         if unchecked and (unchecked.pop() != _GUARD).any():
             raise StageError(Status.WRONG_RESULT, "the kernel wrote outside its workspace")

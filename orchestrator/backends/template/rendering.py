@@ -79,9 +79,12 @@ class UserTemplate:
 @functools.cache
 def headers_digest(folder: str) -> str:
     """An edited header must build again."""
-    root = Path(folder)
-    paths = (p for p in sorted(root.rglob("*")) if p.suffix in _HEADERS and p.is_file())
-    shown = (p for p in paths if not any(part[0] == "." for part in p.relative_to(root).parts))
+    paths = headers_in(Path(folder))
     return digest(
-        [(str(p.relative_to(root)), hashlib.sha256(p.read_bytes()).hexdigest()) for p in shown]
+        [(str(p.relative_to(folder)), hashlib.sha256(p.read_bytes()).hexdigest()) for p in paths]
     )
+
+
+def headers_in(root: Path) -> list[Path]:
+    paths = (p for p in sorted(root.rglob("*")) if p.suffix in _HEADERS and p.is_file())
+    return [p for p in paths if not any(part[0] == "." for part in p.relative_to(root).parts)]

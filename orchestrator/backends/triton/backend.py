@@ -3,7 +3,7 @@ import importlib.util
 from pathlib import Path
 from types import ModuleType
 
-from orchestrator.backends.base import Backend, Build, Call, Candidate, Params, Space
+from orchestrator.backends.base import Backend, Build, Call, Candidate, Params, Runtime, Space
 from orchestrator.backends.dtypes import no_bfloat16
 from orchestrator.backends.load import load
 from orchestrator.devices import Device, version
@@ -71,6 +71,9 @@ class Triton(Backend):
 
     def tools(self, device: Device) -> tuple[str, ...]:
         return ("triton",)
+
+    def runtime(self, device: Device) -> Runtime:
+        return Runtime("interpreter" if device.kind == "cpu" else "cubin")
 
     def import_runtime(self, device: Device) -> None:
         for module in ("torch", "triton") if device.kind == "cpu" else ():

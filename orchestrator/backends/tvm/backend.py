@@ -10,6 +10,7 @@ from orchestrator.backends.base import (
     Call,
     Candidate,
     Params,
+    Runtime,
     Space,
     Tried,
 )
@@ -88,6 +89,9 @@ class Tvm(Backend):
 
     def tools(self, device: Device) -> tuple[str, ...]:
         return "apache-tvm", "apache-tvm-ffi", *(["nvidia-cuda-nvrtc"] * (device.kind == "cuda"))
+
+    def runtime(self, device: Device) -> Runtime:
+        return Runtime("tvm" if device.kind == "cpu" else "cubin")
 
     def import_runtime(self, device: Device) -> None:
         _runtime(device)

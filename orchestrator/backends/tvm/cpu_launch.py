@@ -3,6 +3,7 @@
 import functools
 import importlib
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import tvm_ffi
@@ -23,10 +24,14 @@ class Binary:
             path.write_bytes(content)
             self._module = tvm_ffi.load_module(str(path))
 
+    def function(self, launch: Launch) -> Callable[..., object]:
+        function: Callable[..., object] = self._module[launch.kernel]
+        return function
+
     def bind(self, launch: Launch, buffers: dict[str, Array]) -> Call:
         arrays = zip(launch.args, launch.shapes, strict=True)
         shaped = (buffers[name].reshape(shape) for name, shape in arrays)
-        return functools.partial(self._module[launch.kernel], *map(tvm_ffi.from_dlpack, shaped))
+        return functools.partial(self.function(launch), *map(tvm_ffi.from_dlpack, shaped))
 
 
 def wait() -> None:

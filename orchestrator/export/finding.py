@@ -1,0 +1,48 @@
+"""Finds the package that a user means."""
+
+from pathlib import Path
+
+from orchestrator.errors import UsageError
+from orchestrator.export.package import SIGNATURE_FILE, Package, read_package
+from orchestrator.files import read_folder
+
+_MOST_LISTED = 10
+
+
+def find_package(name: str, workdir: str) -> Package:
+    """`name` is a kernel's folder, a point's run, or a sweep that has one working point."""
+    folder = Path(name).expanduser()
+    if name and (folder / SIGNATURE_FILE).is_file():
+        return read_package(read_folder(folder), f"the kernel in {folder}")
+
+    from orchestrator.report.sweeps import find_sweep
+    from orchestrator.tracking.reader import open_reader
+
+    with open_reader(Path(workdir)) as reader:
+        run = reader.point(name) if not folder.exists() else None
+    if run is None:
+        sweep = find_sweep(name, Path(workdir))
+        rows = [row for row in sweep.rows if row["status"] == "ok" and row["run_id"]]
+        if len(rows) != 1:
+            lines = [f"\n  {r['run_id']}  {r['name']}: {r['time_us']:.4g} µs" for r in rows]
+            choice = ", so name one run:" + "".join(lines[:_MOST_LISTED]) if rows else ""
+            more = "\n  results.csv has the others." * (len(rows) > _MOST_LISTED)
+            raise UsageError(f"{name} is a sweep with {len(rows)} logged kernels{choice}{more}")
+        return find_package(rows[0]["run_id"], str(sweep.workdir))
+    with open_reader(Path(workdir)) as reader:
+        files = reader.files(run, "kernel")
+    if SIGNATURE_FILE in files:
+        return read_package(files, f"the kernel of run {name}")
+    tags, backend = run.data.tags, run.data.params.get("backend")
+    if tags.get("status") != "ok":
+        why = f"it ended as {tags.get('status')}: {tags.get('error')}"
+    elif not files:
+        why = f"its artifacts are not at {run.info.artifact_uri}"
+    elif backend in ("torch", "numpy"):
+        why = f"backend={backend} only calls that library"
+    else:
+        why = (
+            f"backend={backend} gives none, or the run is from a release that kept no tables, "
+            "and then its command logs a new one"
+        )
+    raise UsageError(f"run {name} has no kernel to take: {why}")

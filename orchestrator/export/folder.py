@@ -1,0 +1,98 @@
+"""The files of an export. Each target is the C library, with its own wrapper around that."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from orchestrator.backends.template.library import CALL_FILE
+from orchestrator.backends.template.rendering import headers_in
+from orchestrator.errors import UsageError
+from orchestrator.export import wiring as bases
+from orchestrator.export.assembly import standalone
+from orchestrator.export.interface import functions_of
+from orchestrator.export.package import Package
+
+FORMAT = 1
+# Each target's own templates, with the names of their files.
+TARGETS = {
+    "c": {"example.c": "example.c"},
+    "torch": {"torch_op.py": "{}.py", "torch_example.py": "example.py"},
+    "tensorflow": {"tf_op.cc": "{}_op.cc", "tf_op.py": "{}.py", "tf_example.py": "example.py"},
+}
+_SHARED = {"header.h": "{}.h", "library.cpp": "{}.cpp", "data.S": "data.S"}
+_SHARED |= {"Makefile": "Makefile", "README.md": "README.md"}
+_CPU_FEATURES = {
+    "x86-64-v2": ("sse4.2",),
+    "x86-64-v3": ("avx2", "fma"),
+    "x86-64-v4": ("avx512f", "avx512bw", "avx512dq", "avx512vl"),
+}
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
+    signature, build, wiring = package.signature, package.build, bases.wiring_of(package)
+    kind, manifest = signature.runtime.kind, build.manifest
+    if kind == "interpreter":
+        raise UsageError("this run used Triton's interpreter, and has no binary: run it on a GPU")
+    launches = *manifest.setup, *manifest.launches
+    binaries = list(dict.fromkeys(launch.binary or manifest.binary for launch in launches))
+    values: dict[str, Any] = {
+        "format": FORMAT,
+        "name": name,
+        "target": target,
+        "signature": signature,
+        "kind": kind,
+        "on_gpu": signature.device.kind == "cuda",
+        "features": _CPU_FEATURES.get(signature.device.arch, ()),
+        "functions": functions_of(package, wiring),
+        "manifest": manifest,
+        "wiring": wiring,
+        "bases": bases,
+        "binaries": binaries,
+        "most_arguments": max([1, *(len(launch.args) for launch in launches)]),
+        "most_axes": max([1, *(len(shape) for launch in launches for shape in launch.shapes)]),
+        "files": build.files,
+        "blocks": None if package.blocks is None else len(package.blocks),
+    }
+    files = {f"kernel/{path}": content for path, content in build.files.items()}
+    files["tables.bin"] = wiring.tables
+    if package.blocks is not None:
+        files["blocks.bin"] = package.blocks.astype(np.int32).tobytes()
+    if kind == "tvm":
+        for number, binary in enumerate(binaries):
+            assembly = build.files[str(Path(binary).with_suffix(".s"))].decode()
+            files[f"kernel{number}.s"] = standalone(assembly, name, f"{name}_{number}").encode()
+    if kind == "template":
+        files |= _headers(signature.runtime.includes)
+        values |= {"call": json.loads(build.files[CALL_FILE]), "command": _command(package)}
+    for template, file in (_SHARED | TARGETS[target]).items():
+        files[file.format(name)] = _TEMPLATES.get_template(f"{template}.j2").render(values).encode()
+    return files
+
+
+def _headers(includes: tuple[str, ...]) -> dict[str, bytes]:
+    files = {}
+    for number, folder in enumerate(map(Path, includes)):
+        if not folder.is_dir():
+            raise UsageError(f"the template's headers were in {folder}, which is not here")
+        for path in headers_in(folder):
+            files[f"include{number}/{path.relative_to(folder)}"] = path.read_bytes()
+    return files
+
+
+def _command(package: Package) -> tuple[str, str]:
+    """The template's compiler and its arguments, as make wants them."""
+    runtime = package.signature.runtime
+    compiler, *words = (re.sub(r"^(?=profiler\.c)", "kernel/", word) for word in runtime.command)
+    words += [f"-Iinclude{number}" for number in range(len(runtime.includes))]
+    return shlex.quote(compiler), shlex.join(words).replace("$", "$$").replace("#", r"\#")

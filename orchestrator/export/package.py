@@ -1,0 +1,151 @@
+"""A winner with all that it takes to call it. docs/results.md describes the format."""
+
+import dataclasses
+import functools
+import io
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from orchestrator import archive
+from orchestrator.backends.base import Build, Manifest, Runtime
+from orchestrator.devices import Device
+from orchestrator.errors import UsageError
+from orchestrator.masks.mask import Mask, Pair
+from orchestrator.ops.base import Problem, Shape
+from orchestrator.planning.base import Layout, Tables
+
+FORMAT = 1
+SIGNATURE_FILE, MANIFEST_FILE = "signature.json", "launch.json"
+_TABLES_FILE, _MASKS_FILE = "tables.npz", "masks.npz"
+_MASK_ARRAYS = "blocks", "partial", "elements"
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    buffer: str  # The launches' name for it.
+    shape: Shape
+    dtype: str
+    static: bool = False
+
+
+@dataclass(frozen=True)
+class MaskShape:
+    role: str
+    shape: Pair
+    block: Pair
+
+
+@dataclass(frozen=True)
+class Signature:
+    op: str
+    device: Device
+    runtime: Runtime
+    inputs: tuple[Operand, ...]
+    output: Operand
+    layout: Layout
+    dense_shape: Shape
+    masks: dict[str, MaskShape]  # By config group.
+    format_version: int = FORMAT
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return *self.inputs, self.output
+
+
+_SIGNATURE, _MANIFEST = TypeAdapter(Signature), TypeAdapter(Manifest)
+
+
+@dataclass(frozen=True, eq=False)
+class Package:
+    signature: Signature
+    build: Build
+    tables: Tables
+    masks: dict[str, Mask]
+
+    @functools.cached_property
+    def blocks(self) -> NDArray[np.intp] | None:
+        """The layout, row and column of each block of a packed output."""
+        signature = self.signature
+        if signature.layout is Layout.MATRIX:
+            return None
+        (kept,) = (self.masks[g].blocks for g, m in signature.masks.items() if m.role == "output")
+        grid = kept if signature.layout is Layout.KEPT_BLOCKS else True
+        layouts = max(mask.heads for mask in self.masks.values())
+        return np.argwhere(np.broadcast_to(grid, (layouts, *kept.shape[1:])))
+
+
+def package_files(
+    problem: Problem, device: Device, runtime: Runtime, layout: Layout, tables: bytes
+) -> dict[str, bytes]:
+    """What a build's files and manifest need beside them."""
+    op, shapes = problem.op, problem.op.input_shapes()
+    inputs = tuple(
+        Operand(
+            name,
+            buffer,
+            shapes[buffer],
+            op.input_values(buffer, problem.dtype).dtype,
+            buffer in op.static_operands,
+        )
+        for buffer, name in op.argument_names().items()
+    )
+    shape = op.result_shape() if layout is Layout.MATRIX else layout.shape(problem)
+    masks = {group: role for group, role in op.roles.items() if role in problem.masks}
+    signature = Signature(
+        op.kind,
+        device,
+        runtime,
+        inputs,
+        Operand("O", "O", shape, problem.output_dtype),
+        layout,
+        op.result_shape(),
+        {g: MaskShape(r, problem.masks[r].shape, problem.masks[r].block) for g, r in masks.items()},
+    )
+    arrays = {
+        f"{group}.{name}": getattr(problem.masks[role], name)
+        for group, role in masks.items()
+        for name in _MASK_ARRAYS
+    }
+    return {
+        SIGNATURE_FILE: _SIGNATURE.dump_json(signature, indent=1),
+        _TABLES_FILE: tables,
+        _MASKS_FILE: archive.npz(arrays),
+    }
+
+
+def build_files(build: Build) -> dict[str, bytes]:
+    manifest = json.dumps(dataclasses.asdict(build.manifest), indent=1)
+    return build.files | {MANIFEST_FILE: manifest.encode()}
+
+
+def read_package(files: Mapping[str, bytes], origin: str) -> Package:
+    try:
+        version = json.loads(files[SIGNATURE_FILE])["format_version"]
+        if version > FORMAT:
+            raise UsageError(f"{origin} has format {version}, which needs a later kernelsweep")
+        signature = _SIGNATURE.validate_json(files[SIGNATURE_FILE])
+        manifest = _MANIFEST.validate_json(files[MANIFEST_FILE])
+        for launch in (*manifest.setup, *manifest.launches) or [manifest]:
+            files[launch.binary or manifest.binary]
+        tables, arrays = (_arrays(files[name]) for name in (_TABLES_FILE, _MASKS_FILE))
+        masks = {
+            group: Mask(mask.shape, mask.block, *(arrays[f"{group}.{n}"] for n in _MASK_ARRAYS))
+            for group, mask in signature.masks.items()
+        }
+    except KeyError as error:
+        raise UsageError(f"{origin} is damaged: it lacks {error.args[0]}") from error
+    except (*archive.DAMAGE, TypeError) as error:
+        raise UsageError(f"{origin} is damaged: {str(error).splitlines()[0]}") from error
+    return Package(signature, Build(manifest, dict(files)), tables, masks)
+
+
+def _arrays(content: bytes) -> dict[str, NDArray[Any]]:
+    with np.load(io.BytesIO(content)) as arrays:
+        return dict(arrays)

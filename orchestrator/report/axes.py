@@ -1,0 +1,120 @@
+"""What varies among a sweep's rows, and which of them may be joined in a line."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TypeGuard
+
+from orchestrator.config.arguments import MASK_KEYS
+from orchestrator.result import Row
+
+# These can differ without being swept, as on a mixed cluster.
+_SETTLED = "op", "mask", "backend", "plan", "tuning", "baseline", "dtype", "device_model", "threads"
+_KERNEL_GROUPS = "backend", "plan", "tuning"
+# A mask's numbers that order nothing.
+_NO_KNOBS = "seed", "index"
+Lines = list[list[Row]]
+
+
+def text_of(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:.6g}" if isinstance(value, float) else json.dumps(value, separators=(",", ":"))
+
+
+def mark_of(row: Row, keys: Iterable[str]) -> tuple[object, ...]:
+    """Equal for rows that agree in these keys."""
+    values = map(row.get, keys)
+    return tuple(
+        repr(value) if isinstance(value, list | dict | bool) else value for value in values
+    )
+
+
+def grouped(rows: Iterable[Row], keys: Sequence[str]) -> Lines:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[mark_of(row, keys)].append(row)
+    return list(groups.values())
+
+
+def count_of(rows: Iterable[Row], keys: Sequence[str]) -> int:
+    return len({mark_of(row, keys) for row in rows})
+
+
+def label_of(row: Row, keys: Iterable[str]) -> str:
+    return " ".join(f"{key}={text_of(row[key])}" for key in keys if row.get(key) is not None)
+
+
+def telling(rows: Sequence[Row], keys: Iterable[str], given: Sequence[str] = ()) -> list[str]:
+    """Those that set rows apart which the keys before them, and the given ones, don't."""
+    kept, count = list(given), count_of(rows, given)
+    for key in keys:
+        if (more := count_of(rows, [*kept, key])) > count:
+            kept, count = [*kept, key], more
+    return kept[len(given) :]
+
+
+def axes_of(rows: Sequence[Row]) -> list[str]:
+    """A point's name has all that was swept."""
+    named = (key for row in rows for key in re.findall(r"(?:^| )([^ =]+)=", row["name"]))
+    keys = list(dict.fromkeys([*named, *_SETTLED]))
+    return [key for key in keys if count_of(rows, [key]) > 1]
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def is_of_mask(key: str) -> bool:
+    return key.partition(".")[0] in ("mask", *MASK_KEYS)
+
+
+def is_of_kernel(key: str) -> bool:
+    """It changes how a problem is solved, and not the problem."""
+    return key.partition(".")[0] in _KERNEL_GROUPS
+
+
+def curves(rows: Sequence[Row], axes: Sequence[str]) -> dict[str, Lines]:
+    """For each x axis, its lines in order. The points of a line differ in one swept key only."""
+    found = {}
+    for x in (axis for axis in axes if not is_of_mask(axis) and not axis.endswith(_NO_KNOBS)):
+        own = [row for row in rows if is_number(row.get(x))]
+        others = [a for a in axes if a != x and {a, x} != {"threads", "measure.threads"}]
+        if count_of(own, [x]) > 1 and not (x == "threads" and "measure.threads" in axes):
+            found[x] = _ordered(grouped(own, others), x)
+    # Of several grids, one may have a key that no line runs along.
+    joined = {x: lines for x, lines in found.items() if any(len(line) > 1 for line in lines)}
+    if lines := sparsity_curves(rows, axes):
+        return {"sparsity": lines} | joined
+    return joined or dict(list(found.items())[:1])
+
+
+def sparsity_curves(rows: Sequence[Row], axes: Sequence[str]) -> Lines:
+    """Each kind of mask runs along one number of its own, and a mask without any is one mark."""
+    keys = [axis for axis in axes if is_of_mask(axis)]
+    rows = [row for row in rows if row.get("sparsity") is not None]
+    if not any(count_of(rows, [key]) > 1 for key in keys) or not any(r["sparsity"] for r in rows):
+        return []
+    numbers = [k for k in keys if any(is_number(row.get(k)) for row in rows)]
+    lines: Lines = []
+    for kind in grouped(rows, [key for key in keys if key not in numbers]):
+        knobs = [k for k in numbers if not k.endswith(_NO_KNOBS) and count_of(kind, [k]) > 1]
+        knob = max(knobs, key=lambda k: (k.endswith("sparsity"), count_of(kind, [k])), default="")
+        lines += grouped(kind, [axis for axis in axes if axis != knob])
+    return _ordered(lines, "sparsity")
+
+
+def heads_of(lines: Lines, axes: Sequence[str]) -> list[Row]:
+    """For each line, the values that all of its points have."""
+    return [{a: line[0].get(a) for a in axes if count_of(line, [a]) == 1} for line in lines]
+
+
+def line_labels(lines: Lines, axes: Sequence[str]) -> list[str]:
+    heads = heads_of(lines, axes)
+    keys = telling(heads, axes)
+    return [label_of(head, keys) for head in heads]
+
+
+def _ordered(lines: Lines, x: str) -> Lines:
+    return [sorted(line, key=lambda row: row[x]) for line in lines]

@@ -1,0 +1,86 @@
+"""The report: one HTML file that needs no network."""
+
+import base64
+import functools
+import gzip
+import html
+import importlib.util
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import Status
+from orchestrator.report.axes import telling, text_of
+from orchestrator.report.break_even import break_evens
+from orchestrator.report.charts import setting
+from orchestrator.report.drawing import COLOURS, Chart
+from orchestrator.result import Row
+
+_HERE = Path(__file__).parent
+_FIGURES = "sparsity", "time_us", "time_ci_us", "baseline_time_us", "speedup", "speedup_ci"
+
+
+def page(name: str, rows: Sequence[Row], axes: Sequence[str], charts: Sequence[Chart]) -> bytes:
+    keys = telling(rows, axes) or ["name"]
+    columns = ["point", *keys, "status", *_FIGURES, "noisy", "plan_used", "error", "run_id"]
+    columns = [key for key in dict.fromkeys(columns) if any(r.get(key) is not None for r in rows)]
+    working, noisy = (
+        sum(r["status"] == Status.OK for r in rows),
+        sum(bool(r["noisy"]) for r in rows),
+    )
+    notes = dict.fromkeys(n for row in rows if row["note"] for n in row["note"].split("; "))
+    data = {
+        "summary": [
+            *setting(rows).splitlines(),
+            f"{len(rows):,} points, of which {working:,} have a time and {noisy:,} are noisy.",
+            *(f"Note: {note}." for note in list(notes)[:10]),
+        ],
+        "colours": COLOURS,
+        "charts": charts,
+        "keys": keys,
+        "points": {"columns": columns, "rows": [[_cell(r.get(k)) for k in columns] for r in rows]},
+        "breakEvens": _break_evens(rows, axes),
+    }
+    parts = {
+        "PLOTLY": _plotly(),
+        "DATA": _packed(json.dumps(data, default=vars, separators=(",", ":")).encode()),
+        "SCRIPT": (_HERE / "page.js").read_text(encoding="utf-8"),
+        "TITLE": html.escape(name),  # It comes last, since it is the user's text.
+    }
+    text = (_HERE / "page.html").read_text(encoding="utf-8")
+    for key, value in parts.items():
+        text = text.replace(f"@{key}@", value)
+    return text.encode(errors="replace")
+
+
+def _cell(value: object) -> object:
+    return text_of(value) if isinstance(value, list | dict) else value
+
+
+def _break_evens(rows: Sequence[Row], axes: Sequence[str]) -> dict[str, Any]:
+    found = break_evens(rows, axes)
+    return {
+        "columns": ["curve", "break-even sparsity", "95% interval"],
+        "rows": [
+            [
+                one.label or "kernel",
+                str(one),
+                "{:.1%} to {:.1%}".format(*one.interval) if one.kind == "at" else None,
+            ]
+            for one in found
+        ],
+    }
+
+
+@functools.cache
+def _plotly() -> str:
+    """Importing the package would take a second."""
+    spec = importlib.util.find_spec("plotly")
+    if not spec or not spec.origin:
+        raise ModuleNotFoundError("a report needs plotly: install kernelsweep again")
+    return _packed((Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes())
+
+
+def _packed(content: bytes) -> str:
+    return base64.b64encode(gzip.compress(content, 2, mtime=0)).decode()

@@ -1,0 +1,136 @@
+"""Finds the sweep that a user means, in MLflow or in result files."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.errors import UsageError
+from orchestrator.result import FIGURES, ROW_FORMAT, Row
+from orchestrator.tracking import letters
+from orchestrator.tracking.location import DATABASE
+from orchestrator.tracking.reader import Reader, open_reader
+from orchestrator.tracking.rows import row_of
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+HELP = "a sweep: latest, latest~1, its run's id or name, its results' folder, or its workdir"
+_RESULTS = "results.jsonl"
+_NEEDED = "point", "name", "op", "backend", "status", "time_us"
+_OPTIONAL = *FIGURES, "error", "note", "noisy", "run_id", "device_model", "threads", "baseline"
+_MOST_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    rows: list[Row]
+    workdir: Path
+    run_id: str | None = None  # Of its parent run, where it was found by that.
+    folder: Path | None = None  # Or else.
+    is_whole: bool = True
+    params: dict[str, str] = field(default_factory=dict)  # The parent run's.
+
+
+def find_sweep(name: str, workdir: Path) -> Sweep:
+    path = Path(name).expanduser().absolute()
+    if name and path.exists() and not re.fullmatch(r"latest(~\d+)?", name):
+        if path.is_file() or (path / _RESULTS).exists():
+            return _from_files(path, workdir)
+        if not (path / DATABASE).exists():
+            raise UsageError(f"{path} has neither {_RESULTS} nor {DATABASE}")
+        name, workdir = "latest", path
+    elif "/" in name and "=" not in name:
+        raise UsageError(f"there is no {path}")
+    with open_reader(workdir) as reader:
+        return _from_mlflow(reader, parent_named(reader, name))
+
+
+def listing(parents: "list[Run]") -> str:
+    lines = []
+    for info in (run.info for run in parents):
+        day = f"{datetime.fromtimestamp(info.start_time / 1e3):%Y-%m-%d %H:%M}"
+        lines.append(f"  {info.run_id[:8]}  {day}  {info.status.lower():<8}  {info.run_name}")
+    return "\n".join(lines)
+
+
+def parent_named(reader: Reader, name: str) -> "Run":
+    if run := reader.run(name):
+        parent = reader.run(run.data.tags.get(letters.PARENT, "")) or run
+        if letters.SWEEP not in parent.data.tags:
+            raise UsageError(f"run {name} is not one of kernelsweep's")
+        return parent
+    parents = reader.sweeps()
+    if recent := re.fullmatch(r"latest(?:~(\d+))?", name):
+        found = parents[int(recent[1] or 0) :][:1]
+    else:
+        found = [run for run in parents if len(name) >= 4 and run.info.run_id.startswith(name)]
+        if len(found) > 1:
+            raise UsageError(f"several sweeps start with {name}:\n{listing(found)}")
+        found = found or [run for run in parents if run.info.run_name == name]
+    if not found:
+        known = f". The latest are:\n{listing(parents[:_MOST_LISTED])}" if parents else ""
+        raise UsageError(f"{reader.place} has no run or sweep {name}{known}")
+    return found[0]
+
+
+def _from_mlflow(reader: Reader, parent: "Run") -> Sweep:
+    """A sweep that hasn't ended has no table, or an outdated one."""
+    info, params = parent.info, parent.data.params
+    is_whole = info.status in ("FINISHED", "FAILED")
+    table = reader.file(parent, _RESULTS) if is_whole else None
+    rows = _rows(table, f"{_RESULTS} of {info.run_id}") if table else []
+    if not rows or not all(row["run_id"] for row in rows):
+        swept = [key.removeprefix("swept.") for key in params if key.startswith("swept.")]
+        # Of two runs for one point, the search gives the newer first.
+        children = [row_of(run, swept) for run in reader.children(parent)][::-1]
+        by_point = {row["point"]: row for row in children}
+        for row in rows:  # It was written while MLflow was away.
+            row["run_id"] = by_point.get(row["point"], row)["run_id"]
+        rows = rows or [by_point[point] for point in sorted(by_point)]
+    if not rows:
+        raise UsageError(f"{info.run_name} ({info.run_id[:8]}) has no results yet")
+    return Sweep(info.run_name, rows, reader.workdir, info.run_id, None, is_whole, params)
+
+
+def _from_files(path: Path, workdir: Path) -> Sweep:
+    file = path / _RESULTS if path.is_dir() else path
+    if file.suffix == ".csv" and not (file := file.with_suffix(".jsonl")).exists():
+        raise UsageError(f"{path} has lost its values' types: name the {_RESULTS} of that sweep")
+    rows = sorted(_rows(file.read_bytes(), str(file)), key=lambda row: row["point"])
+    if not rows:
+        raise UsageError(f"{file} has no results")
+    if workdir == Path():
+        workdir = next((folder for folder in file.parents if (folder / DATABASE).exists()), workdir)
+    name = file.parent if file.name == _RESULTS else file
+    shown = name.relative_to(Path.cwd()) if Path.cwd() in name.parents else name
+    return Sweep(str(shown), rows, workdir, folder=file.parent)
+
+
+def _rows(content: bytes, origin: str) -> list[Row]:
+    try:
+        lines = content.decode(json.detect_encoding(content)).split("\n")
+    except UnicodeError as error:
+        raise UsageError(f"{origin} is not text in UTF-8") from error
+    return [_row(line, f"{origin}, line {at}") for at, line in enumerate(lines, 1) if line.strip()]
+
+
+def _row(line: str, place: str) -> Row:
+    try:
+        row = json.loads(line)
+    except ValueError as error:
+        raise UsageError(f"{place}: it is no row of results ({error})") from error
+    if not isinstance(row, dict) or (missing := [key for key in _NEEDED if key not in row]):
+        lack = f"it has no {missing[0]}" if isinstance(row, dict) else "it is no object"
+        raise UsageError(f"{place}: it is no row of results ({lack})")
+    for key in ("point", "format_version", *FIGURES):
+        if not isinstance(row.get(key), int | float | None) or (
+            key == "point" and row[key] is None
+        ):
+            raise UsageError(f"{place}: {key} should be a number, and is {row[key]!r}")
+    if (row.get("format_version") or 0) > ROW_FORMAT:
+        raise UsageError(f"{place}: format {row['format_version']} needs a later kernelsweep")
+    return row | {key: None for key in _OPTIONAL if key not in row}

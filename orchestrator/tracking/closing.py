@@ -1,0 +1,125 @@
+"""What a parent run gets when its sweep ends."""
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.errors import Status
+from orchestrator.report.axes import axes_of, curves, line_labels
+from orchestrator.report.break_even import BreakEven, break_evens
+from orchestrator.report.charts import Progress, charts, setting
+from orchestrator.report.page import page
+from orchestrator.result import Row, succeeded
+from orchestrator.tracking import letters
+from orchestrator.tracking.letters import Letter
+
+# Each becomes a metric of its own, with a chart in MLflow. The report has them all.
+_MOST_CURVES = 12
+_MOST_BREAK_EVENS = 50
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a sweep has ended."""
+
+    name: str
+    axes: list[str]
+    shared: dict[str, Any]
+    unfinished: int  # Points that the time didn't suffice for.
+    best: Row | None  # Of a search.
+
+
+def closing_letter(
+    ending: Ending,
+    rows: list[Row],
+    progress: Progress,
+    timesheet: dict[str, Any],
+    files: dict[str, bytes],
+) -> Letter:
+    counts, axes = Counter(row["status"] for row in rows), axes_of(rows)
+    metrics: dict[str, float] = {
+        "points": len(rows),
+        "points_ok": counts[Status.OK],
+        "points_failed": len(rows) - counts[Status.OK] - counts[Status.UNSUPPORTED],
+    }
+    if speedups := [row["speedup"] for row in rows if row["speedup"]]:
+        metrics["speedup_geomean"] = statistics.geometric_mean(speedups)
+    crossings = break_evens(rows, axes)
+    metrics |= _break_even_metrics(crossings)
+    metrics |= {f"time.{k}": v for k, v in timesheet.items() if k.endswith("_s") and v is not None}
+    best = ending.best
+    tags = {"best_point": best["point"], "best": best["name"]} if best else {}
+    return letters.letter(
+        "",
+        "KILLED" if ending.unfinished else "FINISHED" if succeeded(rows) else "FAILED",
+        params=ending.shared,
+        tags=tags | {letters.DESCRIPTION: _description(rows, crossings)},
+        metrics=metrics,
+        series=dict(_curve_metrics(rows, axes)),
+        files=files | _report(ending.name, rows, axes, progress) if rows else files,
+    )
+
+
+def _report(name: str, rows: list[Row], axes: list[str], progress: Progress) -> dict[str, bytes]:
+    from orchestrator.report import figures  # matplotlib is slow to import.
+
+    found, common = charts(rows, axes, progress), setting(rows)
+    files = {"report.html": page(name, rows, axes, found)}
+    for chart in (chart for chart in found if "_vs_" in chart.name):
+        drawn = figures.draw(figures.pages(chart)[0], common, ["png"], dpi=150)
+        files |= {f"plots/{file}": content for file, content in drawn.items()}
+    return files
+
+
+def _named(stem: str, label: str) -> str:
+    """MLflow groups charts by what stands before a slash, and takes no equals sign."""
+    return stem + "/" * bool(label) + re.sub(r"[^\w .:-]", "_", label.replace("=", ":"))
+
+
+def _break_even_metrics(crossings: Sequence[BreakEven]) -> dict[str, float]:
+    metrics = {}
+    for one in crossings if len(crossings) <= _MOST_BREAK_EVENS else ():
+        stem = "break_even_sparsity" + f"_{one.kind}" * (one.kind != "at")
+        metrics[_named(stem, one.label)] = one.sparsity
+    if found := [one.sparsity for one in crossings if one.kind == "at"]:
+        metrics["break_even_sparsity"] = min(found)
+    return metrics
+
+
+def _curve_metrics(
+    rows: list[Row], axes: list[str]
+) -> Iterator[tuple[str, list[tuple[int, float]]]]:
+    """The swept value is the step, which is a whole number."""
+    for x, lines in curves([row for row in rows if row["time_us"]], axes).items():
+        if len(lines) > _MOST_CURVES:
+            continue
+        for label, line in zip(line_labels(lines, axes), lines, strict=True):
+            for unit, factor in (
+                (("_percent", 100), ("_ppm", 10**6)) if x == "sparsity" else (("", 1),)
+            ):
+                steps = [round(row[x] * factor) for row in line]
+                is_exact = x == "sparsity" or steps == [row[x] for row in line]
+                if is_exact and 1 < len(line) == len(set(steps)) and max(map(abs, steps)) < 2**63:
+                    for figure in ("speedup", "time_us"):
+                        values = [
+                            (s, r[figure]) for s, r in zip(steps, line, strict=True) if r[figure]
+                        ]
+                        if values:
+                            yield _named(f"{figure}_vs_{x}{unit}", label), values
+                    break
+
+
+def _description(rows: list[Row], crossings: Sequence[BreakEven]) -> str:
+    """Markdown, at the top of the run's page."""
+    lines = [f"`{line}`" for line in setting(rows).splitlines()] if rows else []
+    if compared := [row for row in rows if row["speedup"]]:
+        best = max(compared, key=lambda row: row["speedup"])
+        lines.append(f"Highest speedup: **{best['speedup']:.2f}×** at `{best['name']}`")
+    lines += [
+        f"Break-even sparsity{f' of `{one.label}`' * bool(one.label)}: **{one}**"
+        for one in crossings[:_MOST_CURVES]
+    ]
+    return "\n".join(f"- {line}" for line in [*lines, "All curves: `report.html`, under Artifacts"])

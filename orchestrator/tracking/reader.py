@@ -1,0 +1,121 @@
+"""Reads runs back."""
+
+import contextlib
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlparse
+
+from orchestrator.errors import Status, UsageError, failure_of
+from orchestrator.files import read_folder
+from orchestrator.tracking import letters, location
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+_PAGE = 1000
+
+
+@contextlib.contextmanager
+def open_reader(workdir: Path) -> Iterator["Reader"]:
+    """A caller's own use of MLflow keeps its settings. MLflow's errors become bad input."""
+    workdir = workdir.expanduser().absolute()
+    uri = location.existing_uri(workdir)
+    added = {name: value for name, value in location.QUIET.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield Reader(workdir, uri)
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] not in ("mlflow", "sqlalchemy", "requests"):
+            raise
+        cause = location.shown(failure_of(error, Status.RUNTIME_ERROR).message)[:300]
+        raise UsageError(f"cannot read MLflow at {location.shown(uri)}: {cause}") from error
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+class Reader:
+    def __init__(self, workdir: Path, uri: str) -> None:
+        from mlflow import MlflowClient
+
+        logging.getLogger("alembic").setLevel(logging.ERROR)
+        self.workdir, self._mlflow = workdir, MlflowClient(uri)
+        self.place = location.shown(uri).removeprefix("sqlite:///")
+
+    def run(self, run_id: str) -> "Run | None":
+        from mlflow.exceptions import MlflowException
+
+        try:
+            return self._mlflow.get_run(run_id) if re.fullmatch("[0-9a-f]{32}", run_id) else None
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+
+    def point(self, run_id: str) -> "Run | None":
+        run = self.run(run_id)
+        return run if run and letters.POINT in run.data.tags else None
+
+    def sweeps(self) -> list["Run"]:
+        """Of all experiments, and the last to start or end first."""
+        page = self._mlflow.search_experiments(max_results=_PAGE)
+        experiments = [experiment.experiment_id for experiment in page]
+        runs = self._search(experiments, f"tags.`{letters.SWEEP}` != ''") if experiments else ()
+        return sorted(runs, key=lambda run: -max(run.info.start_time, run.info.end_time or 0))
+
+    def children(self, parent: "Run", page: int = _PAGE) -> Iterator["Run"]:
+        """Those that are whole."""
+        query = f"tags.`{letters.PARENT}` = '{parent.info.run_id}'"
+        for run in self._search([parent.info.experiment_id], query, page):
+            if letters.POINT in run.data.tags and run.info.status in ("FINISHED", "FAILED"):
+                yield run
+
+    def tag_experiment(self, experiment: str, key: str, value: str) -> bool:
+        """The one thing that it writes. False for a user who may only read."""
+        from mlflow.exceptions import MlflowException
+
+        with contextlib.suppress(MlflowException):
+            self._mlflow.set_experiment_tag(experiment, key, value)
+            return True
+        return False
+
+    def history(self, run_id: str, metric: str) -> list[tuple[int, float]]:
+        return sorted((m.step, m.value) for m in self._mlflow.get_metric_history(run_id, metric))
+
+    def file(self, run: "Run", path: str) -> bytes | None:
+        with self._artifact(run, path) as found:
+            return found.read_bytes() if found.is_file() else None
+
+    def files(self, run: "Run", path: str) -> dict[str, bytes]:
+        with self._artifact(run, path) as found:
+            return read_folder(found)
+
+    @contextlib.contextmanager
+    def _artifact(self, run: "Run", path: str) -> Iterator[Path]:
+        """A path that may not exist."""
+        uri, run_id = run.info.artifact_uri, run.info.run_id
+        moved = (
+            self.workdir / location.ARTIFACTS / run_id / "artifacts"
+        )  # MLflow has its old place.
+        if moved.is_dir():
+            yield moved / path
+        elif uri.startswith(("file:", "/")):
+            yield Path(uri if uri[0] == "/" else unquote(urlparse(uri).path), path)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                if any(entry.path == path for entry in self._mlflow.list_artifacts(run_id)):
+                    self._mlflow.download_artifacts(run_id, path, folder)
+                yield Path(folder, path)
+
+    def _search(self, experiments: list[str], query: str, size: int = _PAGE) -> Iterator["Run"]:
+        token = None
+        while True:
+            page = self._mlflow.search_runs(experiments, query, max_results=size, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return

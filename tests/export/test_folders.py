@@ -1,0 +1,198 @@
+"""Exports are built by their own Makefiles, and run against the reference."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.errors import UsageError
+from orchestrator.export import command
+from orchestrator.export.kernel import Kernel
+from orchestrator.files import write_files
+from tests import packages
+from tests.packages import ON_DEVICES, run, winner
+
+# The Python of an environment that has TensorFlow. It doesn't fit into ours.
+TENSORFLOW = os.environ.get("KERNELSWEEP_TENSORFLOW")
+with_tensorflow = pytest.mark.skipif(not TENSORFLOW, reason="KERNELSWEEP_TENSORFLOW is not set")
+with_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+IN_TENSORFLOW = """
+import sys, numpy as np, tensorflow as tf
+import example, it
+
+w, i = (np.fromfile(f"{n}.bin", "f").reshape(x.shape) for n, x in enumerate(example.inputs))
+free = tf.TensorSpec([None] * 3)
+traced = tf.function(it.run).get_concrete_function(free, free)
+out = traced(w, i)
+assert traced.output_shapes == out.shape
+for call in (it.run, traced, tf.function(it.run)):
+    try:
+        call(tf.constant(w), tf.constant(i[:, 1:]))
+        sys.exit("it took a wrong shape")
+    except (ValueError, tf.errors.InvalidArgumentError) as error:
+        assert "I should have the shape" in str(error), error
+np.testing.assert_array_equal(it.run_prepared(it.prepare(w), w, i), out)
+out.numpy().tofile("2.bin")
+np.save("dense.npy", it.to_dense(out))
+"""
+
+
+def imported(folder, name):
+    spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    sys.modules[name] = module
+    return module
+
+
+@pytest.mark.parametrize(("name", "kind"), ON_DEVICES)
+def test_c_passes_the_check_wherever_its_folder_lies(tmp_path, name, kind):
+    it = winner(name, kind)
+    folder = it.exported(tmp_path / "built", "c").rename(tmp_path / "moved away")
+    it.through_files(folder, "./example")
+    assert "it: the output's norm is" in run("./example", cwd=folder)
+    assert str(packages.ROOT) not in (folder / "Makefile").read_text()
+    if kind == "cuda" and "template" not in name:
+        run("make", "cubins", cwd=folder)
+        run("make", cwd=folder)
+        it.through_files(folder, "./example")
+
+
+def test_c_refuses_what_would_crash_and_two_exports_share_a_program(tmp_path):
+    for name in ("one", "two"):
+        winner("tvm by head", "cpu").exported(tmp_path / name, "c", name, f"lib{name}.so")
+    (tmp_path / "main.c").write_text("""
+#include <complex.h>
+#include <stdio.h>
+#include "one/one.h"
+#include "two/two.h"
+_Alignas(64) static float in[ONE_IN_I_BYTES], out[ONE_OUT_BYTES];
+int main(void) {
+  if (one_run(in, in + 1, out, in)) puts(one_error());
+  if (two_run(in, in, NULL, in)) puts(two_error());
+  printf("%d %d\\n", one_blocks[ONE_BLOCKS - 1][0], two_run(in, in, out, out + ONE_OUT_BYTES / 4));
+}""")
+    run(
+        "cc",
+        "-std=c11",
+        "-Wall",
+        "-Werror",
+        "main.c",
+        "one/libone.so",
+        "two/libtwo.so",
+        cwd=tmp_path,
+    )
+    said = run("./a.out", cwd=tmp_path)
+    assert said.splitlines() == ["I: it is not aligned to 64 bytes", "out: it is NULL", "1 0"]
+
+
+@with_nvcc
+@pytest.mark.parametrize("name", ["triton own", "tvm static boxes"])
+def test_a_gpus_export_builds_without_one(tmp_path, name):
+    folder = winner(name, "sm_90").exported(tmp_path, "c")
+    measured = (folder / "libit.so").read_bytes()
+    assert all(cubin.read_bytes() in measured for cubin in folder.rglob("*.cubin"))
+    if name == "triton own":
+        source = (folder / "it.cpp").read_text()
+        assert "0x400000000u,  // far" in source
+        assert "0xbfc00000u,  // scale" in source
+        assert "dim3(8, 1, 1)" in source
+
+
+TORCH_CASES = "tvm by head", "tvm static boxes", "template by head", "triton static", "triton own"
+
+
+@pytest.mark.parametrize(("name", "kind"), [c for c in ON_DEVICES if c.values[0] in TORCH_CASES])
+def test_torch_passes_the_check_eagerly_compiled_and_captured(tmp_path, name, kind):
+    torch, it = pytest.importorskip("torch"), winner(name, kind)
+    module = f"{name.replace(' ', '_')}_{kind}"
+    op = imported(it.exported(tmp_path, "torch", module), module)
+    inputs = [torch.as_tensor(array) for array in it.inputs]
+
+    def check(out):
+        it.check(out.numpy() if kind == "cpu" else out)
+
+    if kind == "cuda":  # Its very first call is captured.
+        graph, held = torch.cuda.CUDAGraph(), [torch.zeros_like(tensor) for tensor in inputs]
+        with torch.cuda.graph(graph):
+            out = op.run(*held)
+        torch._foreach_copy_(held, inputs)
+        graph.replay()
+        check(out)
+    check(out := getattr(torch.ops.kernelsweep, module)(*(x.mT.contiguous().mT for x in inputs)))
+    dense = Kernel(it.package).to_dense(out)
+    assert torch.equal(op.to_dense(out), dense)
+    if "static" in name:
+        check(op.run_prepared(op.prepare(inputs[0]), *inputs))
+    # Inductor takes half a minute to start on a CPU. The example has it.
+    how = {"mode": "reduce-overhead"} if kind == "cuda" else {"backend": "aot_eager"}
+    compiled = torch.compile(lambda *xs: -op.run(-(-xs[0]), *xs[1:]), fullgraph=True, **how)
+    for _ in range(3):
+        check(-compiled(*inputs))
+    torch.library.opcheck(op.run, tuple(inputs), test_utils=("test_schema", "test_faketensor"))
+    with pytest.raises(ValueError, match="should have the shape"):
+        op.run(inputs[0][1:], *inputs[1:])
+    with pytest.raises(TypeError, match=r"should be torch.float\d\d, and is torch.float64"):
+        op.run(inputs[0].double(), *inputs[1:])
+
+
+@pytest.mark.gpu
+def test_torchs_example_runs(tmp_path):
+    folder = winner("triton attention", "cuda").exported(tmp_path, "torch")
+    assert run(sys.executable, "example.py", cwd=folder).count("the same") == 2
+
+
+@with_tensorflow
+def test_tensorflow_passes_the_check_in_its_own_environment(tmp_path):
+    import numpy as np
+
+    case = packages.products.Case(
+        (40, 50, 32),
+        (16, 8, 16),
+        packages.products.SOME,
+        o=packages.products.HEADS,
+        options={"static_w": True},
+    )
+    it = packages.packed(case.problem(), packages.support.cpu(), packages.Tvm(), "cubes")
+    folder = it.exported(tmp_path, "tensorflow", "it", f"PYTHON={TENSORFLOW}")
+    assert "tf.function: the same" in it.through_files(folder, TENSORFLOW, "-c", IN_TENSORFLOW)
+    np.testing.assert_allclose(np.load(folder / "dense.npy"), case.reference(*it.inputs), atol=2e-4)
+
+
+@with_tensorflow
+@with_nvcc
+def test_tensorflows_gpu_op_builds(tmp_path):
+    folder = winner("triton static", "sm_90").exported(
+        tmp_path, "tensorflow", "it", f"PYTHON={TENSORFLOW}"
+    )
+    needs = subprocess.run(
+        ["nm", "-DCu", folder / "it_op.so"], capture_output=True, text=True
+    ).stdout
+    assert "it_run_prepared" in needs
+    assert "DEVICE_GPU" in needs
+
+
+def test_the_command_names_its_folder_and_overwrites_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_files(tmp_path / "k", winner("tvm conv2d", "cpu").files)
+    command.main(["k", "--to", "c"])
+    assert "make -C conv2d_c run" in capsys.readouterr().out
+    (tmp_path / "conv2d_c/conv2d.cpp").write_text("edited")
+    for arguments, message in [
+        ([], "conv2d_c has files already"),
+        (["--name", "a-b"], "should be lower-case"),
+        (["--name", "torch"], "should be lower-case"),
+        (["-o", "/dev/null/x"], "cannot make the folder"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            command.main(["k", "--to", "c", *arguments])
+    assert (tmp_path / "conv2d_c/conv2d.cpp").read_text() == "edited"
+    command.main(["conv2d_c/kernel", "--to", "c", "--force"])
+    assert "conv2d_run" in (tmp_path / "conv2d_c/conv2d.cpp").read_text()
+    assert [command._usual_name(op) for op in ("My-Norm.py", "2d.py", "random.py")] == [
+        "my_norm",
+        "op_2d",
+        "op_random",
+    ]

@@ -1,0 +1,189 @@
+"""Winners of every back end as packages, made without a sweep, and their check."""
+
+import functools
+import math
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from orchestrator import archive
+from orchestrator.backends.template.backend import Template
+from orchestrator.backends.triton.backend import Triton
+from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.export.folder import export_files
+from orchestrator.export.kernel import Kernel
+from orchestrator.export.package import build_files, package_files, read_package
+from orchestrator.files import write_files
+from orchestrator.masks.absent import Absent
+from orchestrator.measure import harness
+from orchestrator.measure.buffers import Inputs
+from orchestrator.measure.check import Check
+from orchestrator.ops.custom import Custom
+from tests import attentions, dense, expressions, products, support
+
+ROOT = Path(__file__).parents[1]
+STATIC = products.Case((96, 80, 288), (16, 16, 16), products.SOME, options={"static_w": True})
+BY_HEAD = products.CASES["output by head"]
+# Its inputs are listed against their order in the code, one holds indices, and names clash.
+GATHER = "te.compute((24, 8), lambda i, j: x[X[i], j] * 2)"
+GATHERED = {"X": {"shape": [24], "dtype": "int32", "range": [0, 5]}, "x": [5, 8]}
+# A grid function, scalars of each type, and an argument that is a keyword of C.
+OWN = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def kernel(float, out, n, far, scale, low, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.maximum(tl.load(float + at, at < n), low)
+    tl.store(out + at, x * scale + far // 2**33, at < n)
+
+SIZES = {"n": 1001, "scale": -1.5}
+SPACE = {"BLOCK": [128]}
+shapes = lambda n: {"float": (7, n // 7), "out": (7, n // 7)}
+arguments = lambda: {"far": 2**34, "low": -1e999}
+grid = lambda n, BLOCK: triton.cdiv(n, BLOCK)
+reference = lambda float, scale: float * scale + 2
+"""
+
+
+def own(dtype):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "own.py")).write_text(OWN)
+        op = Custom(path=str(path), seq_len=1, batch=1, heads=1, head_dim=1)
+    return op.problem(Absent(), dtype)
+
+
+def instances():
+    keys = yaml.safe_load((ROOT / "experiments/instances.yaml").read_text())["backend"]
+    paths = {"path": str(ROOT / keys["path"]), "includes": [str(ROOT / keys["includes"][0])]}
+    return Template(**keys | paths)
+
+
+def unmasked(op):
+    return lambda dtype: op.problem(Absent(), dtype)
+
+
+ATTENTION = attentions.Case(40, 72, 16, (16, 16), products.EXACT, heads=4, kv_heads=2, batch=2)
+# The problem by dtype, the back end, the plan, and where it runs.
+CASES = {
+    "tvm by head": (BY_HEAD.problem, Tvm, "tiles", "cpu cuda"),
+    "tvm static boxes": (STATIC.problem, Tvm, "cubes", "cpu cuda"),
+    "tvm all blocks": (products.CASES["shared input"].problem, Tvm, "dense", "cpu cuda"),
+    "tvm empty": (products.CASES["empty output"].problem, Tvm, "tiles", "cpu cuda"),
+    "tvm attention": (ATTENTION.problem, Tvm, "tiles", "cpu"),
+    "tvm conv2d": (unmasked(dense.CONVS["3 x 3"]), Tvm, "tiles", "cpu cuda"),
+    "tvm expr": (
+        functools.partial(expressions.problem, GATHER, GATHERED),
+        Tvm,
+        "tiles",
+        "cpu cuda",
+    ),
+    "template by head": (BY_HEAD.problem, Template, "tiles", "cpu cuda"),
+    "template layernorm": (unmasked(dense.ROWS["layernorm, ragged"]), Template, "tiles", "cuda"),
+    "template with headers": (unmasked(dense.matmul(8, 32, 5)), instances, "tiles", "cpu"),
+    "triton static": (STATIC.problem, Triton, "tiles", "cuda"),
+    "triton attention": (ATTENTION.problem, Triton, "tiles", "cuda"),
+    "triton bulk": (unmasked(dense.matmul(1024, 1024, 1024)), Triton, "tiles", "cuda"),
+    "triton own": (own, Triton, "tiles", "cuda"),
+}
+ON_DEVICES = [
+    pytest.param(name, kind, marks=[pytest.mark.gpu] * (kind == "cuda"))
+    for name, case in CASES.items()
+    for kind in case[3].split()
+]
+
+
+@dataclass
+class Winner:
+    problem: object
+    device: object
+    files: dict
+
+    @functools.cached_property
+    def package(self):
+        return read_package(self.files, "it")
+
+    @functools.cached_property
+    def bench(self):
+        return harness.open_bench(self.device, support.QUICK)
+
+    @functools.cached_property
+    def _inputs(self):
+        return Inputs(self.bench, self.problem, 0)
+
+    @property
+    def inputs(self):
+        return [self._inputs.arrays[operand.buffer] for operand in self.package.signature.inputs]
+
+    def check(self, out):
+        """Against the float64 reference, as in a sweep."""
+        layout = self.package.signature.layout
+        assert tuple(out.shape) == self.package.signature.output.shape
+        self._inputs.verify_unchanged()
+        check = Check(self.bench, self.problem, layout, self._inputs.masked, keep=False)
+        check.relative_error(out.reshape(layout.shape(self.problem)))
+
+    def exported(self, folder, target, name="it", *make):
+        write_files(folder, export_files(self.package, target, name))
+        run("make", "-j2", *make, cwd=folder)
+        return folder
+
+    def through_files(self, folder, *command):
+        """Runs a program that reads raw inputs and writes the raw output."""
+        names = [f"{index}.bin" for index in range(len(self.inputs) + 1)]
+        for name, array in zip(names, self.inputs, strict=False):
+            (folder / name).write_bytes(raw(array))
+        said = run(*command, *names, cwd=folder)
+        output = self.package.signature.output
+        content = self.bench.upload(np.fromfile(folder / names[-1], np.uint8))
+        out = self.bench.full(math.prod(output.shape), 0, output.dtype)
+        out[...] = content.view(out.dtype) if len(content) else 0
+        self.check(out.reshape(output.shape))
+        return said
+
+
+def raw(array):
+    if isinstance(array, np.ndarray):
+        return array.tobytes()
+    import torch
+
+    return array.cpu().view(torch.uint8).numpy().tobytes()
+
+
+def run(*command, cwd, **env):
+    """Without a way to this project."""
+    own = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | env
+    done = subprocess.run(command, cwd=cwd, env=own, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def packed(problem, device, backend, plan="tiles"):
+    planner = products.planner(plan, problem, 6)
+    entry = support.contender(problem, device, backend, planner)
+    tables = archive.npz(entry.plan.tables)
+    described = package_files(problem, device, backend.runtime(device), entry.plan.layout, tables)
+    return Winner(problem, device, build_files(entry.build) | described)
+
+
+@functools.cache
+def winner(name, kind):
+    """`kind` may also be a GPU that isn't there."""
+    known = {"cpu": support.cpu, "cuda": support.gpu}
+    device = known[kind]() if kind in known else support.gpu_model(kind)
+    problem, backend, plan, _ = CASES[name]
+    dtype = "float32" if kind == "cpu" else "bfloat16" if "attention" in name else "float16"
+    return packed(problem(dtype), device, backend(), plan)
+
+
+def interpreted():
+    it = packed(STATIC.problem("float32"), support.cpu(), Triton(interpret=True))
+    it.check(Kernel(it.package).prepare(it.inputs[0])(it.inputs[1]))
+    return it.files
