@@ -86,7 +86,7 @@ def _mark(row: Row, keys: Sequence[str]) -> tuple[str, ...]:
 
 
 def _why_none(left: list[Row], right: list[Row], keys: Sequence[str]) -> str:
-    for key in keys:
+    for key in sorted(keys, key=lambda key: "." in key):
         if not {_mark(row, [key]) for row in left} & {_mark(row, [key]) for row in right}:
             one, other = (
                 ", ".join(list(dict.fromkeys(text_of(row.get(key)) for row in rows))[:6])

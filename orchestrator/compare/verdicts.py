@@ -102,6 +102,10 @@ def _control(a: Row, b: Row) -> float | None:
 
 
 def _scatter(changes: Sequence[float]) -> float:
-    """About their median, where there are enough to have one."""
+    """About their median, where there are enough to have one.
+
+    Few changes often look steadier than they are, so it is widened about as Student's t would.
+    """
     middle = statistics.median(changes) if len(changes) >= _ENOUGH_POINTS else 0
-    return _MAD * statistics.median(abs(change - middle) for change in changes)
+    doubt = 1 + 4 / max(len(changes), 3)
+    return doubt * _MAD * statistics.median(abs(change - middle) for change in changes)

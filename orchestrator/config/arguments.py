@@ -7,8 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-# Further choices from the group `mask`.
-MASK_KEYS = ("weight_mask", "input_mask")
+from orchestrator.masks.groups import MASK_KEYS
 
 
 def filled_key(name: str) -> str:

@@ -12,11 +12,11 @@ from pydantic import ValidationError
 
 from orchestrator.backends.base import Backend
 from orchestrator.component import Component, Settings, of_validation
-from orchestrator.config.arguments import MASK_KEYS
 from orchestrator.config.compose import Composed, Source, value_at
 from orchestrator.config.settings import SweepSettings
 from orchestrator.errors import UsageError
 from orchestrator.masks.base import MaskSource
+from orchestrator.masks.groups import MASK_KEYS
 from orchestrator.ops.base import Op
 from orchestrator.planning.base import Planner
 from orchestrator.point import Options, Request

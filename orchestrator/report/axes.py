@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
-from orchestrator.config.arguments import MASK_KEYS
+from orchestrator.masks.groups import MASK_KEYS
 from orchestrator.result import Row
 
 # These can differ without being swept, as on a mixed cluster.

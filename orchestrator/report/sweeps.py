@@ -1,6 +1,7 @@
 """Finds the sweep that a user means, in MLflow or in result files."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import UsageError
+from orchestrator.report.axes import is_number
 from orchestrator.result import FIGURES, ROW_FORMAT, Row
 from orchestrator.tracking import letters
 from orchestrator.tracking.location import DATABASE
@@ -127,10 +129,13 @@ def _row(line: str, place: str) -> Row:
         lack = f"it has no {missing[0]}" if isinstance(row, dict) else "it is no object"
         raise UsageError(f"{place}: it is no row of results ({lack})")
     for key in ("point", "format_version", *FIGURES):
-        if not isinstance(row.get(key), int | float | None) or (
-            key == "point" and row[key] is None
-        ):
-            raise UsageError(f"{place}: {key} should be a number, and is {row[key]!r}")
+        least = -math.inf if key == "time_saved" else -1e-9  # A sum of shares has its rounding.
+        is_figure = is_number(value := row.get(key)) and least < value < math.inf
+        if not is_figure and (value is not None or key == "point"):
+            raise UsageError(f"{place}: {key} should be a number, and is {value!r}")
+    for key in ("name", "status", "error", "note", "run_id"):
+        if not isinstance(row.get(key), str if key in _NEEDED else str | None):
+            raise UsageError(f"{place}: {key} should be a text, and is {row[key]!r}")
     if (row.get("format_version") or 0) > ROW_FORMAT:
         raise UsageError(f"{place}: format {row['format_version']} needs a later kernelsweep")
     return row | {key: None for key in _OPTIONAL if key not in row}

@@ -168,12 +168,11 @@ class Terminal:
         self._stop()
         if not rows:
             return
-        masked = rows[0]["mask"] != "none"  # The other ops may have sizes of their own.
-        axes = axes or [
-            "op",
-            *["mask"] * masked,
-            *["seq_len"] * bool(masked and rows[0]["seq_len"]),
-        ]
+        if not axes:  # An op without a mask may have sizes of its own.
+            masked = rows[0]["mask"] != "none"
+            axes = (
+                ["op", "mask", *(["seq_len"] if rows[0]["seq_len"] else [])] if masked else ["op"]
+            )
         extras = {
             header: cell
             for header, (cell, matters) in _EXTRAS.items()

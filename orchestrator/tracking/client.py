@@ -121,6 +121,9 @@ class Client:
                 self._mlflow.log_artifacts(run_id, folder)
         self.set_status(run_id, letter.status)
 
+    def tag(self, run_id: str, key: str, value: str) -> None:
+        self._mlflow.set_tag(run_id, key, value)
+
     def set_status(self, run_id: str, status: RunStatus) -> None:
         if status == "RUNNING":
             self._mlflow.update_run(run_id, status)

@@ -31,8 +31,10 @@ from orchestrator.tracking.provenance import provenance
 _CIRCUMSTANCES = {"cluster", "cache", "workdir", "mlflow_experiment", "timeout", "roofline"}
 _MOST_NAMED_VALUES = 5
 _SPEAKING = "op", "mask", "backend", "dtype"  # Their values need no key.
-_SOURCE = re.compile(r"(^|/)(kernel(\.tvm)?\.py|call\.py|profiler\.\w+|(recipe|settings)\.json)$")
-_UNSHOWN = ".cu", ".cpp", ".hip", ".ptx", ".s"
+_SOURCE = re.compile(
+    r"(^|/)(kernel(\.tvm)?\.py|kernel\.c(pp)?|call\.py|profiler\.\w+|(recipe|settings)\.json)$"
+)
+_UNSHOWN = ".c", ".cu", ".cpp", ".hip", ".ptx", ".s"
 _MOST_PREVIEWS = 8
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 

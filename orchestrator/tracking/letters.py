@@ -19,6 +19,7 @@ SWEEP = "kernelsweep.sweep"
 REFRESH = "kernelsweep.refresh"  # On a parent of cache=refresh: which one.
 ATTEMPT = "kernelsweep.attempt"  # On a parent: the journal of the command that last opened it.
 DESCRIBED = "kernelsweep.described"  # On a parent: a hash of the description that we wrote.
+REPEATED = "kernelsweep.repeated"  # On a parent: when its command last ran with nothing to do.
 POINT = "kernelsweep.point"
 NAME = "kernelsweep.name"  # On a child: the name in its row.
 SOURCE = "kernelsweep.source"  # On a child: a hash of its kernel's source.

@@ -62,11 +62,11 @@ class Reader:
         return run if run and letters.POINT in run.data.tags else None
 
     def sweeps(self) -> list["Run"]:
-        """Of all experiments, and the last to start or end first."""
+        """Of all experiments, and the last to be run first."""
         page = self._mlflow.search_experiments(max_results=_PAGE)
         experiments = [experiment.experiment_id for experiment in page]
         runs = self._search(experiments, f"tags.`{letters.SWEEP}` != ''") if experiments else ()
-        return sorted(runs, key=lambda run: -max(run.info.start_time, run.info.end_time or 0))
+        return sorted(runs, key=_last_use, reverse=True)
 
     def children(self, parent: "Run", page: int = _PAGE) -> Iterator["Run"]:
         """Those that are whole."""
@@ -119,3 +119,8 @@ class Reader:
             yield from page
             if not (token := page.token):
                 return
+
+
+def _last_use(run: "Run") -> int:
+    repeated = int(run.data.tags.get(letters.REPEATED, 0))
+    return int(max(run.info.start_time, run.info.end_time or 0, repeated))

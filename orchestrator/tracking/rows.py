@@ -4,7 +4,7 @@ import ast
 import contextlib
 from typing import TYPE_CHECKING
 
-from orchestrator.config.arguments import MASK_KEYS
+from orchestrator.masks.groups import MASK_KEYS
 from orchestrator.result import FIGURES, ROW_FORMAT, Row
 from orchestrator.tracking import letters
 

@@ -1,6 +1,7 @@
 """A sweep is a parent run and a point is a child run. The same sweep continues its parent."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -91,6 +92,8 @@ class SweepRun:
             if (text := tags.pop(letters.DESCRIPTION, None)) and not self._edited:
                 tags |= {letters.DESCRIPTION: text, letters.DESCRIBED: digest(text)}
             self._client.amend(self.id, dataclasses.replace(letter, tags=tags))
+        elif closing:
+            self._client.tag(self.id, letters.REPEATED, str(int(time.time() * 1e3)))
 
     def _reopen(self) -> None:
         if not self._changed:

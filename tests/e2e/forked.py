@@ -8,12 +8,14 @@ import orchestrator.sweep  # noqa: F401
 from orchestrator import cli
 
 
-def command_in(folder, arguments):
+def command_in(folder, arguments, ray=False, environment=None):
     """Its output goes to the files 1 and 2."""
     os.chdir(folder)
     for stream in (1, 2):
-        os.dup2(os.open(str(stream), os.O_WRONLY | os.O_CREAT), stream)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.dup2(os.open(str(stream), os.O_WRONLY | os.O_CREAT | os.O_TRUNC), stream)
+    os.environ.update(environment or {}, CUDA_VISIBLE_DEVICES="", KERNELSWEEP_LOCKS=str(folder))
+    sys.path += [os.path.abspath(path) for path in (environment or {}).values()]
     sys.argv = ["run.py", *arguments]
-    sys.modules["ray"] = None  # Importing it fails.
+    if not ray:
+        sys.modules["ray"] = None  # Importing it fails.
     cli.main()

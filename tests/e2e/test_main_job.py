@@ -70,7 +70,9 @@ def test_the_terminal_has_progress_a_table_and_no_noise(first):
 def test_a_child_run_holds_the_point(project, first):
     row = first.rows[1]
     run = project.mlflow().get_run(row["run_id"])
-    assert (run.info.run_name, run.info.status) == ("sddmm stride seq_len=256", "FINISHED")
+    assert (run.info.run_name, run.info.status) == ("seq_len=256 (sddmm stride)", "FINISHED")
+    assert run.data.tags["kernelsweep.name"] == row["name"] == "sddmm stride seq_len=256"
+    assert run.data.metrics["seq_len"] == 256
     assert (
         run.data.params.items() >= {"seq_len": "256", "mask": "stride", "mask.global": "1"}.items()
     )
@@ -98,6 +100,13 @@ def test_the_parent_run_holds_the_table_and_the_plots(project, first):
     assert (files / "results.csv").read_text() == (project.folder / "out1/results.csv").read_text()
     plots = {path.name for path in (files / "plots").iterdir()}
     assert plots == {"time_vs_seq_len.png", "speedup_vs_seq_len.png"}
+
+
+def test_a_childs_run_gives_its_row_back(project, first):
+    from orchestrator.tracking.rows import row_of
+
+    for row in first.rows:
+        assert row_of(project.mlflow().get_run(row["run_id"]), ["seq_len"]) == row
 
 
 def test_the_same_command_again_does_no_work_and_adds_no_runs(project, first):

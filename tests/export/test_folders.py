@@ -128,7 +128,7 @@ def test_torch_passes_the_check_eagerly_compiled_and_captured(tmp_path, name, ki
         check(op.run_prepared(op.prepare(inputs[0]), *inputs))
     # Inductor takes half a minute to start on a CPU. The example has it.
     how = {"mode": "reduce-overhead"} if kind == "cuda" else {"backend": "aot_eager"}
-    compiled = torch.compile(lambda *xs: -op.run(-(-xs[0]), *xs[1:]), fullgraph=True, **how)
+    compiled = torch.compile(lambda *xs: -op.run(xs[0] * 1, *xs[1:]), fullgraph=True, **how)
     for _ in range(3):
         check(-compiled(*inputs))
     torch.library.opcheck(op.run, tuple(inputs), test_utils=("test_schema", "test_faketensor"))

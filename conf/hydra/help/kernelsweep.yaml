@@ -10,6 +10,10 @@ template: |
     kernelsweep op=custom op.path=kernel.py     your own Triton kernel
     kernelsweep op=expr op.path=expression.py   your own tensor expression
     kernelsweep -m ... --dry-run                count the new and the cached points
+    kernelsweep ui                              MLflow, at the latest sweep
+    kernelsweep report [SWEEP]                  its curves, as a page and as figures
+    kernelsweep compare A B                     which points got slower or faster
+    kernelsweep export RUN --to c               a winner for C, torch or TensorFlow
     kernelsweep cache [prune]                   show the cache, or prune it
     kernelsweep node [--head] HOST:PORT         run one node of a cluster
     kernelsweep doctor                          what works on this machine

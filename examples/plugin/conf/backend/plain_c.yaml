@@ -1,0 +1,2 @@
+_target_: plain_c.PlainC
+compiler: cc

@@ -1,0 +1,101 @@
+"""The docs' commands for a CPU.
+
+The pages on what follows a sweep run whole, and so does the README's start. The other sweeps would
+take half an hour, so they are dry runs unless KERNELSWEEP_DOCS=whole.
+"""
+
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.e2e import manual
+from tests.e2e.forked import command_in
+from tests.e2e.project import ROOT, empty_database
+
+WHOLE = os.environ.get("KERNELSWEEP_DOCS") == "whole"
+# In this order each finds most of its kernels in the cache.
+STORIES = "README.md", "comparing.md", "taking-kernels.md", "reports.md", "extending.md"
+BRIEFLY = "measure.min_time=0", "measure.max_time=0.1", "cluster.cpus=1"
+OTHERS = [
+    pytest.param(step, id=f"{page.stem}: {' '.join(step.arguments)}")
+    for page in manual.PAGES
+    for step in manual.steps(page)
+    if page.name not in STORIES and step.is_sweep and step.is_for_a_cpu
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    manual.furnish(path := tmp_path_factory.mktemp("checkout"))
+    (path / "mlflow.db").write_bytes(empty_database())
+    return path
+
+
+def type_in(folder, step, *further):
+    """What it prints."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.e2e.forked"])
+    arguments = [*step.arguments, *further]
+    ray = WHOLE or "--dry-run" not in further
+    command = context.Process(target=command_in, args=(folder, arguments, ray, step.environment))
+    command.start()
+    command.join()
+    said, warned = ((folder / name).read_text() for name in "12")
+    # A kernel for AMD is only built, and so its point is not ok.
+    assert command.exitcode == int(WHOLE and "device=rocm" in arguments), (step.text, said, warned)
+    return said
+
+
+@pytest.mark.parametrize("step", OTHERS)
+def test_a_sweep_has_points_to_run(folder, step):
+    said = type_in(folder, step, *[] if WHOLE else ["--dry-run"])
+    assert re.search(r"[1-9]\d* (new|cached)|^\[1/", said, re.M), said
+
+
+def test_the_pages_that_tell_a_story_run_from_top_to_bottom(folder):
+    ran = 0
+    for name in STORIES:
+        (page,) = (page for page in manual.PAGES if page.name == name)
+        steps = [step for step in manual.steps(page) if step.is_for_a_cpu]
+        for step in (step for step in steps if step.language == "sh"):
+            if step.is_sweep:
+                small = ["seq_len=128"] * ("+experiment=sparsity_curve" in step.text)
+                type_in(folder, step, *[] if WHOLE else [*BRIEFLY, *small])
+            elif step.words[0] == "make":
+                subprocess.run(step.words, cwd=folder, check=True, capture_output=True)
+            elif step.words[0] != "scripts/test" and step.arguments != ["ui"]:  # See test_ui.py.
+                type_in(folder, step)
+            ran += 1
+        if code := "".join(step.text for step in steps if step.language == "python"):
+            code = code if WHOLE else code.replace(".tuned(", f".tuned(overrides={BRIEFLY}, ")
+            env = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+            subprocess.run([sys.executable, "-c", code], cwd=folder, env=env, check=True)
+    assert ran >= 15
+    assert (folder / "block64/figures/speedup_vs_sparsity.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_links_lead_somewhere():
+    for page in manual.PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                titles = re.findall("^#+ (.*)", target.read_text(), re.M)
+                names = [
+                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+                ]
+                assert anchor in names, (page, path, anchor)
+
+
+def test_every_key_of_every_group_is_in_the_docs():
+    import yaml
+
+    text = "".join(page.read_text() for page in manual.PAGES)
+    for path in (p for p in (ROOT / "conf").glob("*/*.yaml") if p.parent.name != "experiment"):
+        config, group = yaml.safe_load(path.read_text()), path.parent.name
+        keys = {path.stem, *config.get(group, config)} - {"_target_", "defaults", "kind"}
+        assert [k for k in keys if not re.search(rf"[`.=]{k}[`.= ]", text)] == [], path

@@ -1,0 +1,229 @@
+import dataclasses
+import json
+import math
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.report import figures
+from orchestrator.report.axes import axes_of, curves
+from orchestrator.report.break_even import break_evens
+from orchestrator.report.charts import charts, setting
+from orchestrator.report.drawing import COLOURS
+from orchestrator.tracking.closing import Ending, closing_letter
+from tests.rows import NO_BASELINE, failed, grid, rows_of, timed
+
+VALUES = {
+    "backend": ["tvm", "triton", "torch"],
+    "mask": ["random", "stride"],
+    "mask.sparsity": [0.9, 0, 0.5, 1, None],
+    "mask.seed": list(range(9)),
+    "seq_len": [64, 128, 4096],
+    "block": [16, 64],
+    "plan": ["tiles", "cubes"],
+    "op.shape": [[4, 8], [8, 4]],
+    "op.shared_w": [True, False],
+    "device_model": ["a", "b"],
+    "x": [-1.5, 0, "$a_{$"],
+}
+
+
+@st.composite
+def sweeps(draw):
+    """Grids with holes, failures and wild intervals."""
+    keys = draw(st.lists(st.sampled_from(list(VALUES)), max_size=4, unique=True))
+    chance, kept = random.Random(draw(st.integers(0, 99))), draw(st.sampled_from([1, 0.5, 0.1]))
+    forms = [timed(0.01), timed(1e6, reach=300), timed(3) | NO_BASELINE, failed("timeout", "3 s")]
+    rows = grid(
+        {k: VALUES[k] for k in keys}, lambda _: chance.choice([*forms, timed(5), timed(20)])
+    )
+    return [row for row in rows if chance.random() < kept] or rows[:1]
+
+
+def named(rows, progress=None):
+    return {chart.name: chart for chart in charts(rows, axes_of(rows), progress or {})}
+
+
+def logged(rows):
+    return closing_letter(Ending("a sweep", [], {}, 0, None), rows, {}, {}, {})
+
+
+@given(sweeps())
+def test_a_line_joins_points_that_differ_in_one_key_and_no_point_is_lost(rows):
+    by_point, found = {row["point"]: row for row in rows}, named(rows)
+    json.dumps(found, default=vars, allow_nan=False)
+    for chart in (chart for name, chart in found.items() if name.startswith(("time_", "speedup_"))):
+        shown = [point for panel in chart.panels for s in panel.series for point in s.points or ()]
+        assert len(shown) == len(set(shown))
+        if chart.name in ("time_vs_point", "time_vs_sparsity", "time_vs_seq_len"):
+            assert set(shown) == {row["point"] for row in rows if row["time_us"]}
+        for panel in chart.panels:
+            lines = [series for series in panel.series if series.kind == "line"]
+            assert len({line.colour for line in lines}) == len(lines) <= len(COLOURS)
+            for line in lines:
+                differ = [
+                    k for k in VALUES if len({str(by_point[p].get(k)) for p in line.points}) > 1
+                ]
+                assert differ == [
+                    chart.name.partition("_vs_")[2].replace("sparsity", "mask.sparsity")
+                ]
+                assert line.x == sorted(line.x)
+
+
+@settings(max_examples=10)
+@given(sweeps())
+def test_any_sweep_can_be_drawn(rows):
+    for chart in named(rows).values():
+        (first, *_) = figures.pages(chart)
+        one = dataclasses.replace(first, panels=first.panels[:1])
+        assert b"<svg" in figures.draw(one, setting(rows), ["svg"], 30)[f"{chart.name}.svg"]
+
+
+def test_a_sparsity_curve_joins_only_points_of_one_shape():
+    axes = {"seq_len": [64, 128], "mask.seed": [0, 1], "mask.sparsity": [0.9, 0.1, 0.5]}
+    found = curves(grid(axes), list(axes))
+    assert found.keys() == {"seq_len", "sparsity"}
+    assert len(found["sparsity"]) == 4
+    for line in found["sparsity"]:
+        assert len({(row["seq_len"], row["mask.seed"]) for row in line}) == 1
+        assert [row["sparsity"] for row in line] == [0.1, 0.5, 0.9]
+
+
+def test_each_kind_of_mask_runs_along_its_own_key_and_paired_sizes_are_not_joined():
+    points = [{"mask": "random", "mask.sparsity": s, "mask.local": None} for s in (0.2, 0.8)]
+    points += [{"mask": "window", "mask.sparsity": None, "mask.local": n} for n in (1, 2, 3)]
+    rows = rows_of(
+        points, lambda p: timed(5) | {"sparsity": p["mask.sparsity"] or 1 / p["mask.local"]}
+    )
+    (panel,) = named(rows)["speedup_vs_sparsity"].panels
+    assert [(s.label, len(s.x)) for s in panel.series[:2]] == [
+        ("mask=random", 2),
+        ("mask=window", 3),
+    ]
+    paired = named(rows_of([{"seq_len": 64, "heads": 1}, {"seq_len": 128, "heads": 2}]))
+    assert {s.kind for p in paired["time_vs_seq_len"].panels for s in p.series} == {
+        "marks",
+        "crosses",
+    }
+
+
+@pytest.mark.parametrize(
+    ("axes", "x"),
+    [
+        ({}, "point"),
+        ({"plan": ["dense", "tiles"]}, "point"),
+        ({"mask": ["stride", "fixed"]}, "sparsity"),
+        ({"mask.sparsity": [0, 0.5, 1]}, "sparsity"),
+        ({"block": [4, 64], "text": ["$a_{$", "b"]}, "block"),
+        ({"measure.threads": ["null", 1]}, "point"),
+    ],
+)
+def test_any_sweep_logs_its_plots(axes, x):
+    quantities = ("time", "speedup", "plan") if "plan" in axes else ("time", "speedup")
+    assert logged(grid(axes)).files.keys() == {
+        "report.html",
+        *(f"plots/{q}_vs_{x}.png" for q in quantities),
+    }
+
+
+def test_a_key_that_no_line_runs_along_gets_no_chart():
+    rows = grid({"plan": list("abcdefg"), "heads": [8], "seq_len": [1, 2]})
+    rows += grid({"plan": list("abcdefg"), "heads": [4], "seq_len": [3]})
+    assert {name.partition("_vs_")[2] for name in named(rows) if "_vs_" in name} == {"seq_len"}
+
+
+@pytest.mark.parametrize(
+    "axes", [{"seq_len": [64, 128]}, {"op.shape": [[4, 8], [4, 16]]}, {"mask.sparsity": [0.1, 0.5]}]
+)
+def test_points_without_a_baseline_or_without_a_time(axes):
+    found = named(grid(axes, lambda _: timed(5) | NO_BASELINE))
+    assert [name.partition("_")[0] for name in found] == ["time", "roofline"]
+    assert list(named(grid(axes, lambda _: failed("timeout", "late")))) == ["failures"]
+
+
+def test_a_wild_interval_does_not_flatten_its_panel():
+    rows = grid({"op": ["a", "b"]}, lambda p: timed(20, reach=218) if p["op"] == "a" else timed(40))
+    low, high = named(rows)["time_vs_point"].panels[0].x.limits
+    assert 1 < low < high < 100
+
+
+def test_the_break_even_is_exact_for_a_time_that_is_linear_in_the_density():
+    slopes = {16: 40, 32: 12, 64: 5, 8: 200}
+    axes = {"block": list(slopes), "mask.sparsity": [0.2, 0.5, 0.9]}
+    rows = grid(
+        axes, lambda p: timed(1 + slopes[p["block"]] * (1 - p["mask.sparsity"]), reach=0.01)
+    )
+    found = break_evens(rows, list(axes))
+    assert [str(one) for one in found] == ["80.0%", "33.3%", "at most 20.0%", "above 90.0%"]
+    assert 0.79 < found[0].interval[0] < 0.8 < found[0].interval[1] < 0.81
+    metrics = logged(rows).metrics
+    assert {name: round(steps[0][1], 3) for name, steps in metrics.items() if "break" in name} == {
+        "break_even_sparsity": 0.333,
+        "break_even_sparsity/block:16": 0.8,
+        "break_even_sparsity/block:32": 0.333,
+        "break_even_sparsity_at_most/block:64": 0.2,
+        "break_even_sparsity_above/block:8": 0.9,
+    }
+    assert metrics["speedup_vs_sparsity_percent/block:64"] == [(20, 9 / 5), (50, 9 / 3.5), (90, 6)]
+
+
+def test_only_the_last_crossing_counts():
+    times = {0: 8, 0.25: 10, 0.5: 8}
+    rows = grid({"mask.sparsity": list(times)}, lambda point: timed(times[point["mask.sparsity"]]))
+    assert [one.sparsity for one in break_evens(rows, ["mask.sparsity"])] == [pytest.approx(0.375)]
+
+
+def test_the_map_has_each_back_ends_best_and_the_dense_library():
+    times = {("a", 1): 2, ("b", 1): 4, ("a", 2): 6, ("b", 2): 5.999, ("a", 3): 18, ("b", 3): 99}
+    axes = {"backend": ["a", "b"], "plan": ["p", "q"], "seq_len": [3, 1, 2]}
+    rows = grid(axes, lambda p: timed(times[p["backend"], p["seq_len"]] * (1 + (p["plan"] == "p"))))
+    (panel,) = named(rows)["winners"].panels
+    cells = {
+        panel.x.names[x]: (s.label, text)
+        for s in panel.series
+        for x, text in zip(s.x, s.texts, strict=True)
+    }
+    assert cells == {"1": ("a", "2.00×"), "2": ("b", "≈"), "3": ("dense library", "2.00×")}
+
+
+def test_failures_by_cause_the_roof_and_tuning():
+    causes = [failed("out_of_memory", f"it takes {n} GiB") for n in (3, 4.5)]
+    causes += [
+        failed("unsupported", "no bfloat16"),
+        timed(5) | {"peak_tflops": 2, "peak_gbps": 100},
+    ]
+    rows = grid({"seq_len": [0, 1, 2, 3]}, lambda point: causes[point["seq_len"]])
+    found = named(rows, {3: [(1, 9.0), (7, 5.0)]})
+    (panel,) = found["failures"].panels
+    assert panel.y.names == ["it takes # GiB", "no bfloat16"]
+    assert {series.label: series.x for series in panel.series} == {
+        "unsupported": [1],
+        "out_of_memory": [2],
+    }
+    point, roof = found["roofline"].panels[0].series
+    assert (point.x, roof.x[1], roof.y) == ([pytest.approx(1000 / 9)], 20, [1, 2, 2])
+    assert found["tuning"].panels[0].series[0].y == [9, 5]
+
+
+def test_a_title_names_only_what_the_op_heeds():
+    own = {"op": "expr", "mask": "none", "op.seq_len": 64, "op.rows": 3, "threads": 2}
+    assert (
+        setting(rows_of([own])) == "op=expr rows=3\nbackend=tvm dtype=float32 a $ chip, 2 threads"
+    )
+
+
+def test_ten_thousand_points_make_small_panels_and_a_search_one_cloud():
+    axes = {
+        "op": ["a", "b"],
+        "backend": ["x", "y"],
+        "block": [16, 32, 64, 128],
+        "mask.seed": range(9),
+    }
+    axes |= {"seq_len": [2**n for n in range(7)], "mask.sparsity": [n / 10 for n in range(10)]}
+    panels = named(grid(axes))["speedup_vs_sparsity"].panels
+    assert len(panels) == 2 * 9 * 7
+    assert {sum(len(series.points or ()) for series in panel.series) for panel in panels} == {80}
+    search = rows_of({"mask.sparsity": abs(math.sin(n)), "op.k": n} for n in range(500))
+    assert len(named(search)["speedup_vs_sparsity"].panels) == 1
