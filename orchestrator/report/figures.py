@@ -88,6 +88,7 @@ def _panel(plot: Axes, panel: Panel) -> dict[str, Any]:
     """The legend's handles."""
     ordered = sorted(panel.series, key=lambda series: series.kind in ("guide", "dashed", "crosses"))
     handles = {series.label: _series(plot, series, panel) for series in ordered}
+    _break_evens(plot, [series for series in panel.series if series.crossing is not None])
     _axis(plot, "x", panel.x)
     _axis(plot, "y", panel.y)
     where = " ".join(f"{key}={value}" for key, value in panel.where.items())
@@ -98,6 +99,19 @@ def _panel(plot: Axes, panel: Panel) -> dict[str, Any]:
     elif len(panel.x.names) * max(map(len, panel.x.names)) > 48:
         plot.tick_params("x", labelrotation=60)
     return handles
+
+
+def _break_evens(plot: Axes, crossing: list[Series]) -> None:
+    """In the lower right corner, which rising curves leave free."""
+    words = [("break-even", "black")] * bool(crossing)
+    for series in sorted(crossing, key=lambda series: series.crossing or 0):
+        words.append((f"{series.crossing:.0%}", COLOURS[series.colour or 0]))
+    beside: Any = plot.transAxes
+    for at, (text, colour) in enumerate(reversed(words)):
+        place = (0, 0) if at else (1, 0.02)
+        beside = plot.annotate(
+            f"{text} ", place, xycoords=beside, color=colour, ha="right", va="bottom", size=7
+        )
 
 
 def _series(plot: Axes, series: Series, panel: Panel) -> Any:
@@ -144,19 +158,6 @@ def _measurements(plot: Axes, series: Series, colour: str, sideways: bool) -> An
         plot.plot(*zip(*noisy, strict=True), linestyle="", markerfacecolor="white", **style)
     if series.crossing is not None:
         plot.plot(series.crossing, 1, "o", markersize=8, markerfacecolor="none", color=colour)
-        rise = -11 if (series.colour or 0) % 2 == 0 else 6
-        place: dict[str, Any] = {
-            "xytext": (9 if rise < 0 else -9, rise),
-            "textcoords": "offset points",
-        }
-        plot.annotate(
-            f"{series.crossing:.0%}",
-            (series.crossing, 1),
-            color=colour,
-            ha="center",
-            fontsize=7,
-            **place,
-        )
     return handle
 
 

@@ -209,6 +209,7 @@ def _sweep_name(first: Point, axes: dict[str, list[str]]) -> str:
     if not axes:
         return f"run {first.name}"
     words = [choices[key] for key in ("experiment", "op", "mask") if key in choices.keys() - axes]
+    words = [word for word in words if word != "none"]
     for key, values in axes.items():
         few = len(values) <= _MOST_NAMED_VALUES
         words.append(f"{key}={','.join(values) if few else f'{values[0]}..{values[-1]}'}")

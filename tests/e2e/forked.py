@@ -2,10 +2,15 @@
 
 import os
 import sys
+from importlib import import_module
 
 import orchestrator.config.validate
-import orchestrator.sweep  # noqa: F401
+import orchestrator.report.figures
+import orchestrator.sweep
+import orchestrator.tracking.client  # noqa: F401
 from orchestrator import cli
+
+import_module("mlflow.store.tracking.sqlalchemy_store")  # After the client, which keeps it quiet.
 
 
 def command_in(folder, arguments, ray=False, environment=None):

@@ -12,7 +12,8 @@ import sys
 
 import pytest
 
-from tests.e2e import manual
+import orchestrator
+from tests.e2e import browser, manual
 from tests.e2e.forked import command_in
 from tests.e2e.project import ROOT, empty_database
 
@@ -56,8 +57,9 @@ def test_a_sweep_has_points_to_run(folder, step):
     assert re.search(r"[1-9]\d* (new|cached)|^\[1/", said, re.M), said
 
 
-def test_the_pages_that_tell_a_story_run_from_top_to_bottom(folder):
-    ran = 0
+@pytest.fixture(scope="module")
+def told(folder):
+    """The pages that tell a story, run from top to bottom."""
     for name in STORIES:
         (page,) = (page for page in manual.PAGES if page.name == name)
         steps = [step for step in manual.steps(page) if step.is_for_a_cpu]
@@ -67,15 +69,56 @@ def test_the_pages_that_tell_a_story_run_from_top_to_bottom(folder):
                 type_in(folder, step, *[] if WHOLE else [*BRIEFLY, *small])
             elif step.words[0] == "make":
                 subprocess.run(step.words, cwd=folder, check=True, capture_output=True)
-            elif step.words[0] != "scripts/test" and step.arguments != ["ui"]:  # See test_ui.py.
+            elif step.words[0] != "scripts/test" and step.arguments != ["ui"]:
                 type_in(folder, step)
-            ran += 1
         if code := "".join(step.text for step in steps if step.language == "python"):
             code = code if WHOLE else code.replace(".tuned(", f".tuned(overrides={BRIEFLY}, ")
             env = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
             subprocess.run([sys.executable, "-c", code], cwd=folder, env=env, check=True)
-    assert ran >= 15
-    assert (folder / "block64/figures/speedup_vs_sparsity.pdf").read_bytes().startswith(b"%PDF")
+    return folder
+
+
+def test_the_stories_leave_what_they_promise(told):
+    assert (told / "block64/figures/speedup_vs_sparsity.pdf").read_bytes().startswith(b"%PDF")
+    assert (told / "sddmm_c/libsddmm.so").exists()
+    frame = orchestrator.results(workdir=told)
+    assert frame[["op", "status", "trials"]].to_numpy().tolist() == [["softsign", "ok", 2]]
+    # reports.md ran it last but one, and all from the cache.
+    assert orchestrator.results("latest~1", told).attrs["axes"] == ["block", "mask.sparsity"]
+
+
+def test_the_ui_and_the_report_in_a_browser(told):
+    frame = orchestrator.results("latest~1", told)
+    with browser.chromium() as page, browser.ui(told, "latest~1") as address:
+        runs = address.partition("?")[0]
+        page.goto(address)
+        page.get_by_text("12 matching runs").wait_for()
+        rows = page.locator(".ag-pinned-left-cols-container [row-index='0']")
+        best = frame.loc[frame.speedup.idxmax()]
+        name = f"block={best.block} sparsity={best['mask.sparsity']:g} (sddmm random)"
+        rows.get_by_text(name).wait_for()
+        assert {"block", "speedup"} <= set(page.locator(".ag-header-cell").all_inner_texts())
+        search = page.get_by_test_id("search-box")
+        search.fill("metrics.block > 9 and metrics.`mask.sparsity` >= 0.9")  # As a text, 16 < 9.
+        search.press("Enter")
+        page.get_by_text("4 matching runs").wait_for()
+
+        page.goto(f"{runs}/{best.run_id}/artifacts/preview/kernel.s.txt")
+        page.get_by_text("__tvm_ffi_sddmm").first.wait_for()
+        page.get_by_text("plan.png").click()
+        page.locator("img[src^='blob:'], img[src^='data:image/png']").first.wait_for()
+
+        page.goto(f"{runs}/{frame.attrs['run_id']}/model-metrics")
+        page.get_by_text("speedup_vs_sparsity_percent").first.wait_for()
+        page.goto(f"{runs}/{frame.attrs['run_id']}/artifacts/report.html")
+        report = page.frame_locator("iframe").first
+        report.locator("body[data-ready]").wait_for()
+        curves = report.locator("#speedup_vs_sparsity")
+        assert curves.locator(".point").count() >= 12
+        curves.get_by_role("button", name="block=16").click()
+        assert 6 <= curves.locator(".point").count() < 12
+        report.locator("#points input").fill("block=64")
+        assert report.locator("#points tbody tr").count() == 6
 
 
 def test_links_lead_somewhere():
