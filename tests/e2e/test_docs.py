@@ -94,9 +94,10 @@ def test_the_ui_and_the_report_in_a_browser(told):
         page.goto(address)
         page.get_by_text("12 matching runs").wait_for()
         rows = page.locator(".ag-pinned-left-cols-container [row-index='0']")
-        best = frame.loc[frame.speedup.idxmax()]
-        name = f"block={best.block} sparsity={best['mask.sparsity']:g} (sddmm random)"
-        rows.get_by_text(name).wait_for()
+        named = r"block=(\d+) sparsity=([\d.]+) \(sddmm random\)"
+        block, sparsity = re.findall(named, rows.get_by_role("link").inner_text())[0]
+        best = frame.set_index(["block", "mask.sparsity"]).loc[int(block), float(sparsity)]
+        assert best.speedup == frame.speedup.max()
         assert {"block", "speedup"} <= set(page.locator(".ag-header-cell").all_inner_texts())
         search = page.get_by_test_id("search-box")
         search.fill("metrics.block > 9 and metrics.`mask.sparsity` >= 0.9")  # As a text, 16 < 9.
