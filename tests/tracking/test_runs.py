@@ -117,6 +117,25 @@ def test_a_kill_between_any_two_calls_leaves_no_duplicate_and_nothing_running(pr
     assert not project.mlflow().search_runs(["1"], "status = 'RUNNING'", run_view_type=3)
 
 
+def test_a_description_is_renewed_until_a_user_writes_one(project):
+    client, mlflow = Client(project.folder, "kernelsweep"), project.mlflow()
+
+    def described(text, points):
+        with Outbox(project.folder, SWEEP, pytest.fail) as outbox:
+            run = SweepRun(client, journal := outbox.journal("kernelsweep", OPENING))
+            run.attach(EXPECTED)
+            for n in points:
+                run.deliver(point(n))
+            run.close(lambda: letter("", "FINISHED", tags={letters.DESCRIPTION: text}))
+            journal.end()
+        return run.id, mlflow.get_run(run.id).data.tags[letters.DESCRIPTION]
+
+    parent, _ = described("first", [])
+    assert described("second", [0]) == (parent, "second")
+    mlflow.set_tag(parent, letters.DESCRIPTION, "mine")
+    assert described("third", [1]) == (parent, "mine")
+
+
 def test_an_outbox_in_format_1_is_delivered_once(project):
     for _ in range(2):
         shutil.copytree(
