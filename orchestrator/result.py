@@ -28,6 +28,7 @@ PLAN_FIGURES = (
     "merge_ms",
     "pricing_ms",
     "build_ms",
+    "launches",
 )
 # A row's figures, which are null where there is nothing to report.
 FIGURES = (

@@ -299,6 +299,7 @@ def _trial(
     if build:
         builds = len(candidate.assembly.parts) if candidate.assembly else 1
         stats = stats | {"builds": builds, "build_ms": build.manifest.compile_ms}
+        stats |= {"launches": len(launches)} if (launches := build.manifest.launches) else {}
     return Trial(
         outcome,
         params=candidate.params,

@@ -19,6 +19,8 @@ Word = Literal[
 
 # The least that two runs are taken to differ by, as a standard deviation.
 _LEAST_NOISE = {"cpu": 0.03, "cuda": 0.007}
+# And of each gap between a call's launches on a GPU. A run's gaps all err the same way.
+_GAP_NOISE_US = 0.2
 _SIGMAS = 2.58  # 99%, because a sweep has many points.
 _FEWEST_SAMPLES = 6  # Fewer give a median no interval.
 _ENOUGH_POINTS = 6  # To tell their scatter from a change in some of them.
@@ -61,8 +63,7 @@ def judged(pair: Pair, noise: float, threshold: float) -> Verdict:
     if _is_one_measurement(a, b):
         return Verdict(pair, "same", 0.0, note="one measurement: cache=refresh takes another")
     change = math.log(b["time_us"] / a["time_us"])
-    errors = (math.log1p((row["time_ci_us"] or 0) / row["time_us"]) / 1.96 for row in (a, b))
-    reach = _SIGMAS * math.hypot(noise, *errors)
+    reach = _SIGMAS * math.hypot(noise, _own_error(a), _own_error(b))
     # What the baseline shows too may be the machine's doing.
     drift = _control(a, b) or 0.0
     drift = min(max(drift, min(change, 0)), max(change, 0))
@@ -87,6 +88,13 @@ def judged(pair: Pair, noise: float, threshold: float) -> Verdict:
 def is_regression(verdict: Verdict, threshold: float) -> bool:
     slower = verdict.word == "slower" and (verdict.change or 0) > threshold
     return slower or verdict.word == "broken"
+
+
+def _own_error(row: Row) -> float:
+    """What is doubtful about this time, and not about all of its sweep."""
+    gaps = max((row["launches"] or 0) - 1, 0) if row.get("device") == "cuda" else 0
+    samples = math.log1p((row["time_ci_us"] or 0) / row["time_us"]) / 1.96
+    return math.hypot(samples, gaps * _GAP_NOISE_US / row["time_us"])
 
 
 def _is_one_measurement(a: Row, b: Row) -> bool:

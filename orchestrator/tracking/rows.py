@@ -15,7 +15,7 @@ _CONFIGURED = (
     "op seq_len batch heads head_dim block mask backend plan tuning device device_model threads "
     "dtype baseline"
 )
-_COUNTS = "samples", "trials", "tiles", "boxes", "builds"
+_COUNTS = "samples", "trials", "tiles", "boxes", "builds", "launches"
 
 
 def row_of(run: "Run", swept: list[str]) -> Row:

@@ -51,6 +51,18 @@ def test_twins_raise_few_false_alarms(count, noise):
     assert found["faster"] + found["slower"] < 0.05 * found.total()
 
 
+@pytest.mark.parametrize(("launches", "time"), [(2, 7), (3, 20), (200, 500)])
+def test_the_gaps_between_launches_raise_few_false_alarms_and_hide_no_doubling(launches, time):
+    def run(seed, factor=1):
+        gaps = (launches - 1) * random.Random(seed).gauss(0, 0.2)
+        *steady, last = noisy(12, 0.003, seed)
+        return [*steady, last | timed(factor * time + gaps) | {"launches": launches}]
+
+    found = Counter(words(run(seed), run(seed + 1))[-1] for seed in range(0, 400, 2))
+    assert found["faster"] + found["slower"] < 0.05 * found.total()
+    assert words(run(0), run(1, 2))[-1] == "slower"
+
+
 @pytest.mark.parametrize("count", [1, 4, 40])
 @pytest.mark.parametrize("every", [1, 2, 4])
 def test_ten_percent_are_caught_in_some_points_or_in_all(count, every):

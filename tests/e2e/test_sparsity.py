@@ -22,6 +22,7 @@ def test_all_plans_on_three_masks_with_a_file(tmp_path, device):
     assert cubes["tflops"] == pytest.approx(flops / cubes["time_us"] / 1e6)
     assert "mask has no empty 16 x 16 block" in first.stdout
     assert (cubes["boxes"], cubes["padding"], cubes["builds"]) == (3, 0, 6)
+    assert cubes["launches"] > cubes["boxes"]
     assert merged["boxes_before_merging"] == 3 >= merged["boxes"] >= merged["boxes_after_merging"]
     assert all(merged[f"{stage}_ms"] > 0 for stage in ("split", "merge", "build"))
     pictures = {path.stem for path in project.artifacts(merged["run_id"]).glob("*.png")}
