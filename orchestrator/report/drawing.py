@@ -129,6 +129,6 @@ def _log_ticks(low: float, high: float) -> list[float]:
     fine = [n / 10 for n in (*range(10, 20), *range(20, 50, 2), *range(50, 100, 5))]
     for steps in ((1,), (1, 2, 5), (1, 1.5, 2, 3, 5, 7), fine):
         ticks = [t for d in decades for s in steps if low <= (t := float(f"{s}e{d}")) <= high]
-        if len(ticks) >= 3:
+        if len(ticks) >= (4 if steps == (1,) else 3):
             break
     return ticks[:: -(-len(ticks) // 8) or 1]

@@ -64,13 +64,16 @@ def draw(chart: Chart, setting: str, formats: Sequence[str], dpi: int) -> dict[s
         chart.title,
         *(w for s in setting.splitlines() for w in textwrap.wrap(s, int(width * 16))),
     ]
-    labels = {series.label for panel in chart.panels for series in panel.series}
+    drawn = [series for panel in chart.panels for series in panel.series]
+    marks = _marks(drawn)
+    labels = {*(series.label for series in drawn), *marks}
     across = max(1, int(width / (0.55 + 0.058 * max(map(len, labels)))))
     around = 0.2 + 0.13 * len(heading) + 0.17 * math.ceil(len(labels) / across)
     figure = Figure((width, lines * height + around), layout="constrained")
     handles: dict[str, Any] = {}
     for number, panel in enumerate(chart.panels, start=1):
         handles |= _panel(figure.add_subplot(lines, columns, number), panel)
+    handles |= marks
     figure.suptitle("\n".join(heading), fontsize=7.5)
     figure.legend(
         handles.values(), handles, loc="outside lower center", ncols=across, frameon=False
@@ -82,6 +85,16 @@ def draw(chart: Chart, setting: str, formats: Sequence[str], dpi: int) -> dict[s
             figure.savefig(content, format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
             files[f"{chart.name}.{kind}"] = content.getvalue()
     return files
+
+
+def _marks(drawn: list[Series]) -> dict[str, Line2D]:
+    """Further handles, because a figure doesn't have the page's caption."""
+    sizes = {
+        "noisy": 4 * any(any(series.hollow or ()) for series in drawn),
+        "break-even": 8 * any(series.crossing is not None for series in drawn),
+    }
+    style: dict[str, Any] = {"ls": "", "marker": "o", "color": _GREY, "markerfacecolor": "white"}
+    return {name: Line2D([], [], markersize=size, **style) for name, size in sizes.items() if size}
 
 
 def _panel(plot: Axes, panel: Panel) -> dict[str, Any]:
@@ -118,10 +131,8 @@ def _series(plot: Axes, series: Series, panel: Panel) -> Any:
     x, y, kind = series.x, series.y, series.kind
     colour = _GREY if series.colour is None else COLOURS[series.colour]
     if kind == "guide":
-        is_level = series.label == "1×"
-        return plot.plot(x, y, "-" if is_level else ":", color="black", lw=0.6 if is_level else 1)[
-            0
-        ]
+        form, width = ("-", 0.6) if series.label == "1×" else (":", 1)
+        return plot.plot(x, y, form, color="black", lw=width)[0]
     if kind in ("dashed", "crosses"):
         style: dict[str, Any] = (
             {"ls": "--", "lw": 0.9} if kind == "dashed" else {"ls": "", "marker": "x"}

@@ -80,13 +80,14 @@ def _named(stem: str, label: str) -> str:
 
 
 def _break_even_metrics(crossings: Sequence[BreakEven]) -> dict[str, float]:
-    metrics = {}
-    for one in crossings if len(crossings) <= _MOST_BREAK_EVENS else ():
-        stem = "break_even_sparsity" + f"_{one.kind}" * (one.kind != "at")
-        metrics[_named(stem, one.label)] = one.sparsity
-    if found := [one.sparsity for one in crossings if one.kind == "at"]:
-        metrics["break_even_sparsity"] = min(found)
-    return metrics
+    """Each curve's under its label, and the best one's under none."""
+    named = [(one, one.label) for one in crossings if len(crossings) <= _MOST_BREAK_EVENS]
+    if crossings:
+        named.append((min(crossings, key=lambda one: (one.kind == "above", one.sparsity)), ""))
+    return {
+        _named("break_even_sparsity" + f"_{one.kind}" * (one.kind != "at"), label): one.sparsity
+        for one, label in named
+    }
 
 
 def _curve_metrics(

@@ -160,13 +160,15 @@ def test_the_break_even_is_exact_for_a_time_that_is_linear_in_the_density():
     assert 0.79 < found[0].interval[0] < 0.8 < found[0].interval[1] < 0.81
     metrics = logged(rows).metrics
     assert {name: round(steps[0][1], 3) for name, steps in metrics.items() if "break" in name} == {
-        "break_even_sparsity": 0.333,
+        "break_even_sparsity_at_most": 0.2,
         "break_even_sparsity/block:16": 0.8,
         "break_even_sparsity/block:32": 0.333,
         "break_even_sparsity_at_most/block:64": 0.2,
         "break_even_sparsity_above/block:8": 0.9,
     }
     assert metrics["speedup_vs_sparsity_percent/block:64"] == [(20, 9 / 5), (50, 9 / 3.5), (90, 6)]
+    others = logged([row for row in rows if row["block"] != 64]).metrics
+    assert others["break_even_sparsity"] == [(0, pytest.approx(1 / 3))]
 
 
 def test_only_the_last_crossing_counts():
@@ -227,3 +229,13 @@ def test_ten_thousand_points_make_small_panels_and_a_search_one_cloud():
     assert {sum(len(series.points or ()) for series in panel.series) for panel in panels} == {80}
     search = rows_of({"mask.sparsity": abs(math.sin(n)), "op.k": n} for n in range(500))
     assert len(named(search)["speedup_vs_sparsity"].panels) == 1
+
+
+def test_a_figure_explains_the_marks_that_it_uses():
+    for noisy in (True, False):
+        rows = rows_of(
+            [{"seq_len": 64}, {"seq_len": 128}], lambda _, n=noisy: timed(5) | {"noisy": n}
+        )
+        chart = named(rows)["speedup_vs_seq_len"]
+        (svg,) = figures.draw(chart, setting(rows), ["svg"], 30).values()
+        assert (b"noisy" in svg, b"break-even" in svg) == (noisy, False)
