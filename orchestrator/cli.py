@@ -42,6 +42,7 @@ _SUBCOMMANDS = {
 
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
+    os.environ.pop("MPLBACKEND", None)  # A notebook names one that only its own Python may have.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # And not under nohup.
         signal.signal(signal.SIGHUP, signal.default_int_handler)

@@ -68,8 +68,8 @@ def planted(device: str) -> dict[str, bool]:
     slow = slow.replace("def grid(rows, ROWS):", "def grid(rows, cols, ROWS):")
     slow = slow.replace("(triton.cdiv(rows, ROWS),)", "(rows + rows // 10 * (cols >= 4096),)")
     with tempfile.TemporaryDirectory() as folder:
-        for code in (good, slow):
-            Path(folder, "norm.py").write_text(code)
+        for source in (good, slow):
+            Path(folder, "norm.py").write_text(source)
             sizes = "+op.rows=16384,32768", "+op.cols=1024,2048,4096,8192"
             rows, _ = sweep(folder, f"device={device}", "op=custom", "op.path=norm.py", *sizes)
         subprocess.run([sys.executable, RUN, "compare", "latest~1", "latest"], cwd=folder)
@@ -115,7 +115,7 @@ def calls(device: str) -> dict[str, bool]:
             host = kernel._on(0).host
             buffers = {name: host.upload(table) for name, table in package.tables.items()}
             buffers |= {n: host.adopt(x, n) for n, x in zip("WIO", (*arrays, out), strict=True)}
-            ways = {
+            ways: dict[str, Callable[[], object]] = {
                 "bare": load(_runtime(package.signature.device), package.build, buffers),
                 "load": partial(kernel, *arrays),
                 "tuned": partial(tuned, *arrays),

@@ -7,7 +7,7 @@ from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
-from orchestrator.config.arguments import MASK_KEYS
+from orchestrator.masks.groups import MASK_KEYS
 
 
 def unknown_key(key: str, config: DictConfig, choices: Mapping[str, str]) -> str:

@@ -26,6 +26,7 @@ _CROWD = 300  # With more marks than this, they are small and pale, and have no 
 _MOST_TICKS, _MOST_TEXTS = 24, 12
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A $ in a label is the user's text.
+    "text.usetex": False,
     "font.size": 8,
     "axes.titlesize": 8,
     "axes.spines.top": False,

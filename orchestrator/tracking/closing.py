@@ -3,11 +3,11 @@
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.errors import Status
+from orchestrator.errors import Status, failure_of
 from orchestrator.report.axes import axes_of, curves, line_labels
 from orchestrator.report.break_even import BreakEven, break_evens
 from orchestrator.report.charts import Progress, charts, setting
@@ -38,7 +38,9 @@ def closing_letter(
     progress: Progress,
     timesheet: dict[str, Any],
     files: dict[str, bytes],
+    warn: Callable[[str], None],
 ) -> Letter:
+    files = dict(files)
     counts, axes = Counter(row["status"] for row in rows), axes_of(rows)
     metrics: dict[str, float] = {
         "points": len(rows),
@@ -50,6 +52,11 @@ def closing_letter(
     crossings = break_evens(rows, axes)
     metrics |= _break_even_metrics(crossings)
     metrics |= {f"time.{k}": v for k, v in timesheet.items() if k.endswith("_s") and v is not None}
+    try:
+        files.update(_report(ending.name, rows, axes, progress) if rows else ())
+    except Exception as error:  # No picture is worth a sweep's figures.
+        cause = failure_of(error, Status.RUNTIME_ERROR).message
+        warn(f"cannot draw all of the report ({cause}). `kernelsweep report` tries again.")
     best = ending.best
     tags = {"best_point": best["point"], "best": best["name"]} if best else {}
     return letters.letter(
@@ -59,19 +66,21 @@ def closing_letter(
         tags=tags | {letters.DESCRIPTION: _description(rows, crossings)},
         metrics=metrics,
         series=dict(_curve_metrics(rows, axes)),
-        files=files | _report(ending.name, rows, axes, progress) if rows else files,
+        files=files,
     )
 
 
-def _report(name: str, rows: list[Row], axes: list[str], progress: Progress) -> dict[str, bytes]:
+def _report(
+    name: str, rows: list[Row], axes: list[str], progress: Progress
+) -> Iterator[tuple[str, bytes]]:
+    found, common = charts(rows, axes, progress), setting(rows)
+    yield "report.html", page(name, rows, axes, found)
+
     from orchestrator.report import figures  # matplotlib is slow to import.
 
-    found, common = charts(rows, axes, progress), setting(rows)
-    files = {"report.html": page(name, rows, axes, found)}
     for chart in (chart for chart in found if "_vs_" in chart.name):
         drawn = figures.draw(figures.pages(chart)[0], common, ["png"], dpi=150)
-        files |= {f"plots/{file}": content for file, content in drawn.items()}
-    return files
+        yield from ((f"plots/{file}", content) for file, content in drawn.items())
 
 
 def _named(stem: str, label: str) -> str:

@@ -126,8 +126,8 @@ class Recorder:
         self._courier.catch_up()
         timesheet = self._timesheet.record()
         files = self._close_files({"timesheet.json": json.dumps(timesheet, indent=1).encode()})
-        closing = partial(closing_letter, ending, self.rows, self._progress, timesheet, files)
-        self._courier.close(closing)
+        ended = ending, self.rows, self._progress, timesheet, files
+        self._courier.close(partial(closing_letter, *ended, self._courier.warn))
         self._closed = True
 
     def _close_files(self, further: dict[str, bytes] | None = None) -> dict[str, bytes]:

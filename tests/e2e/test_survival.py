@@ -89,8 +89,8 @@ def test_sweeps_that_start_at_once_all_finish_and_take_turns_on_the_device(tmp_p
 
 @contextlib.contextmanager
 def small_disk(folder):
-    """Gives the words that put a command where `folder` has 4 MiB, and our own way into it."""
-    script = 'mount -t tmpfs -o size=4m none "$0" && echo && read _'
+    """Gives the words that put a command where `folder` has 8 MiB, and our own way into it."""
+    script = 'mount -t tmpfs -o size=8m none "$0" && echo && read _'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
@@ -110,7 +110,7 @@ def test_a_disk_that_fills_up_costs_no_figure_and_says_so(tmp_path):
         try:
             project.await_rows(driver, 2)
             with contextlib.suppress(OSError):
-                (inside / "ballast").write_bytes(bytes(2**22))
+                (inside / "ballast").write_bytes(bytes(2**23))
         finally:
             go_on()
             full = project.finish(driver)

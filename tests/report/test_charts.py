@@ -46,8 +46,26 @@ def named(rows, progress=None):
     return {chart.name: chart for chart in charts(rows, axes_of(rows), progress or {})}
 
 
-def logged(rows):
-    return closing_letter(Ending("a sweep", [], {}, 0, None), rows, {}, {}, {})
+def logged(rows, warn=pytest.fail):
+    ending = Ending("a sweep", [], {}, 0, None)
+    return closing_letter(ending, rows, {}, {}, {"results.csv": b""}, warn)
+
+
+@pytest.mark.parametrize(
+    ("broken", "left"),
+    [
+        ("orchestrator.tracking.closing.charts", []),
+        ("orchestrator.tracking.closing.page", []),
+        ("orchestrator.report.figures.draw", ["report.html"]),
+    ],
+)
+def test_a_report_that_cannot_be_drawn_costs_nothing_else(monkeypatch, broken, left):
+    monkeypatch.setattr(broken, lambda *_, **__: 1 / 0)
+    warnings = []
+    letter = logged(grid({"seq_len": [64, 128]}), warnings.append)
+    assert (letter.status, letter.metrics["points_ok"]) == ("FINISHED", [(0, 2)])
+    assert list(letter.files) == ["results.csv", *left]
+    assert ["ZeroDivisionError" in warning for warning in warnings] == [True]
 
 
 @given(sweeps())
@@ -123,6 +141,7 @@ def test_each_kind_of_mask_runs_along_its_own_key_and_paired_sizes_are_not_joine
 def test_any_sweep_logs_its_plots(axes, x):
     quantities = ("time", "speedup", "plan") if "plan" in axes else ("time", "speedup")
     assert logged(grid(axes)).files.keys() == {
+        "results.csv",
         "report.html",
         *(f"plots/{q}_vs_{x}.png" for q in quantities),
     }

@@ -1,6 +1,9 @@
 """Finding sweeps in real MLflow and in files, and the report's command."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -9,7 +12,7 @@ from orchestrator.errors import UsageError
 from orchestrator.report import command
 from orchestrator.tracking import letters
 from orchestrator.tracking.client import Client
-from tests.e2e.project import empty_database
+from tests.e2e.project import ROOT, empty_database
 from tests.rows import grid, timed, written
 
 ROWS = grid(
@@ -99,3 +102,11 @@ def test_the_command_writes_a_page_and_three_forms_of_each_figure(tmp_path, caps
     }.items():
         with pytest.raises(UsageError, match=message):
             command.main([folder, "--where", where])
+
+
+def test_a_users_settings_for_matplotlib_break_no_figure(tmp_path):
+    (tmp_path / "matplotlibrc").write_text("text.usetex: True\nbackend: qtagg\n")
+    env = os.environ | {"MPLBACKEND": "absent"}
+    words = [sys.executable, ROOT / "run.py", "report", written(tmp_path / "out", ROWS[:1])]
+    subprocess.run(words, cwd=tmp_path, env=env, check=True, capture_output=True)
+    assert (tmp_path / "out/report/figures/time_vs_point.pdf").exists()
