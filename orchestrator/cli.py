@@ -1,6 +1,7 @@
 """The command: `python run.py ARGS` and `kernelsweep ARGS`."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -43,6 +44,8 @@ _SUBCOMMANDS = {
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
     os.environ.pop("MPLBACKEND", None)  # A notebook names one that only its own Python may have.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every locale has µ and ×.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # And not under nohup.
         signal.signal(signal.SIGHUP, signal.default_int_handler)

@@ -110,3 +110,12 @@ def test_a_users_settings_for_matplotlib_break_no_figure(tmp_path):
     words = [sys.executable, ROOT / "run.py", "report", written(tmp_path / "out", ROWS[:1])]
     subprocess.run(words, cwd=tmp_path, env=env, check=True, capture_output=True)
     assert (tmp_path / "out/report/figures/time_vs_point.pdf").exists()
+
+
+@pytest.mark.parametrize("form", ["table", "markdown", "json"])
+def test_a_terminal_that_has_only_ascii_is_no_regression(tmp_path, form):
+    folder, env = written(tmp_path / "é", ROWS), os.environ | {"PYTHONIOENCODING": "ascii"}
+    words = [sys.executable, ROOT / "run.py", "compare", folder, folder, f"--format={form}"]
+    done = subprocess.run(words, cwd=tmp_path, env=env, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert b"same" in done.stdout
