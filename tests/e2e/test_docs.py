@@ -100,7 +100,8 @@ def test_the_ui_and_the_report_in_a_browser(told):
         assert best.speedup == frame.speedup.max()
         assert {"block", "speedup"} <= set(page.locator(".ag-header-cell").all_inner_texts())
         search = page.get_by_test_id("search-box")
-        search.fill("metrics.block > 9 and metrics.`mask.sparsity` >= 0.9")  # As a text, 16 < 9.
+        numbers = "metrics.block > 9 and metrics.`mask.sparsity` >= 0.9"  # As a text, 16 < 9.
+        search.fill(f"{search.input_value()} and {numbers}")  # The view's filter picks the sweep.
         search.press("Enter")
         page.get_by_text("4 matching runs").wait_for()
 
