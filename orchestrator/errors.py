@@ -64,3 +64,8 @@ def failure_of(error: Exception, status: Status) -> Failure:
         return Failure(Status.OUT_OF_MEMORY, summary, log, transient=True)
     transient = isinstance(error, OSError | ImportError) or bool(_NO_DISK.search(text))
     return Failure(status, summary, log, transient)
+
+
+def cause_of(error: Exception) -> str:
+    """One line, for a message."""
+    return failure_of(error, Status.RUNTIME_ERROR).message

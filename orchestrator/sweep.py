@@ -57,7 +57,7 @@ def run_sweep(
         journal = outbox.journal(settings.mlflow_experiment, _opening(roster, store, arguments))
         courier = Courier(workdir, outbox, journal, store, warn)
         files = ResultFiles(folder, warn, agenda.settings.kernels)
-        with Recorder(courier, files, store, timesheet) as recorder, ray:
+        with Recorder(courier, files, store, timesheet, warn) as recorder, ray:
             conductor = Conductor(roster, settings.cluster, store, recorder, terminal, timesheet)
             asyncio.run(conductor.run(agenda.settings.seconds))
             ending = Ending(

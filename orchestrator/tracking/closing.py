@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.errors import Status, failure_of
+from orchestrator.errors import Status, cause_of
 from orchestrator.report.axes import axes_of, curves, line_labels
 from orchestrator.report.break_even import BreakEven, break_evens
 from orchestrator.report.charts import Progress, charts, setting
@@ -55,7 +55,7 @@ def closing_letter(
     try:
         files.update(_report(ending.name, rows, axes, progress) if rows else ())
     except Exception as error:  # No picture is worth a sweep's figures.
-        cause = failure_of(error, Status.RUNTIME_ERROR).message
+        cause = cause_of(error)
         warn(f"cannot draw all of the report ({cause}). `kernelsweep report` tries again.")
     best = ending.best
     tags = {"best_point": best["point"], "best": best["name"]} if best else {}

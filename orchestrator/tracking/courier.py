@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.errors import Status, failure_of
+from orchestrator.errors import cause_of
 from orchestrator.garbage import spare_imports
 from orchestrator.point import Point
 from orchestrator.report.papers import Papers
@@ -45,7 +45,7 @@ class Courier:
         warn: Callable[[str], None],
     ) -> None:
         self._workdir, self._outbox, self._journal = workdir, outbox, journal
-        self._store, self.warn = store, warn
+        self._store, self._warn = store, warn
         self.run_ids: dict[int, str] = {}
         self.how_to_view: str | None = None
         self.expected: Expected | None = None  # Once all points are known.
@@ -143,7 +143,7 @@ class Courier:
                 self._found.attach(self.expected or {})
                 self._run, self._found = self._found, None
                 if self._failures:
-                    self.warn("MLflow works again, and gets the results that were waiting")
+                    self._warn("MLflow works again, and gets the results that were waiting")
                 self._failures = 0
 
     def _look(self, client: "Client") -> "SweepRun":
@@ -157,7 +157,7 @@ class Courier:
                     its = client if same else Client(self._workdir, journal.experiment)
                     finish_leftover(its, journal, self._deliver)
                 except Exception as error:
-                    self.warn(f"{journal.folder} still waits for MLflow ({_cause(error)})")
+                    self._warn(f"{journal.folder} still waits for MLflow ({_cause(error)})")
         self.how_to_view = client.how_to_view
         return SweepRun(client, self._journal)
 
@@ -195,7 +195,7 @@ class Courier:
         except Exception as error:
             if not is_refusal(error):
                 raise
-            self.warn(f"MLflow refuses the run of {letter.name} ({_cause(error)})")
+            self._warn(f"MLflow refuses the run of {letter.name} ({_cause(error)})")
             run.drop_strays()
             return None
 
@@ -204,7 +204,7 @@ class Courier:
             self._journal.keep(point, letter)
             self._kept += [] if point is None else [point]
         except OSError as error:
-            self.warn(
+            self._warn(
                 f"cannot keep results for MLflow in {self._journal.folder.parent}: "
                 f"{error.strerror}. The same command logs them later."
             )
@@ -219,7 +219,7 @@ class Courier:
 
     def _fail(self, cause: str) -> None:
         if not self._failures:
-            self.warn(
+            self._warn(
                 f"MLflow failed ({cause}). Measuring goes on, and the results are delivered "
                 "once it works: by this sweep, or by the next one in this workdir."
             )
@@ -234,4 +234,4 @@ class Courier:
 
 
 def _cause(error: Exception) -> str:
-    return failure_of(error, Status.RUNTIME_ERROR).message[:300]
+    return cause_of(error)[:300]

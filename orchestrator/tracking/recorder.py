@@ -34,9 +34,15 @@ _INTERRUPT_S = 1.5
 
 class Recorder:
     def __init__(
-        self, courier: Courier, files: ResultFiles, store: Store, timesheet: Timesheet
+        self,
+        courier: Courier,
+        files: ResultFiles,
+        store: Store,
+        timesheet: Timesheet,
+        warn: Callable[[str], None],
     ) -> None:
         self._courier, self._files, self._store, self._timesheet = courier, files, store, timesheet
+        self._warn = warn
         self.rows: list[Row] = []
         self._progress: dict[int, list[tuple[int, float]]] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -126,8 +132,9 @@ class Recorder:
         self._courier.catch_up()
         timesheet = self._timesheet.record()
         files = self._close_files({"timesheet.json": json.dumps(timesheet, indent=1).encode()})
-        ended = ending, self.rows, self._progress, timesheet, files
-        self._courier.close(partial(closing_letter, *ended, self._courier.warn))
+        self._courier.close(
+            partial(closing_letter, ending, self.rows, self._progress, timesheet, files, self._warn)
+        )
         self._closed = True
 
     def _close_files(self, further: dict[str, bytes] | None = None) -> dict[str, bytes]:
