@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.errors import cause_of
 from orchestrator.garbage import spare_imports
 from orchestrator.point import Point
 from orchestrator.report.papers import Papers
@@ -20,7 +19,7 @@ from orchestrator.store.store import Store
 from orchestrator.threads import aside
 from orchestrator.tracking import contents
 from orchestrator.tracking.letters import POINT, Letter
-from orchestrator.tracking.location import tracking_uri
+from orchestrator.tracking.location import shown_cause, tracking_uri
 from orchestrator.tracking.outbox import Journal, Outbox
 
 if TYPE_CHECKING:  # MLflow takes seconds to import, which the recorder's thread spends.
@@ -157,7 +156,7 @@ class Courier:
                     its = client if same else Client(self._workdir, journal.experiment)
                     finish_leftover(its, journal, self._deliver)
                 except Exception as error:
-                    self._warn(f"{journal.folder} still waits for MLflow ({_cause(error)})")
+                    self._warn(f"{journal.folder} still waits for MLflow ({shown_cause(error)})")
         self.how_to_view = client.how_to_view
         return SweepRun(client, self._journal)
 
@@ -195,7 +194,7 @@ class Courier:
         except Exception as error:
             if not is_refusal(error):
                 raise
-            self._warn(f"MLflow refuses the run of {letter.name} ({_cause(error)})")
+            self._warn(f"MLflow refuses the run of {letter.name} ({shown_cause(error)})")
             run.drop_strays()
             return None
 
@@ -215,7 +214,7 @@ class Courier:
             yield
         except Exception as error:
             self._opening = None
-            self._fail(_cause(error))
+            self._fail(shown_cause(error))
 
     def _fail(self, cause: str) -> None:
         if not self._failures:
@@ -231,7 +230,3 @@ class Courier:
         self._unflushed = []
         self._failures += 1
         self._due = max(self._due, time.monotonic() + self._pause)
-
-
-def _cause(error: Exception) -> str:
-    return cause_of(error)[:300]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from orchestrator.errors import UsageError
+from orchestrator.errors import UsageError, cause_of
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
@@ -44,3 +44,8 @@ def is_server(uri: str) -> bool:
 
 def shown(uri: str) -> str:
     return re.sub(r"://[^/@]+@", "://***@", uri)
+
+
+def shown_cause(error: Exception) -> str:
+    """MLflow's errors quote the URI with its password. Cutting first could leave a part of it."""
+    return shown(cause_of(error))[:300]

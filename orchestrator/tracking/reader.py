@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlparse
 
-from orchestrator.errors import UsageError, cause_of
+from orchestrator.errors import UsageError
 from orchestrator.files import read_folder
 from orchestrator.tracking import letters, location
 
@@ -32,7 +32,7 @@ def open_reader(workdir: Path) -> Iterator["Reader"]:
     except Exception as error:
         if type(error).__module__.partition(".")[0] not in ("mlflow", "sqlalchemy", "requests"):
             raise
-        cause = location.shown(cause_of(error))[:300]
+        cause = location.shown_cause(error)
         raise UsageError(f"cannot read MLflow at {location.shown(uri)}: {cause}") from error
     finally:
         for name in added:

@@ -3,16 +3,17 @@ from collections import Counter
 import pytest
 from mlflow import MlflowClient
 
+import orchestrator
 from tests.e2e.project import Simulated
 from tests.e2e.servers import Link, mlflow_server, postgresql, sqlite
 
 
 @pytest.mark.parametrize("database", [sqlite, postgresql])
-def test_results_reach_a_server_that_comes_and_goes(tmp_path, database):
+def test_results_reach_a_server_that_comes_and_goes(tmp_path, database, monkeypatch):
     project = Simulated(tmp_path, gpus="A")
     with database(tmp_path) as uri, mlflow_server(tmp_path, uri) as port:
         link, client = Link(port), MlflowClient(f"http://127.0.0.1:{port}")
-        project.env["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{link.port}"
+        project.env["MLFLOW_TRACKING_URI"] = f"http://user:hush-hush@127.0.0.1:{link.port}"
 
         def runs():
             return client.search_runs([e.experiment_id for e in client.search_experiments()])
@@ -47,4 +48,10 @@ def test_results_reach_a_server_that_comes_and_goes(tmp_path, database):
         for run, name in ((parent, "results.csv"), (children[0], "samples.json")):
             assert run.info.artifact_uri.startswith("mlflow-artifacts:")
             assert name in [file.path for file in client.list_artifacts(run.info.run_id)]
+
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", project.env["MLFLOW_TRACKING_URI"])
+        with pytest.raises(ValueError, match="cannot read MLflow") as unread:
+            orchestrator.results(workdir=tmp_path)
+        for said in (first.stdout, first.stderr, other.stdout, str(unread.value)):
+            assert "hush-hush" not in said
     assert not (tmp_path / "mlartifacts").exists()
