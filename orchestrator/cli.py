@@ -96,7 +96,7 @@ def space_of(
     loader: ConfigLoader, master: DictConfig, grids: list[list[str]], arguments: list[str]
 ) -> Space:
     """The jobs of `-m`."""
-    from orchestrator.space.expand import expand
+    from orchestrator.config.expand import expand
 
     return expand(loader, grids, arguments, _space_settings(master))
 

@@ -10,7 +10,6 @@ from orchestrator import parcel
 from orchestrator.cluster.cluster import Cluster, ClusterSettings
 from orchestrator.cluster.placement import choose_device, most_memory
 from orchestrator.component import Component
-from orchestrator.config.compose import swept_values
 from orchestrator.devices import Device
 from orchestrator.keys import digest
 from orchestrator.point import Options, Point, Request
@@ -53,7 +52,7 @@ class Roster:
 
     @functools.cached_property
     def axes(self) -> dict[str, list[str]]:
-        return contents.axes_of(self.head) if self.is_whole else swept_values(self.agenda.space)
+        return contents.axes_of(self.head) if self.is_whole else self.agenda.space.swept_values()
 
     def more(self) -> Iterator[Point | None]:
         """As `Agenda.more`, after the head."""

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from orchestrator.conductor import Conductor
-from orchestrator.config.settings import SweepSettings
 from orchestrator.errors import Status, UsageError
 from orchestrator.files import writable_folder
 from orchestrator.point import Request
@@ -15,6 +14,7 @@ from orchestrator.report.tables import ResultFiles, own_folder
 from orchestrator.report.terminal import Terminal
 from orchestrator.result import succeeded
 from orchestrator.roster import Roster
+from orchestrator.settings import SweepSettings
 from orchestrator.solver import settled
 from orchestrator.space.agenda import Agenda
 from orchestrator.store import epochs

@@ -8,11 +8,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from orchestrator.masks.groups import MASK_KEYS
-
-
-def filled_key(name: str) -> str:
-    """The key in the config that a group fills, so `mask@mask.a` becomes `mask.a`."""
-    return name.rpartition("@")[2]
+from orchestrator.space.axes import filled_key
 
 
 def _as_override(argument: str) -> str:

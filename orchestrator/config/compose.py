@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
@@ -13,11 +12,10 @@ from hydra.core.override_parser.types import Override, OverrideType
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
-from orchestrator.config.arguments import filled_key
 from orchestrator.config.messages import unknown_key
 from orchestrator.config.plain import PlainConfig
 from orchestrator.errors import UsageError
-from orchestrator.space.axes import Job, Space
+from orchestrator.space.axes import Job, Space, filled_key
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class Composer:
         self._is_group = functools.cache(lambda key: bool(loader.get_group_options(key)))
         self._bases: dict[tuple[str, ...], _Base] = {}
         self._constants = space.constants()
-        self._axes = list(swept_values(space))
+        self._axes = list(space.swept_values())
         # An option that can't run without a value of the user's is not one that a glob asks for.
         settings = cast(dict[str, Any], OmegaConf.to_container(master.hydra))
         typed = [text.partition("=")[::2] for text in settings["overrides"]["task"]]
@@ -137,19 +135,6 @@ class Composer:
                     del config[section]
             self._bases[key] = _Base(config, choices, PlainConfig(config))
         return self._bases[key]
-
-
-def swept_values(space: Space) -> dict[str, list[str]]:
-    """The keys that vary, each with its values as they were typed."""
-    axes: dict[str, list[str]] = {}
-    constants = space.constants()
-    for text in space.overrides():
-        if text not in constants:  # Hydra's parser would take a millisecond for each.
-            key, _, value = text.partition("=")
-            axes.setdefault(filled_key(key.lstrip("+~")), []).append(
-                re.sub("^'(.*)'$", r"\1", value)
-            )
-    return axes
 
 
 def _updated(base: _Base, values: list[tuple[str, object]]) -> DictConfig:

@@ -13,13 +13,13 @@ from pydantic import ValidationError
 from orchestrator.backends.base import Backend
 from orchestrator.component import Component, Settings, of_validation
 from orchestrator.config.compose import Composed, Source, value_at
-from orchestrator.config.settings import SweepSettings
 from orchestrator.errors import UsageError
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.groups import MASK_KEYS
 from orchestrator.ops.base import Op
 from orchestrator.planning.base import Planner
 from orchestrator.point import Options, Request
+from orchestrator.settings import SweepSettings
 from orchestrator.space.axes import Job
 from orchestrator.space.constraints import Constraint
 from orchestrator.space.settings import SpaceSettings

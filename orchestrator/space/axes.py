@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -37,6 +38,11 @@ class Interval:
 
 
 Grid = Sequence[Axis | Interval]
+
+
+def filled_key(name: str) -> str:
+    """The key in the config that a group fills, so `mask@mask.a` becomes `mask.a`."""
+    return name.rpartition("@")[2]
 
 
 def job_of(values: Sequence[Job]) -> Job:
@@ -79,6 +85,17 @@ class Space:
             return set(axis.values[0]).intersection(*axis.values)
 
         return set.intersection(*(set().union(*map(shared, grid)) for grid in self.grids))
+
+    def swept_values(self) -> dict[str, list[str]]:
+        """The keys that vary, each with its values as they were typed."""
+        axes: dict[str, list[str]] = {}
+        constants = self.constants()
+        for text in self.overrides():
+            if text not in constants:  # Hydra's parser would take a millisecond for each.
+                key, _, value = text.partition("=")
+                unquoted = re.sub("^'(.*)'$", r"\1", value)
+                axes.setdefault(filled_key(key.lstrip("+~")), []).append(unquoted)
+        return axes
 
     def samples(self) -> Iterator[Job]:
         """A few jobs that between them have every choice of a group, and each axis's ends."""

@@ -16,10 +16,10 @@ from hydra.core.override_parser.types import (
     RangeSweep,
 )
 
-from orchestrator.config.arguments import filled_key, respelt
+from orchestrator.config.arguments import respelt
 from orchestrator.errors import UsageError
 from orchestrator.result import flattened
-from orchestrator.space.axes import Axis, Grid, Interval, Job, Space, job_of
+from orchestrator.space.axes import Axis, Grid, Interval, Job, Space, filled_key, job_of
 from orchestrator.space.settings import SpaceSettings
 
 
