@@ -30,15 +30,8 @@ from orchestrator.threads import any_left
 if TYPE_CHECKING:
     from orchestrator.space.settings import SpaceSettings
 
-_SUBCOMMANDS = {
-    "ui": "orchestrator.tracking.ui",
-    "report": "orchestrator.report.command",
-    "compare": "orchestrator.compare.command",
-    "export": "orchestrator.export.command",
-    "doctor": "orchestrator.doctor",
-    "cache": "orchestrator.store.upkeep",
-    "node": "orchestrator.cluster.command",
-}
+
+_SUBCOMMANDS = "ui", "report", "compare", "export", "doctor", "cache", "node"
 
 
 def main() -> None:
@@ -65,8 +58,8 @@ def _command() -> None:
     installed = package / "conf"
     conf = installed if installed.is_dir() else package.parent / "conf"
     with _reporting_errors():
-        if module := _SUBCOMMANDS.get("".join(sys.argv[1:2])):
-            importlib.import_module(module).main(sys.argv[2:])
+        if (name := "".join(sys.argv[1:2])) in _SUBCOMMANDS:
+            importlib.import_module(f"orchestrator.commands.{name}").main(sys.argv[2:])
         else:
             sys.argv[1:] = respelt(sys.argv[1:])
             hydra.main(config_path=str(conf), config_name="config", version_base="1.3")(_single)()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.compare import command
+from orchestrator.commands import compare as command
 from orchestrator.compare.matching import matched
 from orchestrator.compare.verdicts import judged, noise_of
 from orchestrator.errors import UsageError

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import orchestrator
-from orchestrator.export import command
+from orchestrator.commands import export as command
 from tests import packages
 from tests.e2e.project import QUICK, ROOT, Project
 

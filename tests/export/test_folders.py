@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+from orchestrator.commands import export as command
 from orchestrator.errors import UsageError
-from orchestrator.export import command
 from orchestrator.export.kernel import Kernel
 from orchestrator.files import write_files
 from tests import packages

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import orchestrator
+from orchestrator.commands import report as command
 from orchestrator.errors import UsageError
-from orchestrator.report import command
 from orchestrator.tracking import letters
 from orchestrator.tracking.client import Client
 from tests.e2e.project import ROOT, empty_database

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from orchestrator.commands import cache as command
 from orchestrator.errors import Failure, Status, UsageError
-from orchestrator.store import upkeep
 from orchestrator.store.store import FOLDER, Store
 
 
@@ -20,7 +20,7 @@ def cache(tmp_path, capsys):
     shutil.copy(store.root / "plans/aa/aa0.zip", store.root / "plans/aa/aabroken.zip")
 
     def run(*arguments):
-        upkeep.main([*arguments, f"workdir={tmp_path}"])
+        command.main([*arguments, f"workdir={tmp_path}"])
         return capsys.readouterr().out, {path.stem for path in store.root.rglob("*.zip")}
 
     run.store = store

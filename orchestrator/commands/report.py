@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+from orchestrator.commands.options import parsed
 from orchestrator.errors import UsageError
 from orchestrator.files import writable_folder, write_files
 from orchestrator.report import sweeps
@@ -17,7 +18,6 @@ from orchestrator.report.page import page
 from orchestrator.report.sweeps import Sweep, find_sweep
 from orchestrator.report.trials import improvements
 from orchestrator.result import Row
-from orchestrator.subcommand import parsed
 from orchestrator.tracking.reader import open_reader
 
 _FORMATS = "png", "svg", "pdf"

@@ -7,11 +7,11 @@ import shlex
 import sys
 from pathlib import Path
 
+from orchestrator.commands.options import parsed
 from orchestrator.errors import UsageError
 from orchestrator.export.finding import find_package
 from orchestrator.export.folder import TARGETS, export_files
 from orchestrator.files import writable_folder, write_files
-from orchestrator.subcommand import parsed
 
 # The export's own files and modules would hide these, or be hidden by them.
 _TAKEN = {"example", "data", "kernel", "torch", "tensorflow", "numpy", "c", "m", "stdint", "stddef"}

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from orchestrator.commands.options import parsed
 from orchestrator.errors import UsageError
 from orchestrator.store.store import FOLDER, KINDS, Store
-from orchestrator.subcommand import parsed
 from orchestrator.tracking.outbox import waiting_results
 from orchestrator.units import seconds, size
 

@@ -6,12 +6,12 @@ import math
 import sys
 from pathlib import Path
 
+from orchestrator.commands.options import parsed
 from orchestrator.compare import output
 from orchestrator.compare.differences import differences
 from orchestrator.compare.matching import matched
 from orchestrator.compare.verdicts import judged, noise_of
 from orchestrator.report import sweeps
-from orchestrator.subcommand import parsed
 
 
 def main(arguments: list[str]) -> None:

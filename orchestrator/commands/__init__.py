@@ -1,0 +1,1 @@
+"""The subcommands. `kernelsweep NAME` calls `main` in the module of that name."""
