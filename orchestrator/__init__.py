@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from orchestrator.api import KernelLaunch, TunedKernel, tune_expression
     from orchestrator.export.dispatch import Dispatcher, tuned
-    from orchestrator.export.kernel import Kernel, load
-    from orchestrator.report.frame import results
+    from orchestrator.export.kernel import Kernel
+    from orchestrator.frame import results
+    from orchestrator.loading import load
 
 __all__ = [
     "Dispatcher",
@@ -27,8 +28,9 @@ __all__ = [
 _HOMES = {
     "api": ("KernelLaunch", "TunedKernel", "tune_expression"),
     "export.dispatch": ("Dispatcher", "tuned"),
-    "export.kernel": ("Kernel", "load"),
-    "report.frame": ("results",),
+    "export.kernel": ("Kernel",),
+    "frame": ("results",),
+    "loading": ("load",),
 }
 
 

@@ -11,7 +11,7 @@ from orchestrator.compare import output
 from orchestrator.compare.differences import differences
 from orchestrator.compare.matching import matched
 from orchestrator.compare.verdicts import judged, noise_of
-from orchestrator.report import sweeps
+from orchestrator.tracking import sweeps
 
 
 def main(arguments: list[str]) -> None:

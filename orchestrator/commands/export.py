@@ -9,9 +9,9 @@ from pathlib import Path
 
 from orchestrator.commands.options import parsed
 from orchestrator.errors import UsageError
-from orchestrator.export.finding import find_package
 from orchestrator.export.folder import TARGETS, export_files
 from orchestrator.files import writable_folder, write_files
+from orchestrator.loading import find_package
 
 # The export's own files and modules would hide these, or be hidden by them.
 _TAKEN = {"example", "data", "kernel", "torch", "tensorflow", "numpy", "c", "m", "stdint", "stddef"}

@@ -10,15 +10,15 @@ from pathlib import Path
 from orchestrator.commands.options import parsed
 from orchestrator.errors import UsageError
 from orchestrator.files import writable_folder, write_files
-from orchestrator.report import sweeps
 from orchestrator.report.axes import axes_of, text_of
 from orchestrator.report.break_even import break_evens
 from orchestrator.report.charts import Progress, charts, setting
 from orchestrator.report.page import page
-from orchestrator.report.sweeps import Sweep, find_sweep
 from orchestrator.report.trials import improvements
 from orchestrator.result import Row
+from orchestrator.tracking import sweeps
 from orchestrator.tracking.reader import open_reader
+from orchestrator.tracking.sweeps import Sweep, find_sweep
 
 _FORMATS = "png", "svg", "pdf"
 _MOST_FIGURES = 4  # Of one chart.

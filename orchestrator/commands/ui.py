@@ -7,8 +7,7 @@ import webbrowser
 from pathlib import Path
 
 from orchestrator.commands.options import parsed
-from orchestrator.report import sweeps
-from orchestrator.tracking import location, view
+from orchestrator.tracking import location, sweeps, view
 from orchestrator.tracking.reader import Reader, open_reader
 from orchestrator.tracking.server import USUAL_PORT, Server, free_port
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from orchestrator.compare.matching import Pair
 from orchestrator.errors import UsageError
 from orchestrator.report.axes import text_of
-from orchestrator.report.sweeps import Sweep
 from orchestrator.result import Row
 from orchestrator.tracking import letters
 from orchestrator.tracking.contents import source_key, sources_of
 from orchestrator.tracking.reader import Reader, open_reader
+from orchestrator.tracking.sweeps import Sweep
 
 if TYPE_CHECKING:
-    from mlflow.entities import Run
+    from orchestrator.tracking.reader import Run
 
 # These are in the rows, so they are known without MLflow.
 _OF_ROWS = "backend plan tuning dtype device device_model threads baseline timer plan_used sparsity"

@@ -14,9 +14,9 @@ from orchestrator.report.axes import (
     telling,
     text_of,
 )
-from orchestrator.report.sweeps import Sweep
 from orchestrator.result import Row
 from orchestrator.tracking.rows import typed
+from orchestrator.tracking.sweeps import Sweep
 
 _PROBLEM = "op", "seq_len", "batch", "heads", "head_dim", "block"
 _SETTING = "backend", "plan", "tuning", "dtype", "device", "device_model", "threads", "baseline"

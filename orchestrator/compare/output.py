@@ -12,8 +12,8 @@ from rich.table import Table
 
 from orchestrator.compare.differences import Differences
 from orchestrator.compare.verdicts import Verdict, Word, is_regression
-from orchestrator.report.sweeps import Sweep
 from orchestrator.report.terminal import counted, shown_time, visible
+from orchestrator.tracking.sweeps import Sweep
 
 FORMAT = 1
 WORDS: tuple[str, ...] = get_args(Word)

@@ -12,10 +12,9 @@ import numpy as np
 
 from orchestrator import archive, child
 from orchestrator.errors import as_value_error
-from orchestrator.export.finding import find_package
 from orchestrator.export.hosts import CpuHost, device_name, device_of, dtype_name
 from orchestrator.export.kernel import Kernel
-from orchestrator.export.package import SIGNATURE_FILE, Package
+from orchestrator.export.package import SIGNATURE_FILE, Package, package_in
 from orchestrator.export.sizing import Sizing, sizing
 from orchestrator.files import write_atomically
 from orchestrator.keys import digest
@@ -141,7 +140,7 @@ class Dispatcher:
         with child.run(arguments, environment, self._start) as (row, folder), as_value_error():
             if not (folder / SIGNATURE_FILE).exists():
                 raise ValueError(f"backend={row['backend']} gives no kernel to take")
-            package = find_package(os.fspath(folder), ".")
+            package = package_in(folder)
         return Kernel(package if sized.stack is None else _restacked(package, sized.stack))
 
 

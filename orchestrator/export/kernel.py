@@ -2,27 +2,15 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import as_value_error
 from orchestrator.export.caller import Caller
-from orchestrator.export.finding import find_package
 from orchestrator.export.hosts import CpuHost, device_name, device_of
 from orchestrator.export.package import Operand, Package
-
-
-def load(run_id: "str | os.PathLike[str]", workdir: "str | os.PathLike[str]" = ".") -> "Kernel":
-    """The kernel of an MLflow run, or of a folder that holds one. It runs the binaries there.
-
-    Raises ValueError where there is no such run, or the run has no kernel to take.
-    """
-    with as_value_error():
-        return Kernel(find_package(os.fspath(run_id), os.fspath(workdir)))
 
 
 class Kernel:

@@ -6,6 +6,7 @@ import io
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from orchestrator import archive
 from orchestrator.backends.base import Build, Manifest, Runtime
 from orchestrator.devices import Device
 from orchestrator.errors import UsageError
+from orchestrator.files import read_folder
 from orchestrator.masks.mask import Mask, Pair
 from orchestrator.ops.base import Problem, Shape
 from orchestrator.planning.base import Layout, Tables
@@ -144,6 +146,10 @@ def read_package(files: Mapping[str, bytes], origin: str) -> Package:
     except (*archive.DAMAGE, TypeError) as error:
         raise UsageError(f"{origin} is damaged: {str(error).splitlines()[0]}") from error
     return Package(signature, Build(manifest, dict(files)), tables, masks)
+
+
+def package_in(folder: Path) -> Package:
+    return read_package(read_folder(folder), f"the kernel in {folder}")
 
 
 def _arrays(content: bytes) -> dict[str, NDArray[Any]]:

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import itertools
-import json
 import os
 import re
 import shutil
@@ -15,6 +14,7 @@ from orchestrator.backends.base import SUMMARY_FILE
 from orchestrator.export.package import MANIFEST_FILE
 from orchestrator.files import writable_folder, write_atomically
 from orchestrator.report.cells import as_csv
+from orchestrator.report.jsonl import RESULTS_FILE, line_of
 from orchestrator.report.papers import Papers
 from orchestrator.result import Row
 
@@ -28,7 +28,7 @@ def own_folder(wanted: Path, began: float, warn: Callable[[str], None]) -> Itera
         folder = writable_folder(name, "the results' folder")
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            if _takes(descriptor) and _written(folder / "results.jsonl") < began:
+            if _takes(descriptor) and _written(folder / RESULTS_FILE) < began:
                 if number > 1:
                     warn(f"another sweep writes to {wanted}, so this one takes {folder}")
                 yield folder
@@ -68,7 +68,7 @@ class ResultFiles:
             if self._closed:
                 return
             try:
-                self._append(_line(row))
+                self._append(line_of(row))
                 for name, content in files.items():
                     write_atomically(self._folder / name, content)
             except OSError as error:
@@ -77,7 +77,7 @@ class ResultFiles:
 
     def close(self, rows: list[Row], further: dict[str, bytes]) -> dict[str, bytes]:
         """Returns the files."""
-        files = {"results.jsonl": b"".join(map(_line, rows)), "results.csv": as_csv(rows)} | further
+        files = {RESULTS_FILE: b"".join(map(line_of, rows)), "results.csv": as_csv(rows)} | further
         with self._lock:
             self._closed = True
             try:
@@ -91,7 +91,7 @@ class ResultFiles:
         if self._size is None:
             self._clear()
             self._size = 0
-        with (self._folder / "results.jsonl").open("ab", buffering=0) as file:
+        with (self._folder / RESULTS_FILE).open("ab", buffering=0) as file:
             try:
                 while line[file.tell() - self._size :]:
                     file.write(line[file.tell() - self._size :])
@@ -101,7 +101,7 @@ class ResultFiles:
 
     def _clear(self) -> None:
         """The folder may hold an earlier sweep's files."""
-        for name in ("results.jsonl", "results.csv", "timesheet.json"):
+        for name in (RESULTS_FILE, "results.csv", "timesheet.json"):
             (self._folder / name).unlink(missing_ok=True)
         for path in self._folder.glob("trials/*"):
             if re.fullmatch(r"\d+\.(csv|t4\.json)", path.name):
@@ -113,7 +113,3 @@ class ResultFiles:
 
     def _cannot(self, error: OSError) -> str:
         return f"cannot write the results to {self._folder}: {error.strerror}"
-
-
-def _line(row: Row) -> bytes:
-    return json.dumps(row, allow_nan=False).encode() + b"\n"

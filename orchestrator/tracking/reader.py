@@ -15,7 +15,7 @@ from orchestrator.files import read_folder
 from orchestrator.tracking import letters, location
 
 if TYPE_CHECKING:
-    from mlflow.entities import Run
+    from mlflow.entities import Run as Run
 
 _PAGE = 1000
 

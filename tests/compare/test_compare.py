@@ -10,9 +10,9 @@ from orchestrator.commands import compare as command
 from orchestrator.compare.matching import matched
 from orchestrator.compare.verdicts import judged, noise_of
 from orchestrator.errors import UsageError
-from orchestrator.report.sweeps import Sweep
 from orchestrator.tracking import letters
 from orchestrator.tracking.client import Client
+from orchestrator.tracking.sweeps import Sweep
 from tests.e2e.project import empty_database
 from tests.rows import NO_BASELINE, failed, grid, timed, written
 

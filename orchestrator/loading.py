@@ -1,22 +1,32 @@
-"""Finds the package that a user means."""
+"""`orchestrator.load`, and finding the package that a user means."""
 
+import os
 from pathlib import Path
 
-from orchestrator.errors import UsageError
-from orchestrator.export.package import SIGNATURE_FILE, Package, read_package
-from orchestrator.files import read_folder
+from orchestrator.errors import UsageError, as_value_error
+from orchestrator.export.kernel import Kernel
+from orchestrator.export.package import SIGNATURE_FILE, Package, package_in, read_package
 
 _MOST_LISTED = 10
+
+
+def load(run_id: "str | os.PathLike[str]", workdir: "str | os.PathLike[str]" = ".") -> Kernel:
+    """The kernel of an MLflow run, or of a folder that holds one. It runs the binaries there.
+
+    Raises ValueError where there is no such run, or the run has no kernel to take.
+    """
+    with as_value_error():
+        return Kernel(find_package(os.fspath(run_id), os.fspath(workdir)))
 
 
 def find_package(name: str, workdir: str) -> Package:
     """`name` is a kernel's folder, a point's run, or a sweep that has one working point."""
     folder = Path(name).expanduser()
     if name and (folder / SIGNATURE_FILE).is_file():
-        return read_package(read_folder(folder), f"the kernel in {folder}")
+        return package_in(folder)
 
-    from orchestrator.report.sweeps import find_sweep
     from orchestrator.tracking.reader import open_reader
+    from orchestrator.tracking.sweeps import find_sweep
 
     with open_reader(Path(workdir)) as reader:
         run = reader.point(name) if not folder.exists() else None

@@ -1,7 +1,5 @@
 """Finds the sweep that a user means, in MLflow or in result files."""
 
-import json
-import math
 import re
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -9,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import UsageError
-from orchestrator.report.axes import is_number
-from orchestrator.result import FIGURES, ROW_FORMAT, Row
+from orchestrator.report.jsonl import RESULTS_FILE, rows_in
+from orchestrator.result import Row
 from orchestrator.tracking import letters
 from orchestrator.tracking.location import DATABASE
 from orchestrator.tracking.reader import Reader, open_reader
@@ -20,9 +18,6 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 HELP = "a sweep: latest, latest~1, its run's id or name, its results' folder, or its workdir"
-_RESULTS = "results.jsonl"
-_NEEDED = "point", "name", "op", "backend", "status", "time_us"
-_OPTIONAL = *FIGURES, "error", "note", "noisy", "run_id", "device_model", "threads", "baseline"
 _MOST_LISTED = 10
 
 
@@ -40,10 +35,10 @@ class Sweep:
 def find_sweep(name: str, workdir: Path) -> Sweep:
     path = Path(name).expanduser().absolute()
     if name and path.exists() and not re.fullmatch(r"latest(~\d+)?", name):
-        if path.is_file() or (path / _RESULTS).exists():
+        if path.is_file() or (path / RESULTS_FILE).exists():
             return _from_files(path, workdir)
         if not (path / DATABASE).exists():
-            raise UsageError(f"{path} has neither {_RESULTS} nor {DATABASE}")
+            raise UsageError(f"{path} has neither {RESULTS_FILE} nor {DATABASE}")
         name, workdir = "latest", path
     elif "/" in name and "=" not in name:
         raise UsageError(f"there is no {path}")
@@ -83,8 +78,8 @@ def _from_mlflow(reader: Reader, parent: "Run") -> Sweep:
     """A sweep that hasn't ended has no table, or an outdated one."""
     info, params = parent.info, parent.data.params
     is_whole = info.status in ("FINISHED", "FAILED")
-    table = reader.file(parent, _RESULTS) if is_whole else None
-    rows = _rows(table, f"{_RESULTS} of {info.run_id}") if table else []
+    table = reader.file(parent, RESULTS_FILE) if is_whole else None
+    rows = rows_in(table, f"{RESULTS_FILE} of {info.run_id}") if table else []
     if not rows or not all(row["run_id"] for row in rows):
         swept = [key.removeprefix("swept.") for key in params if key.startswith("swept.")]
         # Of two runs for one point, the search gives the newer first.
@@ -99,43 +94,16 @@ def _from_mlflow(reader: Reader, parent: "Run") -> Sweep:
 
 
 def _from_files(path: Path, workdir: Path) -> Sweep:
-    file = path / _RESULTS if path.is_dir() else path
+    file = path / RESULTS_FILE if path.is_dir() else path
     if file.suffix == ".csv" and not (file := file.with_suffix(".jsonl")).exists():
-        raise UsageError(f"{path} has lost its values' types: name the {_RESULTS} of that sweep")
-    rows = sorted(_rows(file.read_bytes(), str(file)), key=lambda row: row["point"])
+        raise UsageError(
+            f"{path} has lost its values' types: name the {RESULTS_FILE} of that sweep"
+        )
+    rows = sorted(rows_in(file.read_bytes(), str(file)), key=lambda row: row["point"])
     if not rows:
         raise UsageError(f"{file} has no results")
     if workdir == Path():
         workdir = next((folder for folder in file.parents if (folder / DATABASE).exists()), workdir)
-    name = file.parent if file.name == _RESULTS else file
+    name = file.parent if file.name == RESULTS_FILE else file
     shown = name.relative_to(Path.cwd()) if Path.cwd() in name.parents else name
     return Sweep(str(shown), rows, workdir, folder=file.parent)
-
-
-def _rows(content: bytes, origin: str) -> list[Row]:
-    try:
-        lines = content.decode(json.detect_encoding(content)).split("\n")
-    except UnicodeError as error:
-        raise UsageError(f"{origin} is not text in UTF-8") from error
-    return [_row(line, f"{origin}, line {at}") for at, line in enumerate(lines, 1) if line.strip()]
-
-
-def _row(line: str, place: str) -> Row:
-    try:
-        row = json.loads(line)
-    except ValueError as error:
-        raise UsageError(f"{place}: it is no row of results ({error})") from error
-    if not isinstance(row, dict) or (missing := [key for key in _NEEDED if key not in row]):
-        lack = f"it has no {missing[0]}" if isinstance(row, dict) else "it is no object"
-        raise UsageError(f"{place}: it is no row of results ({lack})")
-    for key in ("point", "format_version", *FIGURES):
-        least = -math.inf if key == "time_saved" else -1e-9  # A sum of shares has its rounding.
-        is_figure = is_number(value := row.get(key)) and least < value < math.inf
-        if not is_figure and (value is not None or key == "point"):
-            raise UsageError(f"{place}: {key} should be a number, and is {value!r}")
-    for key in ("name", "status", "error", "note", "run_id"):
-        if not isinstance(row.get(key), str if key in _NEEDED else str | None):
-            raise UsageError(f"{place}: {key} should be a text, and is {row[key]!r}")
-    if (row.get("format_version") or 0) > ROW_FORMAT:
-        raise UsageError(f"{place}: format {row['format_version']} needs a later kernelsweep")
-    return row | {key: None for key in _OPTIONAL if key not in row}

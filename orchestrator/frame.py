@@ -8,8 +8,8 @@ import pandas as pd
 from orchestrator.errors import as_value_error
 from orchestrator.report.axes import axes_of
 from orchestrator.report.break_even import break_evens
-from orchestrator.report.sweeps import find_sweep
 from orchestrator.result import FIGURES
+from orchestrator.tracking.sweeps import find_sweep
 
 
 def results(

@@ -1,0 +1,45 @@
+"""Rows as JSON lines, and back. What is read may have been edited, so it is checked."""
+
+import json
+import math
+
+from orchestrator.errors import UsageError
+from orchestrator.report.axes import is_number
+from orchestrator.result import FIGURES, ROW_FORMAT, Row
+
+RESULTS_FILE = "results.jsonl"
+_NEEDED = "point", "name", "op", "backend", "status", "time_us"
+_OPTIONAL = *FIGURES, "error", "note", "noisy", "run_id", "device_model", "threads", "baseline"
+
+
+def line_of(row: Row) -> bytes:
+    return json.dumps(row, allow_nan=False).encode() + b"\n"
+
+
+def rows_in(content: bytes, origin: str) -> list[Row]:
+    try:
+        lines = content.decode(json.detect_encoding(content)).split("\n")
+    except UnicodeError as error:
+        raise UsageError(f"{origin} is not text in UTF-8") from error
+    return [_row(line, f"{origin}, line {at}") for at, line in enumerate(lines, 1) if line.strip()]
+
+
+def _row(line: str, place: str) -> Row:
+    try:
+        row = json.loads(line)
+    except ValueError as error:
+        raise UsageError(f"{place}: it is no row of results ({error})") from error
+    if not isinstance(row, dict) or (missing := [key for key in _NEEDED if key not in row]):
+        lack = f"it has no {missing[0]}" if isinstance(row, dict) else "it is no object"
+        raise UsageError(f"{place}: it is no row of results ({lack})")
+    for key in ("point", "format_version", *FIGURES):
+        least = -math.inf if key == "time_saved" else -1e-9  # A sum of shares has its rounding.
+        is_figure = is_number(value := row.get(key)) and least < value < math.inf
+        if not is_figure and (value is not None or key == "point"):
+            raise UsageError(f"{place}: {key} should be a number, and is {value!r}")
+    for key in ("name", "status", "error", "note", "run_id"):
+        if not isinstance(row.get(key), str if key in _NEEDED else str | None):
+            raise UsageError(f"{place}: {key} should be a text, and is {row[key]!r}")
+    if (row.get("format_version") or 0) > ROW_FORMAT:
+        raise UsageError(f"{place}: format {row['format_version']} needs a later kernelsweep")
+    return row | {key: None for key in _OPTIONAL if key not in row}
