@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         uri, server = location.existing_uri(workdir), None
         if location.is_server(uri):
-            address = location.shown(uri).replace("***@", "").rstrip("/")
+            address = location.address_of(uri)
         else:  # It starts while we read.
             server = stack.enter_context(Server(uri, free_port(options.port)))
             address = server.address

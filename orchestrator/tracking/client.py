@@ -66,16 +66,15 @@ class Client:
 
     @property
     def how_to_view(self) -> str:
-        uri = location.shown(self._uri)
         if self._is_server:
-            return uri
+            return location.address_of(self._uri)
         beside = Path(sys.executable).with_name("mlflow")
         command = (
             ["mlflow"]
             if shutil.which("mlflow") == str(beside)
             else [sys.executable, "-m", "mlflow"]
         )
-        return shlex.join([*command, "ui", "--backend-store-uri", uri])
+        return shlex.join([*command, "ui", "--backend-store-uri", location.shown(self._uri)])
 
     def find(self, tag: str, value: str) -> Iterator[Run]:
         """Runs with this tag, newest first. Only keys and ids get into a filter."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run as Run
 
 _PAGE = 1000
+_LIBRARIES = "mlflow", "sqlalchemy", "requests"
 
 
 @contextlib.contextmanager
@@ -27,10 +28,11 @@ def open_reader(workdir: Path) -> Iterator["Reader"]:
     uri = location.existing_uri(workdir)
     added = {name: value for name, value in location.QUIET.items() if name not in os.environ}
     os.environ.update(added)
+    reader = None
     try:
-        yield Reader(workdir, uri)
+        yield (reader := Reader(workdir, uri))  # A URI that can't be parsed raises a ValueError.
     except Exception as error:
-        if type(error).__module__.partition(".")[0] not in ("mlflow", "sqlalchemy", "requests"):
+        if reader and type(error).__module__.partition(".")[0] not in _LIBRARIES:
             raise
         cause = location.shown_cause(error)
         raise UsageError(f"cannot read MLflow at {location.shown(uri)}: {cause}") from error

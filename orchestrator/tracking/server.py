@@ -71,4 +71,4 @@ class Server(contextlib.AbstractContextManager["Server"]):
     def _failure(self, what: str) -> UsageError:
         self._log.seek(0)
         last = self._log.read().decode(errors="replace").strip().splitlines()[-5:]
-        return UsageError("\n".join([f"MLflow's server {what}:", *map(location.shown, last)]))
+        return UsageError("\n".join([f"MLflow's server {what}:", *map(location.censored, last)]))
