@@ -2,13 +2,13 @@
 
 import asyncio
 import dataclasses
-import time
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Protocol, TypeVar
 
+from orchestrator import stages
 from orchestrator.backends.base import Backend, Build, Candidate
 from orchestrator.backends.link import link
 from orchestrator.blame import Crash
@@ -20,7 +20,6 @@ from orchestrator.measure.records import Contender, Measurement, MeasureSettings
 from orchestrator.measure.roofline import Roofline
 from orchestrator.ops.base import DType, Problem
 from orchestrator.point import Point
-from orchestrator.report.plan_picture import plan_png
 from orchestrator.store.store import Store
 from orchestrator.tuning.base import Proposal, Trial
 
@@ -92,12 +91,13 @@ class Runner:
 
     async def errand(self, point: Point, work: Callable[[], T]) -> tuple[T, float] | Failure:
         """The value, and the milliseconds that it took."""
-        return await self._job(point, point.request.backend, "generate", partial(_timed, work))
+        timed = partial(stages.timed, work)
+        return await self._job(point, point.request.backend, "generate", timed)
 
     async def enter(
         self, point: Point, problem: Problem, backend: Backend, proposal: Proposal, draw: bool
     ) -> Entry | Trial:
-        work = partial(_generate, backend, problem, point.device, proposal, draw)
+        work = partial(stages.generate, backend, problem, point.device, proposal, draw)
         generated = await self._job(point, backend, "generate", work)
         if isinstance(generated, Failure):
             return Trial(generated, params=proposal.params, plan=proposal.planner.name)
@@ -240,7 +240,8 @@ class Runner:
                     return dataclasses.replace(outcome, message=f"{name}: {outcome.message}")
                 builds[name] = outcome
             return link(candidate.assembly, builds)
-        return await self._job(point, candidate.backend, "compile", partial(_compile, candidate))
+        work = partial(stages.build, candidate)
+        return await self._job(point, candidate.backend, "compile", work)
 
     async def _job(
         self, point: Point, backend: Backend, stage: str, work: Callable[[], T]
@@ -269,27 +270,6 @@ class Runner:
 
 def _unmeasured(failures: list[Failure]) -> Measurement:
     return Measurement(uuid.uuid4().hex, "", "", tuple(failures))
-
-
-def _timed(work: Callable[[], T]) -> tuple[T, float]:
-    started = time.perf_counter()
-    return work(), (time.perf_counter() - started) * 1e3
-
-
-def _generate(
-    backend: Backend, problem: Problem, device: Device, proposal: Proposal, draw: bool
-) -> tuple[Candidate, float, bytes]:
-    work = partial(backend.generate, problem, device, proposal.planner, proposal.params)
-    candidate, generate_ms = _timed(work)
-    picture = plan_png(problem, candidate.plan) if draw and candidate.plan.faces else b""
-    plan = dataclasses.replace(candidate.plan, faces={})
-    return dataclasses.replace(candidate, plan=plan), generate_ms, picture
-
-
-def _compile(candidate: Candidate) -> Build:
-    candidate.backend.import_compiler(candidate.arch)
-    build, compile_ms = _timed(partial(candidate.backend.compile, candidate))
-    return Build(dataclasses.replace(build.manifest, compile_ms=compile_ms), build.files)
 
 
 def _trial(
