@@ -6,13 +6,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from orchestrator.compare.differences import Differences
 from orchestrator.compare.verdicts import Verdict, Word, is_regression
-from orchestrator.report.terminal import counted, shown_time, visible
+from orchestrator.report.text import (
+    UNCUT_WIDTH,
+    counted,
+    plain_table,
+    shortened,
+    shown_time,
+    visible,
+)
 from orchestrator.tracking.sweeps import Sweep
 
 FORMAT = 1
@@ -66,14 +71,14 @@ def comparison(
 
 
 def as_table(found: Comparison, diffs: bool) -> str:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = plain_table()
     headers, *rows = _cells(found)
     for header in headers:
         table.add_column(header, justify="right" if header in _HEADERS[1:5] else "left")
     for row in rows:
         table.add_row(*map(visible, row))
     text = io.StringIO()
-    Console(file=text, width=10_000, markup=False, emoji=False, highlight=False).print(table)
+    Console(file=text, width=UNCUT_WIDTH, markup=False, emoji=False, highlight=False).print(table)
     lines = [*_heading(found), *(line.rstrip() for line in text.getvalue().splitlines())]
     if others := list(_differences(found, diffs)):
         lines += ["What differs:", *(f"  {line}" for line in others), ""]
@@ -98,8 +103,7 @@ def _escaped(text: str) -> str:
 
 
 def _short(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 1]}…"
+    return shortened(" ".join(text.split()), _LONGEST_TEXT)
 
 
 def _heading(found: Comparison) -> Iterator[str]:

@@ -27,6 +27,7 @@ from orchestrator.report.drawing import (
     sheets,
     where_of,
 )
+from orchestrator.report.text import counted, shortened
 from orchestrator.result import Row
 
 # By point: each trial that was the best so far, and the last one, with the best time then.
@@ -60,7 +61,7 @@ def setting(rows: Sequence[Row]) -> str:
     problem = label_of(first, ["op", *["mask", "block"] * masked, *sizes]).replace(" op.", " ")
     device = first.get("device_model") or ""
     if threads := first.get("threads"):
-        device += f", {threads} thread{'s' * (threads > 1)}"
+        device += f", {counted(threads, 'thread')}"
     return "\n".join(
         filter(None, (problem, f"{label_of(first, ['backend', 'dtype'])} {device}".strip()))
     )
@@ -182,7 +183,7 @@ def _failures(rows: Sequence[Row]) -> Chart:
                 [texts[at] for at in places],
             )
             series.append(Series(status, [*counts], [*places], "bars", colour, texts=own))
-    names = [t if len(t) <= _LONGEST_CAUSE else f"{t[: _LONGEST_CAUSE - 1]}…" for t in texts]
+    names = [shortened(text, _LONGEST_CAUSE) for text in texts]
     panels = [Panel({}, Axis("points"), Axis("", names=names), series)] if series else []
     left = len(examples) - len(causes)
     caption = f"{len(failed):,} of {len(rows):,} points have no time."

@@ -1,47 +1,23 @@
-"""Progress, failures and the closing table. Results go to stdout, warnings to stderr."""
+"""What a sweep prints. Results go to stdout, warnings to stderr."""
 
 import contextlib
-import re
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-from rich.table import Table
 
 from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status
 from orchestrator.point import Point
+from orchestrator.report import summary
+from orchestrator.report.text import UNCUT_WIDTH, counted, shown_time, visible
 from orchestrator.result import Row
 from orchestrator.space.agenda import Agenda
 from orchestrator.tuning.base import Trial
 
-_MOST_ROWS = 60
 _MOST_CAUSES = 10
-_TIMES = ("time µs", "±", "dense µs", "speedup", "±")
-# Columns that appear once a row has something to say in them: the cell, and whether it has.
-_EXTRAS: dict[str, tuple[Callable[[Row], str], Callable[[Row], bool]]] = {
-    "by block": (
-        lambda row: _share(row["block_sparsity"]),
-        lambda row: abs(row["block_sparsity"] - row["sparsity"]) >= 5e-4,
-    ),
-    "skipped": (
-        lambda row: _share(row["skipped_work"]),
-        lambda row: abs(row["skipped_work"] - row["block_sparsity"]) >= 5e-4,
-    ),
-    "ran as": (
-        lambda row: row["plan_used"] or "",
-        lambda row: row["plan_used"] not in (None, "tiles", row["plan"]),
-    ),
-    "of roofline": (
-        lambda row: f"{row['roofline_share']:.0%}" if row["roofline_share"] else "",
-        lambda row: bool(row["roofline_share"]),
-    ),
-    "boxes": (lambda row: str(row["boxes"] or ""), lambda row: bool(row["boxes"])),
-}
 
 
 def _console(stderr: bool) -> Console:
@@ -59,11 +35,6 @@ class _Console(Console):
         shown = (visible(part) if isinstance(part, str) else part for part in objects)
         with contextlib.suppress(OSError, UnicodeError):
             super().print(*shown, **options)
-
-
-def visible(text: str) -> str:
-    """Control characters would be commands to the terminal."""
-    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
 
 class Terminal:
@@ -156,8 +127,8 @@ class Terminal:
         text = f"{shown_time(row['time_us'])} µs" if ok else row["status"]
         if row["speedup"]:
             text += f", {row['speedup']:.2f}x the baseline"
-        if notes := _notes(row):
-            text += f" ({notes})"
+        if flags := summary.flags(row):
+            text += f" ({flags})"
         line = f"{row['name']}: {text}"
         if row["error"] and f"{row['name']}: {row['status']}: {row['error']}" not in self._said:
             line += f": {row['error']}"
@@ -168,44 +139,10 @@ class Terminal:
         self._stop()
         if not rows:
             return
-        if not axes:  # An op without a mask may have sizes of its own.
-            masked = rows[0]["mask"] != "none"
-            axes = (
-                ["op", "mask", *(["seq_len"] if rows[0]["seq_len"] else [])] if masked else ["op"]
-            )
-        extras = {
-            header: cell
-            for header, (cell, matters) in _EXTRAS.items()
-            if any(matters(row) for row in rows)
-        }
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for header in (*map(visible, axes), "status", "sparsity", *extras, *_TIMES):
-            table.add_column(header, justify="right")
-        table.add_column("")
-        for row in rows[:_MOST_ROWS]:
-            time, speedup = row["time_us"], row["speedup"]
-            table.add_row(
-                *("" if row[axis] is None else visible(str(row[axis])) for axis in axes),
-                row["status"],
-                _share(row["sparsity"]),
-                *(cell(row) for cell in extras.values()),
-                shown_time(time),
-                f"{row['time_ci_us'] / time:.1%}" if time else "",
-                shown_time(row["baseline_time_us"]),
-                f"{speedup:.2f}x" if speedup else "",
-                f"{row['speedup_ci'] / speedup:.1%}" if speedup else "",
-                _notes(row),
-            )
-        self._out.width = 10_000  # A narrow window may wrap the table, but no figure is cut.
-        self._out.print(table)
-        if len(rows) > _MOST_ROWS:
-            self._out.print(f"{len(rows) - _MOST_ROWS} more rows are in results.csv.")
-        if any(row["noisy"] for row in rows):
-            self._out.print("noisy: measure.max_time ran out before measure.precision was reached.")
-        notes = Counter(note for row in rows if row["note"] for note in row["note"].split("; "))
-        for note, points in notes.most_common(_MOST_ROWS):
-            where = "" if points == len(rows) else f" (at {counted(points, 'point')})"
-            self._out.print(f"note: {note}{where}.")
+        self._out.width = UNCUT_WIDTH
+        self._out.print(summary.table(rows, axes))
+        for line in summary.footnotes(rows):
+            self._out.print(line)
 
     def ending(self, unfinished: int, best: Row | None, figure: str) -> None:
         if unfinished:
@@ -240,24 +177,3 @@ def _models(devices: list[Device]) -> str:
     return "; ".join(
         f"{d.model}, {counted(d.units, 'thread')}" if d.kind == "cpu" else d.model for d in devices
     )
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _share(value: float) -> str:
-    """Rounding must not make a mask look empty or full."""
-    text = f"{value:.1%}"
-    partly = 0 < round(value, 12) < 1  # Beyond the rounding error of a sum of shares.
-    return {"0.0%": "<0.1%", "100.0%": ">99.9%"}.get(text, text) if partly else text
-
-
-def shown_time(us: float | None) -> str:
-    if us is None:
-        return ""
-    return f"{us:.2f}" if us < 10 else f"{us:.1f}" if us < 1000 else f"{us:.0f}"
-
-
-def _notes(row: Row) -> str:
-    return ", ".join(note for note in ("cached", "noisy") if row[note])
