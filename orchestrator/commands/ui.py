@@ -7,7 +7,7 @@ import webbrowser
 from pathlib import Path
 
 from orchestrator.commands.options import parsed
-from orchestrator.tracking import location, sweeps, view
+from orchestrator.tracking import letters, location, sweeps, view
 from orchestrator.tracking.reader import Reader, open_reader
 from orchestrator.tracking.server import USUAL_PORT, Server, free_port
 
@@ -50,7 +50,7 @@ def _place(reader: Reader, name: str | None) -> str:
     parent = sweeps.parent_named(reader, name or "latest")
     info = parent.info
     child = next(reader.children(parent, page=1), None)
-    swept = [key.removeprefix("swept.") for key in parent.data.params if key.startswith("swept.")]
+    swept = letters.swept_keys(parent.data.params)
     metrics = child.data.metrics if child else {}
     axes = {key: key in metrics for key in swept} or dict.fromkeys(("op", "mask"), False)
     table = f"/#/experiments/{info.experiment_id}/runs?workflowType=machine_learning"

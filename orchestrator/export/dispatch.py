@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -18,10 +18,10 @@ from orchestrator.export.package import SIGNATURE_FILE, Package, package_in
 from orchestrator.export.sizing import Sizing, sizing
 from orchestrator.files import write_atomically
 from orchestrator.keys import digest
-from orchestrator.ops.base import Shape
+from orchestrator.ops.base import DType, Shape
 from orchestrator.planning.base import Layout
 
-_DTYPES = "float32", "float16", "bfloat16"
+_DTYPES = get_args(DType)
 _MASKS_FOLDER = "kernelsweep-cache/masks"
 
 

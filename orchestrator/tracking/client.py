@@ -15,7 +15,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import unquote, urlparse
 
 from orchestrator.tracking import location
 
@@ -29,6 +28,7 @@ from mlflow.exceptions import MlflowException
 from orchestrator.files import write_files
 from orchestrator.tracking.direct import Direct
 from orchestrator.tracking.letters import Letter, RunStatus
+from orchestrator.tracking.paging import all_runs
 
 _PAGE = 250
 _KIND = {"mlflow.experimentKind": "custom_model_development"}  # Or its UI opens on traces.
@@ -59,8 +59,7 @@ class Client:
             raise ValueError(f"experiment {experiment} is deleted: set mlflow_experiment")
         self._experiment, root = found.experiment_id, found.artifact_location
         self._direct = None
-        if file and root.startswith(("file:", "/")):
-            folder = Path(unquote(urlparse(root).path) if root[0] != "/" else root)
+        if file and (folder := location.folder_of(root)):
             direct = Direct(Path(file), self._experiment, root, folder)
             self._direct = direct if direct.knows_the_tables() else None
 
@@ -80,15 +79,7 @@ class Client:
         """Runs with this tag, newest first. Only keys and ids get into a filter."""
         if not re.fullmatch("[0-9a-f]+", value):
             raise ValueError(f"{tag} is {value!r}, which is no key")
-        query = f"tags.`{tag}` = '{value}'"
-        token = None
-        while True:
-            page = self._mlflow.search_runs(
-                [self._experiment], query, max_results=_PAGE, page_token=token
-            )
-            yield from page
-            if not (token := page.token):
-                return
+        yield from all_runs(self._mlflow, [self._experiment], f"tags.`{tag}` = '{value}'", _PAGE)
 
     def add(self, letter: Letter) -> str:
         """A new run. It has its tags from the start, and gets its status last.

@@ -199,7 +199,7 @@ def opening_letter(
     arguments: list[str],
     tags: dict[str, str],
 ) -> Letter:
-    swept = {f"swept.{key}": ",".join(values) for key, values in axes.items()}
+    swept = {letters.SWEPT + key: ",".join(values) for key, values in axes.items()}
     every = _common_tags() | {"arguments": shlex.join(arguments)} | tags
     return letters.letter(_sweep_name(first, axes), "RUNNING", shared | swept, every)
 

@@ -25,6 +25,7 @@ NAME = "kernelsweep.name"  # On a child: the name in its row.
 SOURCE = "kernelsweep.source"  # On a child: a hash of its kernel's source.
 KEY = "kernelsweep.key"
 VERDICT = "kernelsweep.verdict"  # Only on a child that needs no second try.
+SWEPT = "swept."  # On a parent, it starts the param that has an axis's values.
 
 WHOLE_VALUES = "whole_values"
 _LONGEST_NAME, _LONGEST_VALUE = 250, 6000  # MLflow's limits.
@@ -72,6 +73,10 @@ def letter(
         {_metric_name(key): [(step, float(value)) for step, value in steps[key]] for key in steps},
         dict(files) | whole,
     )
+
+
+def swept_keys(params: Mapping[str, str]) -> list[str]:
+    return [key.removeprefix(SWEPT) for key in params if key.startswith(SWEPT)]
 
 
 def _metric_name(key: str) -> str:

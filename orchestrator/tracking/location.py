@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlparse
 
 from orchestrator.errors import UsageError, cause_of
 
@@ -39,6 +39,13 @@ def existing_uri(workdir: Path) -> str:
 def sqlite_uri(file: Path) -> str:
     # SQLAlchemy would read these as parts of the URL.
     return "sqlite:///" + re.sub("[%?]", lambda m: f"%{ord(m[0]):X}", str(file))
+
+
+def folder_of(artifacts: str) -> Path | None:
+    """For a URI of artifacts that lie on this machine."""
+    if artifacts.startswith("file:"):
+        return Path(unquote(urlparse(artifacts).path))
+    return Path(artifacts) if artifacts.startswith("/") else None
 
 
 def is_server(uri: str) -> bool:

@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, urlparse
 
 from orchestrator.errors import UsageError
 from orchestrator.files import read_folder
 from orchestrator.tracking import letters, location
+from orchestrator.tracking.paging import all_runs
 
 if TYPE_CHECKING:
     from mlflow.entities import Run as Run
@@ -67,13 +67,14 @@ class Reader:
         """Of all experiments, and the last to be run first."""
         page = self._mlflow.search_experiments(max_results=_PAGE)
         experiments = [experiment.experiment_id for experiment in page]
-        runs = self._search(experiments, f"tags.`{letters.SWEEP}` != ''") if experiments else ()
+        query = f"tags.`{letters.SWEEP}` != ''"
+        runs = all_runs(self._mlflow, experiments, query, _PAGE) if experiments else ()
         return sorted(runs, key=_last_use, reverse=True)
 
     def children(self, parent: "Run", page: int = _PAGE) -> Iterator["Run"]:
         """Those that are whole."""
         query = f"tags.`{letters.PARENT}` = '{parent.info.run_id}'"
-        for run in self._search([parent.info.experiment_id], query, page):
+        for run in all_runs(self._mlflow, [parent.info.experiment_id], query, page):
             if letters.POINT in run.data.tags and run.info.status in ("FINISHED", "FAILED"):
                 yield run
 
@@ -101,26 +102,16 @@ class Reader:
     def _artifact(self, run: "Run", path: str) -> Iterator[Path]:
         """A path that may not exist."""
         uri, run_id = run.info.artifact_uri, run.info.run_id
-        moved = (
-            self.workdir / location.ARTIFACTS / run_id / "artifacts"
-        )  # MLflow has its old place.
-        if moved.is_dir():
+        moved = self.workdir / location.ARTIFACTS / run_id / "artifacts"
+        if moved.is_dir():  # MLflow has its old place.
             yield moved / path
-        elif uri.startswith(("file:", "/")):
-            yield Path(uri if uri[0] == "/" else unquote(urlparse(uri).path), path)
+        elif local := location.folder_of(uri):
+            yield local / path
         else:
             with tempfile.TemporaryDirectory() as folder:
                 if any(entry.path == path for entry in self._mlflow.list_artifacts(run_id)):
                     self._mlflow.download_artifacts(run_id, path, folder)
                 yield Path(folder, path)
-
-    def _search(self, experiments: list[str], query: str, size: int = _PAGE) -> Iterator["Run"]:
-        token = None
-        while True:
-            page = self._mlflow.search_runs(experiments, query, max_results=size, page_token=token)
-            yield from page
-            if not (token := page.token):
-                return
 
 
 def _last_use(run: "Run") -> int:

@@ -81,7 +81,7 @@ def _from_mlflow(reader: Reader, parent: "Run") -> Sweep:
     table = reader.file(parent, RESULTS_FILE) if is_whole else None
     rows = rows_in(table, f"{RESULTS_FILE} of {info.run_id}") if table else []
     if not rows or not all(row["run_id"] for row in rows):
-        swept = [key.removeprefix("swept.") for key in params if key.startswith("swept.")]
+        swept = letters.swept_keys(params)
         # Of two runs for one point, the search gives the newer first.
         children = [row_of(run, swept) for run in reader.children(parent)][::-1]
         by_point = {row["point"]: row for row in children}
