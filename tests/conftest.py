@@ -16,9 +16,16 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("hopper"):
+        item.add_marker("gpu")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not support.gpu():
         pytest.skip("no GPU")
+    if item.get_closest_marker("hopper") and getattr(support.gpu(), "arch", "") != "sm_90":
+        pytest.skip("no sm_90 GPU")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -75,9 +75,10 @@ ATTENTION = attentions.Case(40, 72, 16, (16, 16), products.EXACT, heads=4, kv_he
 CASES = {
     "tvm by head": (BY_HEAD.problem, Tvm, "tiles", "cpu cuda"),
     "tvm static boxes": (STATIC.problem, Tvm, "cubes", "cpu cuda"),
+    "tvm static packed": (products.WEIGHTS["odd, exact"].problem, Tvm, "tiles", "cpu cuda"),
     "tvm all blocks": (products.CASES["shared input"].problem, Tvm, "dense", "cpu cuda"),
     "tvm empty": (products.CASES["empty output"].problem, Tvm, "tiles", "cpu cuda"),
-    "tvm attention": (ATTENTION.problem, Tvm, "tiles", "cpu"),
+    "tvm attention": (ATTENTION.problem, Tvm, "tiles", "cpu cuda"),
     "tvm conv2d": (unmasked(dense.CONVS["3 x 3"]), Tvm, "tiles", "cpu cuda"),
     "tvm expr": (
         functools.partial(expressions.problem, GATHER, GATHERED),
@@ -93,8 +94,14 @@ CASES = {
     "triton bulk": (unmasked(dense.matmul(1024, 1024, 1024)), Triton, "tiles", "cuda"),
     "triton own": (own, Triton, "tiles", "cuda"),
 }
+
+
+def _gpu_mark(name):
+    return pytest.mark.hopper if name == "tvm attention" else pytest.mark.gpu
+
+
 ON_DEVICES = [
-    pytest.param(name, kind, marks=[pytest.mark.gpu] * (kind == "cuda"))
+    pytest.param(name, kind, marks=[_gpu_mark(name)] * (kind == "cuda"))
     for name, case in CASES.items()
     for kind in case[3].split()
 ]

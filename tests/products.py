@@ -128,6 +128,21 @@ CASES = {
     "empty weight": Case((20, 20, 16), (4, 4, 4), EMPTY, o=SOME),
     "empty output": Case((20, 20, 16), (4, 4, 4), SOME, o=EMPTY),
 }
+STATIC = {"static_w": True}
+# Only W has a mask, so it can be packed.
+WEIGHTS = {
+    "ragged, 16": Case((300, 200, 520), (16, 16, 16), SOME, options=STATIC),
+    "long lists, 32": Case((70, 130, 1500), (32, 16, 32), SOME, options=STATIC),
+    "empty rows, 64": Case((600, 64, 200), (64, 16, 64), FEW, options=STATIC),
+    "large blocks": Case((700, 72, 300), (320, 16, 128), SOME, options=STATIC),
+    "odd, exact": Case((150, 45, 83), (5, 16, 7), EXACT, options=STATIC),
+    "single elements": Case((40, 20, 70), (1, 16, 1), FEW, options=STATIC),
+    "changing, by head": Case((100, 258, 96), (48, 16, 24), HEADS),
+    "shared, by head": Case(
+        (64, 33, 64), (16, 16, 16), HEADS, options=STATIC | {"shared_w": True, "shared_i": True}
+    ),
+    "many matrices": Case((64, 24, 128), (16, 16, 16), SOME, options=STATIC | {"batch": 150}),
+}
 
 
 def needed(work):

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from orchestrator.backends.cuda import hopper
 from orchestrator.backends.template.library import CALL_FILE
 from orchestrator.backends.template.rendering import headers_in
 from orchestrator.errors import UsageError
@@ -46,6 +47,7 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
         raise UsageError("this run used Triton's interpreter, and has no binary: run it on a GPU")
     launches = *manifest.setup, *manifest.launches
     binaries = list(dict.fromkeys(launch.binary or manifest.binary for launch in launches))
+    sources = (text.decode() for path, text in build.files.items() if path.endswith(".cu"))
     values: dict[str, Any] = {
         "format": FORMAT,
         "name": name,
@@ -62,6 +64,7 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
         "most_arguments": max([1, *(len(launch.args) for launch in launches)]),
         "most_axes": max([1, *(len(shape) for launch in launches for shape in launch.shapes)]),
         "files": build.files,
+        "arch": hopper.target(signature.device.arch, *sources),
         "blocks": None if package.blocks is None else len(package.blocks),
     }
     files = {f"kernel/{path}": content for path, content in build.files.items()}

@@ -1,6 +1,7 @@
 """Orders tiles so that all of a device's units finish together. Neighbours share operands, so
 the order changes no more than it must."""
 
+import heapq
 from typing import Any
 
 import numpy as np
@@ -34,3 +35,21 @@ def for_shares(costs: NDArray[Any], units: int) -> Order:
     owners = np.empty(len(costs), dtype=np.intp)
     owners[np.argsort(-costs, kind="stable")] = places[places < len(costs)] // length
     return np.argsort(owners, kind="stable")
+
+
+def for_lists(costs: NDArray[Any], units: int) -> Order:
+    """For units that each work through a list of their own: a column of the result, up to a -1.
+
+    The lists are what a queue would hand out if the costs were exact. None is empty.
+    """
+    order = for_queue(costs)
+    units = min(units, len(costs))
+    loads = [(0.0, 0, unit) for unit in range(units)]
+    places = []
+    for cost in costs[order].tolist():
+        load, length, unit = loads[0]
+        places.append((length, unit))
+        heapq.heapreplace(loads, (load + cost, length + 1, unit))
+    lists = np.full((max(length for _, length, _ in loads), units), -1)
+    lists[tuple(np.transpose(places))] = order
+    return lists

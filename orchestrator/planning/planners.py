@@ -38,10 +38,12 @@ class Tiles(Planner):
         tables: Tables,
         split_ms: float,
         layout: Layout | None = None,
+        computed: float | None = None,
     ) -> Plan:
+        """`computed` counts blocks of M x N x K, for a kernel that skips some inside its tiles."""
         work, covered = Work.of(problem), int(tiling.widths.sum()) * tiling.height
-        # A back end may walk K in steps of several blocks.
-        computed = tiling.computed * (tiling.work.block[2] // work.block[2])
+        if computed is None:  # A back end may walk K in steps of several blocks.
+            computed = tiling.computed * (tiling.work.block[2] // work.block[2])
         stats = {
             "tiles": len(tiling),
             "tile_fill": int(np.count_nonzero(tiling.work.output)) / covered if covered else 1.0,
@@ -84,6 +86,6 @@ class Boxes(Planner):
         return Plan(self.name, self.layout(problem), tables, stats, faces.of_boxes(problem, boxes))
 
 
-def _padding(work: Work, computed: int) -> float:
+def _padding(work: Work, computed: float) -> float:
     """The share of the computed blocks that the masks would let a kernel skip."""
     return float(1 - work.needed / computed) if computed else 0.0

@@ -61,9 +61,10 @@ def plan_walks(
     whole = mask.whole()
     whole[:, :, -1] &= n % bn == 0
     jobs: list[tuple[int, ...]] = []
-    queries, keys = [], [np.zeros(1, dtype=np.intp)]  # A table may not be empty.
+    # A job without steps still looks up its first keys, and finds these.
+    queries, keys = [], [np.zeros(-(-step // bn), dtype=np.intp)]
     bits = [np.zeros((1, -(-step // 32), rows // grain), dtype=np.int32)]
-    start = first = 1
+    start, first = len(keys[0]), 1
     for layout in range(problem.layouts):
         for lines, columns in _groups(tiler, layout, height):
             plain = whole[layout][lines][:, columns].all(axis=0)
@@ -75,7 +76,7 @@ def plan_walks(
             skipped, offset = divmod(easy * step, bn)
             kept = _kept(mask, layout, lines, columns[skipped:], grain)[:, offset:]
             for part, members in enumerate(own):
-                jobs.append((layout, start, easy, steps, first))
+                jobs.append((layout, start if steps else 0, easy, steps, first))
                 queries.append(members)
                 bits.append(_words(kept[part * rows // grain :], rows // grain, steps - easy, step))
                 first += steps - easy

@@ -71,18 +71,18 @@ class Work:
         return Work(
             (self.block[0] * m, self.block[1] * n, self.block[2] * k),
             -(-self.depth // k),
-            _pooled(self.output, heads, m, n),
-            None if self.weight is None else _pooled(self.weight, heads, m, k),
-            None if self.input is None else _pooled(self.input, heads, n, k),
+            pooled(self.output, heads, m, n),
+            None if self.weight is None else pooled(self.weight, heads, m, k),
+            None if self.input is None else pooled(self.input, heads, n, k),
         )
 
 
-def _pooled(grid: Grid, *factors: int) -> Grid:
+def pooled(grid: Grid, *factors: int) -> Grid:
     for axis, factor in enumerate(factors):
         if factor > 1:
             lines = np.moveaxis(grid, axis, 0)
-            pooled = lines[::factor].copy(order="K")
+            merged = lines[::factor].copy(order="K")
             for offset in range(1, min(factor, len(lines))):
-                pooled[: len(lines[offset::factor])] |= lines[offset::factor]
-            grid = np.moveaxis(pooled, 0, axis)
+                merged[: len(lines[offset::factor])] |= lines[offset::factor]
+            grid = np.moveaxis(merged, 0, axis)
     return grid

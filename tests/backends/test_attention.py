@@ -1,4 +1,4 @@
-"""TVM's kernel on a CPU, and Triton's on a GPU or in its interpreter."""
+"""TVM's kernels on a CPU and on Hopper, and Triton's on a GPU or in its interpreter."""
 
 import dataclasses
 import mmap
@@ -15,12 +15,15 @@ from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.errors import Status
 from orchestrator.masks.base import Pattern
 from orchestrator.masks.causal import Causal
+from orchestrator.masks.longformer import Longformer
 from orchestrator.masks.window import Window
 from orchestrator.measure import harness
 from orchestrator.planning.planners import Dense, Tiles
 from tests import attentions, support
 from tests.attentions import CASES, Case, agrees, passes
+from tests.products import SOME
 
+LONGFORMER = Longformer(**{"local": 2, "global": 1, "dilation": 1})
 TRITON = Triton(interpret=True)
 FEW_EXAMPLES = settings(
     max_examples=6, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
@@ -47,12 +50,64 @@ def test_triton_passes_the_check_beside_the_baseline(name, dtype):
     passes(case, device, *entries, dtype=dtype)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.head_dim % 8 == 0])
+def test_tvm_on_hopper_equals_numpy_and_passes_the_check(name, dtype):
+    case, device = CASES[name], support.gpu()
+    passes(case, device, agrees(case, device, Tvm(), dtype), dtype=dtype)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("scale", [2, 4, 12])
+@pytest.mark.parametrize("planner", [Tiles(), Dense()])
+def test_on_hopper_late_large_scores_replace_the_top(planner, scale):
+    """Wide scores make some steps keep the last top, and others look for a new one."""
+    case = Case(130, 700, 64, (16, 16), SOME)
+    problem, device = case.problem("float16"), support.gpu()
+    entry = support.contender(problem, device, Tvm(), planner)
+    *inputs, actual = support.arrays_after_a_call(problem, device, entry, scale)
+    np.testing.assert_allclose(actual, case.reference(*inputs), rtol=0, atol=4e-3 * scale)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("index", range(12))
+def test_on_hopper_the_space_is_right_for_long_and_short_jobs(index):
+    case = Case(600, 600, 40 + 88 * (index % 2), (16, 16), LONGFORMER, heads=3, batch=2)
+    configs = list(Tvm().space(case.problem("float16"), support.gpu(), Tiles()))
+    agrees(case, support.gpu(), Tvm(), "float16", **configs[index % len(configs)])
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_hoppers_kernel_compiles_without_a_gpu(head_dim):
+    problem = dataclasses.replace(CASES["stride"], head_dim=head_dim).problem("float16")
+    support.assert_runs_wgmma_freely(support.contender(problem, support.gpu_model("sm_90")).build)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "head_dim", "reason"),
+    [
+        ("sm_80", "float16", 64, "sm_90"),
+        ("sm_100", "float16", 64, "sm_90"),
+        ("sm_90", "float32", 64, "float16 or bfloat16"),
+        ("sm_90", "float16", 20, "multiple of 8"),
+        ("sm_90", "float16", 256, "up to 128"),
+    ],
+)
+def test_on_other_gpus_and_heads_tvm_points_to_triton(arch, dtype, head_dim, reason):
+    problem = dataclasses.replace(CASES["stride"], head_dim=head_dim).problem(dtype)
+    assert re.search(
+        f"{reason}.*backend=triton", Tvm().unsupported(problem, support.gpu_model(arch))
+    )
+
+
 @FEW_EXAMPLES
 @given(attentions.cases)
 def test_any_attention_equals_numpy(device, case):
     support.with_triton(device, agrees, case, device, TRITON)
-    if device.kind == "cpu":
-        agrees(case, device, Tvm())
+    dtype = support.dtypes_of(device)[0]
+    if not Tvm().unsupported(case.problem(dtype), device):
+        agrees(case, device, Tvm(), dtype)
 
 
 def test_scores_that_would_overflow_and_the_dense_plan(device):
@@ -102,17 +157,23 @@ def test_offsets_of_keys_hold_past_two_to_the_31(device):
     far_keys(device, *((Tvm(), "float32") if device.kind == "cpu" else (TRITON, "float16")))
 
 
+@pytest.mark.hopper
+def test_offsets_of_keys_hold_past_two_to_the_31_on_hopper():
+    far_keys(support.gpu(), Tvm(), "float16")
+
+
 @pytest.mark.gpu
-def test_offsets_of_queries_hold_past_two_to_the_31():
+@pytest.mark.parametrize("backend", [TRITON, pytest.param(Tvm(), marks=pytest.mark.hopper)])
+def test_offsets_of_queries_hold_past_two_to_the_31(backend):
     import torch
 
     case, device = Case(2**17, 64, 128, (64, 64), LastBlock(), 130, 1), support.gpu()
     problem = case.problem("float16")
-    entry = support.contender(problem, device, TRITON)
+    entry = support.contender(problem, device, backend)
     shapes = problem.op.input_shapes() | {"O": problem.op.output_shape()}
     arrays = {n: torch.randn(s, dtype=torch.float16, device="cuda") for n, s in shapes.items()}
     tables = {name: torch.tensor(table, device="cuda") for name, table in entry.plan.tables.items()}
-    TRITON.prepare(entry.build, problem, device, arrays | tables)()
+    backend.prepare(entry.build, problem, device, arrays | tables)()
     q, k, v = (arrays[name][:, -1:, -64:].double().cpu().numpy() for name in "QKV")
     expected = dataclasses.replace(case, q_len=64, heads=1).reference(q, k, v)
     np.testing.assert_allclose(arrays["O"][-1:, -64:].cpu(), expected, atol=3e-3)

@@ -91,6 +91,16 @@ def test_threads_get_even_shares(costs, units):
     assert loads.max() <= 1.02 * costs.sum() / units + 2 * costs.max(initial=0)
 
 
+@given(st.lists(st.integers(0, 1000), min_size=1, max_size=200), st.integers(1, 8))
+def test_lists_have_each_job_once_and_end_together(costs, units):
+    costs = np.array(costs, dtype=float)
+    lists = balance.for_lists(costs, units)
+    assert sorted(lists[lists >= 0]) == list(range(len(costs)))
+    assert (lists[0] >= 0).all()
+    assert (np.diff((lists >= 0).astype(int), axis=0) <= 0).all()
+    assert np.where(lists < 0, 0, costs[lists]).sum(0).max() <= costs.sum() / units + costs.max()
+
+
 def test_a_queue_starts_with_the_heavy_and_keeps_the_rest_in_order():
     assert balance.for_queue(np.array([10, 1, 11, 9, 60, 12, 10])).tolist() == [4, 0, 2, 3, 5, 6, 1]
 

@@ -27,6 +27,7 @@ def test_each_query_is_in_one_job_which_meets_each_of_its_keys_once(
     for (layout, start, whole, steps, first), queries in zip(
         walks.jobs, walks.queries, strict=True
     ):
+        assert start + (step - 1) // bn < len(walks.keys)  # Kernels read these, even for no step.
         places = np.arange(steps * step)
         keys = walks.keys[start + places // bn] * bn + places % bn
         for y in np.flatnonzero(queries >= 0):

@@ -9,7 +9,7 @@ from typing import Any
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
-from orchestrator.backends.cuda import ptxas
+from orchestrator.backends.cuda import hopper, ptxas
 from orchestrator.errors import StageError, Status
 
 # No fast math: it would flush denormals. Generated code leaves variables unused (177, 550).
@@ -29,7 +29,8 @@ def toolchain() -> dict[str, str]:
 
 
 def compile_cuda(source: str, arch: str) -> Compiled:
-    options = [f"--gpu-architecture={arch}", *FLAGS, *(f"-I{path}" for path in _headers())]
+    options = [f"--gpu-architecture={hopper.target(arch, source)}", *FLAGS]
+    options += [f"-I{path}" for path in _headers()]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (result,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])

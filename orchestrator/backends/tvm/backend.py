@@ -40,9 +40,9 @@ class Tvm(Backend):
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         if device.kind == "rocm":
             return "TVM's wheel has no ROCm: use backend=template or backend=triton"
-        if not importlib.util.find_spec(f"{__package__}.kernels.{_family(problem)}"):
+        if not importlib.util.find_spec(f"{__package__}.kernels.{_family(problem, device)}"):
             return f"backend tvm has no kernel for {problem.op.name}"
-        reason: str | None = _kernels(problem).unsupported(problem, device)
+        reason: str | None = _kernels(problem, device).unsupported(problem, device)
         return reason
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
@@ -53,13 +53,13 @@ class Tvm(Backend):
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
         if isinstance(planner, Boxes):
             return Space()  # Each trial would build every box again.
-        space: Space = _kernels(problem).space(problem, device, planner)
+        space: Space = _kernels(problem, device).space(problem, device, planner)
         return space
 
     def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
         if isinstance(planner, Boxes):
             return []
-        return list(_kernels(problem).shortlist(problem, device, planner))
+        return list(_kernels(problem, device).shortlist(problem, device, planner))
 
     def breeder(self, problem: Problem, device: Device) -> Breeder | None:
         return None if problem.op.roles else MetaSchedule(problem, device)
@@ -67,7 +67,7 @@ class Tvm(Backend):
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
-        writer = expr if "schedule" in params else _kernels(problem)
+        writer = expr if "schedule" in params else _kernels(problem, device)
         plan, program, chosen = writer.write(problem, device, planner, params)
         candidate: Candidate = program.candidate(
             self, plan, chosen, device.arch, _toolchain(device.arch)
@@ -112,14 +112,16 @@ def _runtime(device: Device) -> ModuleType:
     return with_tvm(f"{__package__}.cpu_launch")
 
 
-def _kernels(problem: Problem) -> ModuleType:
-    return importlib.import_module(f"{__package__}.kernels.{_family(problem)}")
+def _kernels(problem: Problem, device: Device) -> ModuleType:
+    return importlib.import_module(f"{__package__}.kernels.{_family(problem, device)}")
 
 
-def _family(problem: Problem) -> str:
+def _family(problem: Problem, device: Device) -> str:
     """A convolution is one product for each image, unless it has groups."""
     if isinstance(problem.op, Conv2d):
         return "matmul" if problem.op.groups == 1 else "expr"
+    if problem.op.family == "attention":
+        return f"attention_{device.kind}"
     return problem.op.family
 
 

@@ -6,7 +6,6 @@ drops, a copy with zeros in their place is made first.
 
 import math
 import time
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,18 +13,23 @@ from orchestrator.backends import simd
 from orchestrator.backends.base import Params, Space
 from orchestrator.backends.dtypes import no_bfloat16, not_on_a_cpu
 from orchestrator.backends.program import MAIN, Program
-from orchestrator.backends.tvm.kernels import schedule_cpu, schedule_cuda
+from orchestrator.backends.tvm.kernels import (
+    banded,
+    panels,
+    schedule_banded,
+    schedule_cpu,
+    schedule_cuda,
+)
+from orchestrator.backends.tvm.kernels.operands import add_slices, readable
 from orchestrator.backends.tvm.templates import render
 from orchestrator.devices import Device
-from orchestrator.masks.mask import MOST_BLOCKS, Mask
+from orchestrator.masks.mask import MOST_BLOCKS
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import copies
 from orchestrator.planning.base import Layout, Plan, Planner
-from orchestrator.planning.boxes import BoxArray
 from orchestrator.planning.planners import Boxes, Dense, Tiles
 from orchestrator.planning.tiles import Tiler, Tiling
 
-_ROWS = {"W": "m", "I": "n"}  # Each operand's axis of rows.
 _FLAG_BIT = MOST_BLOCKS.bit_length()
 
 
@@ -38,13 +42,17 @@ def unsupported(problem: Problem, device: Device) -> str | None:
 def space(problem: Problem, device: Device, planner: Tiles) -> Space:
     if device.kind == "cpu":
         return simd.space(device)
-    return schedule_cuda.space(problem, planner.work(problem), device)
+    if banded.suits(problem, device, planner, work := planner.work(problem)):
+        return schedule_banded.space(work)
+    return schedule_cuda.space(problem, work, device)
 
 
 def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
     if device.kind == "cpu":
         return simd.shortlist(device)
-    return schedule_cuda.shortlist(problem, planner.work(problem))
+    if banded.suits(problem, device, planner, work := planner.work(problem)):
+        return schedule_banded.shortlist(work)
+    return schedule_cuda.shortlist(problem, work)
 
 
 def write(
@@ -70,6 +78,11 @@ def tiled(
     given = {name: int(value) for name, value in params.items()}
     started = time.perf_counter()
     work = planner.work(problem)
+    if device.kind == "cpu" and panels.suits(problem, planner, work):
+        return panels.write(program, problem, device, planner, work, given)
+    # Parameters without a band are those of the other kernels.
+    if ("band" in given or not given) and banded.suits(problem, device, planner, work):
+        return banded.write(program, problem, device, planner, work, given)
     in_pieces = device.kind == "cuda" and schedule_cuda.is_deep(problem, work)
     if in_pieces and work.skips_k:
         work = work.coarser(k=copies.ROW_ALIGNMENT // math.gcd(work.block[2], copies.ROW_ALIGNMENT))
@@ -88,7 +101,8 @@ def tiled(
     if not len(tiling):
         return planner.plan(problem, tiling, {}, split_ms), {}
 
-    w, i = (_operand(program, problem, device, tiling, name, in_pieces) for name in "WI")
+    masks = {name: copies.mask_to_apply(problem, tiling, name) for name in "WI"}
+    w, i = (readable(program, problem, device, *entry, in_pieces) for entry in masks.items())
     tables |= copies.output_bitmaps(problem, layout)
     if "kinds" in tables and device.kind == "cuda":
         # A slot also says whether its block is whole, dropped or partly filled, which spares a
@@ -123,26 +137,6 @@ def tiled(
     return planner.plan(problem, tiling, program.tables, split_ms), dict(schedule.choice)
 
 
-class _Operand(NamedTuple):
-    buffer: str
-    matrices: int
-    pitch: int  # From one row to the next.
-
-
-def _operand(
-    program: Program, problem: Problem, device: Device, tiling: Tiling, name: str, in_pieces: bool
-) -> _Operand:
-    """What the tiles read: the operand itself, or a copy that is masked and padded."""
-    *stack, rows, k = problem.op.input_shapes()[name]
-    mask = copies.mask_to_apply(problem, tiling, name)
-    if not mask and not (in_pieces and k % copies.ROW_ALIGNMENT):
-        return _Operand(name, math.prod(stack), k)
-    layouts = mask.heads if mask else 1
-    count, whole = max(math.prod(stack), layouts), np.array([[[0, 0, 0], [layouts, rows, k]]])
-    (buffer,) = _slice(program, problem, device, name, mask, whole, layouts, count)
-    return _Operand(buffer, count, copies.padded(k))
-
-
 def _boxed(program: Program, problem: Problem, device: Device, planner: Boxes) -> None:
     boxes, layout = planner.boxes, planner.layout(problem)
     stored = layout.stored(problem)
@@ -151,7 +145,7 @@ def _boxed(program: Program, problem: Problem, device: Device, planner: Boxes) -
     masks, matrices = problem.op.input_masks(problem), problem.op.output_shape()[0]
     extents = copies.in_elements(problem, boxes)
     slices = {
-        name: _slice(
+        name: add_slices(
             program, problem, device, name, masks.get(name), spans, problem.layouts, matrices
         )
         for name, spans in (("W", extents[:, :, [0, 1, 3]]), ("I", extents[:, :, [0, 2, 3]]))
@@ -181,45 +175,6 @@ def _boxed(program: Program, problem: Problem, device: Device, planner: Boxes) -
         products_dtype=dtype,
     )
     program.add("combine", source, tables=tables)
-
-
-def _slice(
-    program: Program,
-    problem: Problem,
-    device: Device,
-    operand: str,
-    mask: Mask | None,
-    spans: BoxArray,
-    layouts: int,
-    matrices: int,
-) -> list[str]:
-    """Add the step that copies and masks spans of an operand. Returns each copy's buffer."""
-    shape, name = problem.op.input_shapes()[operand], f"slice_{operand}"
-    slices = copies.slices(spans, matrices // layouts)
-    tables = {"patches": slices.patches} | (copies.bitmaps(mask) if mask else {})
-    source = render(
-        "slice",
-        name=name,
-        on_gpu=device.kind == "cuda",
-        operands={
-            "source": (math.prod(shape), problem.dtype),
-            "target": (slices.size, problem.dtype),
-        },
-        tables=tables,
-        dtype=problem.dtype,
-        repeats=matrices // layouts,
-        layout_count=layouts,
-        matrices=math.prod(shape[:-2]),
-        lines=shape[-2],
-        k=shape[-1],
-        side=problem.block[_ROWS[operand]],
-        bk=problem.block["k"],
-    )
-    target = f"{operand}_slices"
-    views = program.reserve(target, slices.size, ITEM_BYTES[problem.dtype], slices.parts)
-    once = operand in problem.op.static_operands
-    program.add(name, source, tables=tables, args={"source": operand, "target": target}, once=once)
-    return views
 
 
 def _output_values(problem: Problem, layout: Layout) -> dict[str, object]:

@@ -20,8 +20,6 @@ _LARGEST_HEAD = 512  # A job's queries and outputs lie on its thread's stack.
 
 
 def unsupported(problem: Problem, device: Device) -> str | None:
-    if device.kind != "cpu":
-        return "TVM's attention runs on a CPU only: use backend=triton, or device=cpu"
     if reason := not_on_a_cpu(problem, device):
         return reason
     if problem.sizes["k"] > _LARGEST_HEAD:
