@@ -1,6 +1,6 @@
 """Measures the figures of docs/performance.md, through the command that users run.
 
-    .venv/bin/python scripts/benchmark.py main-job | cpu | gpu | cpu-plans | gpu-plans | attention
+    .venv/bin/python scripts/benchmark.py main-job | gpu | cpu-plans | gpu-plans
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
@@ -11,11 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import yaml
 
 RUN = Path(__file__).resolve().parents[1] / "run.py"
 MAIN_JOB = ("seq_len=128,256,512",)
@@ -35,6 +35,22 @@ def sweep(folder: str, *overrides: str, check: bool = True) -> tuple[list[Row], 
 def fresh_sweep(*overrides: str) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         return sweep(folder, *overrides)[0]
+
+
+def grid_sweep(
+    folder: str, common: list[str], *grids: dict[str, Any], check: bool = True
+) -> list[Row]:
+    """One sweep of several grids."""
+    spelt = [
+        {k: ",".join(map(str, v)) if isinstance(v, list) else str(v) for k, v in grid.items()}
+        for grid in grids
+    ]
+    path = Path(folder, "conf", "experiment", "it.yaml")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    config = yaml.safe_dump({"hydra": {"sweeper": {"grids": spelt}}}, sort_keys=False)
+    path.write_text(f"# @package _global_\n{config}")
+    found = f"hydra.searchpath=[file://{path.parents[1].resolve()}]"
+    return sweep(folder, *common, "+experiment=it", found, check=check)[0]
 
 
 def table(headers: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
@@ -76,30 +92,9 @@ def main_job() -> dict[str, bool]:
     return {"empty cache: at most 30 s": max(first) <= 30, "again: at most 6 s": max(second) <= 6}
 
 
-def cpu() -> dict[str, bool]:
-    axes = ("measure.threads=null,1", "mask=stride,fixed", "seq_len=512,1024,2048")
-    rows = fresh_sweep("device=cpu", "measure.max_time=8", *axes)
-    speedups(rows, "threads", "mask", "seq_len")
-    worst = min((row["speedup"] - row["speedup_ci"]) * (1 - row["sparsity"]) for row in rows)
-    return {f"speedup at least 0.75 / density (lowest interval's end: {worst:.2f})": worst >= 0.75}
-
-
-def attention() -> dict[str, bool]:
-    """On a CPU. The baseline is torch's SDPA where torch is installed."""
-    one_thread = ("device=cpu", "measure.threads=1", "measure.max_time=8", "plan=tiles")
-    rows = fresh_sweep("op=attention", *one_thread, "mask=stride,fixed,causal", "seq_len=512,2048")
-    speedups(rows, "mask", "seq_len")
-    return {"faster than the dense library": min(row["speedup"] for row in rows) > 1}
-
-
 def gpu() -> dict[str, bool]:
-    large = ("device=cuda", "heads=32", "seq_len=4096")
-    rows = fresh_sweep(*large, "plan=tiles", "mask=stride,fixed,random", "block=16,32,64")
-    speedups(rows, "mask", "block")
-    stride = next(row for row in rows if (row["mask"], row["block"]) == ("stride", 64))
-    fine = [row["speedup"] for row in rows if row["block"] == 16 and row["mask"] != "random"]
-    others = fresh_sweep(*large, "plan=tiles", "block=64", "dtype=bfloat16,float32")
-    speedups(others, "dtype")
+    """The main job's shape, and the timer."""
+    (stride,) = fresh_sweep("device=cuda", "heads=32", "seq_len=4096", "plan=tiles", "block=64")
     small = fresh_sweep("device=cuda", "seq_len=128,256,512,1024,2048", "measure.timer=auto,events")
     speedups([row for row in small if row["measure.timer"] == "auto"], "seq_len")
 
@@ -121,11 +116,7 @@ def gpu() -> dict[str, bool]:
         for row, us in compared
         if row.get("measure.timer") != "events"
     )
-    return {
-        "stride, block 64: at least 1.5x cuBLAS": stride["speedup"] >= 1.5,
-        "stride and fixed, block 16: at least 1.5x cuBLAS": min(fine) >= 1.5,
-        "cuBLAS within 5% of the profiler": worst <= 0.05,
-    }
+    return {"cuBLAS within 5% of the profiler": worst <= 0.05}
 
 
 def plans(*overrides: str) -> dict[str, bool]:
@@ -157,32 +148,14 @@ def plans(*overrides: str) -> dict[str, bool]:
     }
 
 
-def spmm(*overrides: str) -> None:
-    rows = fresh_sweep(
-        "op=spmm", "heads=1", "mask=random", "mask.sparsity=0.5,0.75,0.9", *overrides
-    )
-    speedups(rows, "block", "mask.sparsity")
-
-
 def cpu_plans() -> dict[str, bool]:
-    one_thread = ("device=cpu", "measure.threads=1")
-    spmm(*one_thread, "seq_len=1024", "head_dim=1024", "block=16,64")
-    return plans(*one_thread, "seq_len=128,512,1920")
+    return plans("device=cpu", "measure.threads=1", "seq_len=128,512,1920")
 
 
 def gpu_plans() -> dict[str, bool]:
-    spmm("device=cuda", "seq_len=4096", "head_dim=4096", "block=16,32,64,128", "plan=tiles")
-    with tempfile.TemporaryDirectory() as folder:
-        i, j = np.random.default_rng(0).permuted([range(256)] * 2, axis=1)
-        offsets = i[:, None] - j
-        np.save(f"{folder}/shuffled.npy", (abs(offsets) < 4) | (j == 0) | (offsets % 4 == 0))
-        file = ("mask=file", "mask.path=shuffled.npy", "mask.unit=block")
-        rows, _ = sweep(folder, "device=cuda", "heads=32", "plan=tiles", *file)
-    speedups(rows, "mask.path")
     launches = fresh_sweep("device=cuda", "seq_len=512", "plan=cubes", "measure.timer=auto,events")
     speedups(launches, "timer", "boxes")
-    shuffled = {"shuffled stride, block 16: at least 1.5x cuBLAS": rows[0]["speedup"] >= 1.5}
-    return shuffled | plans("device=cuda", "seq_len=128,512,1920")
+    return plans("device=cuda", "seq_len=128,512,1920")
 
 
 def profiled_cublas_us(heads: int, seq_len: int, calls: int = 100) -> float:
@@ -201,10 +174,8 @@ def profiled_cublas_us(heads: int, seq_len: int, calls: int = 100) -> float:
     return float(sum(event.device_time_total for event in kernels) / calls)
 
 
-def main() -> None:
-    suites = {"main-job": main_job, "cpu": cpu, "gpu": gpu}
-    suites |= {"cpu-plans": cpu_plans, "gpu-plans": gpu_plans, "attention": attention}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_suite(description: str | None, suites: dict[str, Callable[[], dict[str, bool]]]) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("suite", choices=suites)
     finish(suites[parser.parse_args().suite]())
 
@@ -216,4 +187,6 @@ def finish(targets: dict[str, bool]) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_suite(
+        __doc__, {"main-job": main_job, "gpu": gpu, "cpu-plans": cpu_plans, "gpu-plans": gpu_plans}
+    )

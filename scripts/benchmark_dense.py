@@ -5,7 +5,6 @@
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
 
-import argparse
 import ctypes
 import multiprocessing
 import os
@@ -20,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from benchmark import RUN, Row, finish, microseconds, sweep, table
+from benchmark import RUN, Row, grid_sweep, microseconds, run_suite, sweep, table
 
 from orchestrator import devices
 from orchestrator.backends.base import Build, Candidate
@@ -39,22 +38,6 @@ _LARGE: dict[str, Any] = {"batch": 16, "channels": 256, "filters": 128}
 _TRIALS = 64  # MetaSchedule by itself takes minutes for each round of so many.
 _LAYOUTS = ["NN", "NT", "TN", "TT"]
 _RESNET = {"op": "conv2d", "heads": 64, "seq_len": 56}  # 3 x 3, from 64 channels to 64.
-
-
-def _grids(folder: str, common: list[str], *grids: dict[str, Any]) -> list[Row]:
-    """One sweep of several grids."""
-    spelt = [
-        {k: ",".join(map(str, v)) if isinstance(v, list) else str(v) for k, v in g.items()}
-        for g in grids
-    ]
-    path = Path(folder, "conf", "experiment", "it.yaml")
-    path.parent.mkdir(parents=True)
-    path.write_text(
-        "# @package _global_\n" + yaml.safe_dump({"hydra": {"sweeper": {"grids": spelt}}})
-    )
-    return sweep(folder, *common, "+experiment=it", f"hydra.searchpath=[file://{path.parents[1]}]")[
-        0
-    ]
 
 
 def _case(row: Row) -> str:
@@ -96,7 +79,7 @@ def _report(rows: list[Row]) -> dict[str, Row]:
 def cpu() -> dict[str, bool]:
     shapes = ["[256,512]", "[8192,64]", "[4096,1024]"]
     with tempfile.TemporaryDirectory() as folder:
-        rows = _grids(
+        rows = grid_sweep(
             folder,
             ["device=cpu", "measure.max_time=8"],
             {"op": ["layernorm", "softmax"], "backend": ["tvm", "template"], "op.shape": shapes},
@@ -119,7 +102,7 @@ def gpu() -> dict[str, bool]:
     cube = {"op": "matmul", "heads": 1, "seq_len": 4096, "head_dim": 4096, "op.layout": _LAYOUTS}
     sddmm = {"op": "sddmm", "backend": "template", "heads": 32, "seq_len": 4096, "plan": "tiles"}
     with tempfile.TemporaryDirectory() as folder:
-        rows = _grids(
+        rows = grid_sweep(
             folder,
             ["device=cuda"],
             {"op": ["layernorm", "softmax"], "backend": backends, "op.shape": shapes},
@@ -275,9 +258,7 @@ def main() -> None:
         "expr-gpu": partial(expression, "cuda"),
         "metaschedule": metaschedule,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=suites)
-    finish(suites[parser.parse_args().suite]())
+    run_suite(__doc__, suites)
 
 
 if __name__ == "__main__":

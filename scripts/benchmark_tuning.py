@@ -1,11 +1,10 @@
-"""Measures the figures of docs/performance.md on Triton, its peers and tuning. It needs a GPU.
+"""Measures the figures of docs/performance.md on tuning. It needs a GPU.
 
-    .venv/bin/python scripts/benchmark_peers.py kernels | tuning | fault
+    .venv/bin/python scripts/benchmark_tuning.py tuning | fault
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
 
-import argparse
 import multiprocessing
 import os
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from benchmark import RUN, Row, finish, microseconds, sweep, table
+from benchmark import RUN, microseconds, run_suite, sweep, table
 
 from orchestrator import devices
 from orchestrator.backends.base import Params
@@ -27,46 +26,7 @@ from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Tiles
 from orchestrator.sources import module_of
 
-# What short kernels with tiles chosen by hand reach on an H100, in µs, by op and block. They are
-# for the stride, fixed, window and random masks, or for SpMM's three sparsities.
-TARGETS_US = {
-    ("sddmm", 16): (164, 250, 137, 109),
-    ("sddmm", 32): (174, 167, 102, 77),
-    ("sddmm", 64): (176, 160, 82, 61),
-    ("attention", 16): (131, 113, 67, 156),
-    ("attention", 64): (144, 124, 66, 62),
-    ("spmm", 16): (526, 276, 129),
-    ("spmm", 32): (315, 166, 81),
-    ("spmm", 64): (203, 106, 54),
-    ("spmm", 128): (160, 83, 49),
-}
-_MASKS = "stride", "fixed", "window", "random"
-_SPARSITIES = "50%", "75%", "90%"
 _TUNED = ("op=attention", "backend=triton", "heads=32", "seq_len=4096", "plan=tiles", "tuning=full")
-
-
-def kernels() -> dict[str, bool]:
-    with tempfile.TemporaryDirectory() as folder:
-        rows, _ = sweep(folder, "+experiment=peers")
-    cases: dict[tuple[str, int, str], dict[str, Row]] = {}
-    for row in rows:
-        mask = row["mask"].replace("union", "random")
-        name = f"{row['mask.sparsity']:.0%}" if row["op"] == "spmm" else mask
-        cases.setdefault((row["op"], row["block"], name), {})[row["backend"]] = row
-    lines, targets = [], {}
-    for (op, block), times in TARGETS_US.items():
-        for name, target in zip(_SPARSITIES if op == "spmm" else _MASKS, times, strict=True):
-            ours, peer = (cases[op, block, name][backend] for backend in ("triton", "torch"))
-            us = [ours["time_us"], peer["time_us"], ours["baseline_time_us"]]
-            ratios = f"{us[1] / us[0]:.2f}", f"{us[0] / target:.2f}"
-            lines.append([op, block, name, *(f"{t:.0f}" for t in us), ratios[0], target, ratios[1]])
-            targets[f"{op}, block {block}, {name}: within 10% of {target}"] = us[0] <= 1.1 * target
-    print(f"{rows[0]['device_model']}\n")
-    times_of = [f"{side} µs" for side in ("Triton", "torch", "dense")]
-    table(
-        ["op", "block", "mask", *times_of, "torch / Triton", "target µs", "Triton / target"], lines
-    )
-    return {target: met for target, met in targets.items() if not met} or {"all targets": True}
 
 
 def tuning() -> dict[str, bool]:
@@ -163,12 +123,5 @@ def fault() -> dict[str, bool]:
     }
 
 
-def main() -> None:
-    suites = {"kernels": kernels, "tuning": tuning, "fault": fault}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=suites)
-    finish(suites[parser.parse_args().suite]())
-
-
 if __name__ == "__main__":
-    main()
+    run_suite(__doc__, {"tuning": tuning, "fault": fault})

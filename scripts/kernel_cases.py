@@ -1,0 +1,101 @@
+"""The cases of benchmark_kernels.py, as config keys."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+SPARSITIES = 0.5, 0.75, 0.9
+_HEADS = {"heads": 32, "seq_len": 4096}
+_CUBE = {"heads": 1, "seq_len": 4096, "head_dim": 4096}
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    op: str
+    block: int
+    name: str
+    keys: dict[str, Any]
+
+    @property
+    def grid(self) -> dict[str, Any]:
+        return {"op": self.op, "block": self.block} | self.keys
+
+
+def _pattern(op: str, block: int, name: str, keys: dict[str, Any]) -> Case:
+    """The window reaches 256 tokens. Attention's random mask has the diagonal too."""
+    mask: dict[str, Any] = {"mask": name}
+    if name == "window":
+        mask["mask.local"] = 256 // block + 1
+    if (op, name) == ("attention", "random"):
+        mask = {"mask": "union", "mask.a.local": 1}
+    return Case(op, block, name, mask | keys)
+
+
+def _random(op: str, block: int, sparsity: float, keys: dict[str, Any]) -> Case:
+    return Case(op, block, f"{sparsity:.0%}", {"mask": "random", "mask.sparsity": sparsity} | keys)
+
+
+def gpu() -> list[Case]:
+    masks = "stride", "fixed", "window", "random"
+    return [
+        *(_pattern("sddmm", block, mask, _HEADS) for block in (16, 32, 64) for mask in masks),
+        *(_pattern("attention", block, mask, _HEADS) for block in (16, 64) for mask in masks),
+        *(_random("spmm", b, s, _CUBE) for b in (16, 32, 64, 128) for s in SPARSITIES),
+    ]
+
+
+def around_break_even() -> list[Case]:
+    """These fill in SpMM's curves."""
+    more = {16: (0.6, 0.7), 32: (0.3, 0.4), 64: (0.1, 0.2, 0.3, 0.4)}
+    return [_random("spmm", block, sparsity, _CUBE) for block in more for sparsity in more[block]]
+
+
+def others(folder: Path, files: list[Path]) -> list[Case]:
+    """It writes a mask into the folder. A DeepSpeed config is for attention, any other file a W."""
+    rows, columns = np.random.default_rng(0).permuted([range(256)] * 2, axis=1)
+    offsets = rows[:, None] - columns
+    np.save(folder / "shuffled.npy", (abs(offsets) < 4) | (columns == 0) | (offsets % 4 == 0))
+    variants: dict[str, dict[str, Any]] = {
+        **{name: {"mask": name} for name in ("bigbird", "longformer", "document")},
+        "shuffled stride": {"mask": "file", "mask.path": "shuffled.npy", "mask.unit": "block"},
+        "stride, head size 128": {"head_dim": 128},
+        "stride, bfloat16": {"dtype": "bfloat16"},
+        "stride, 1,000 tokens": {"seq_len": 1000},
+        "stride, 16,384 tokens": {"seq_len": 16384, "heads": 8},
+    }
+    weights: dict[str, dict[str, Any]] = {
+        "shuffled stride": _CUBE | variants["shuffled stride"],
+        "90%, bfloat16": _CUBE | {"mask": "random", "dtype": "bfloat16"},
+        "90%, 1,000 rows": _CUBE | {"mask": "random", "seq_len": 1000},
+        "90%, 16,384 rows": _CUBE | {"mask": "random", "seq_len": 16384},
+    }
+    for file in files:
+        if file.suffix == ".json":
+            variants[file.name] = {"mask": "deepspeed", "mask.path": f"'{file}'"}
+        else:
+            keys = {"mask": "file", "mask.path": f"'{file}'"}
+            weights[file.name] = keys | {"heads": 1, "head_dim": 4096}
+    return [
+        *(
+            Case(op, 16, name, _HEADS | keys)
+            for op in ("sddmm", "attention")
+            for name, keys in variants.items()
+        ),
+        *(Case("spmm", 16, name, keys) for name, keys in weights.items()),
+    ]
+
+
+def cpu() -> list[Case]:
+    """Each case comes at each length, one after the other."""
+
+    def at(tokens: int) -> list[Case]:
+        heads, cube = {"seq_len": tokens}, {"heads": 1, "seq_len": tokens, "head_dim": tokens}
+        return [
+            *(_pattern("sddmm", 16, mask, heads) for mask in ("stride", "fixed", "window")),
+            *(_random("spmm", block, s, cube) for block in (16, 64) for s in SPARSITIES),
+            _random("attention", 16, 0.75, heads),
+        ]
+
+    return [case for same in zip(*map(at, (512, 1024, 2048)), strict=True) for case in same]
