@@ -149,7 +149,7 @@ def others(folder: Path, files: list[Path]) -> dict[str, bool]:
 
 
 def cpu(folder: Path, files: list[Path]) -> dict[str, bool]:
-    common = ["device=cpu", "measure.max_time=6"]
+    common = ["device=cpu", "measure.max_time=15"]
     results = measured(folder, common, {case: [_TVM] for case in kernel_cases.cpu()})
     lines: dict[tuple[str, int, str], list[Row]] = {}
     for case, sides in results.items():
