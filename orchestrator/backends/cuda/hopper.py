@@ -1,4 +1,4 @@
-"""What Hopper's multiprocessors have, and no other GPU's."""
+"""What the kernels for Hopper need to know of it."""
 
 from orchestrator.devices import Device
 

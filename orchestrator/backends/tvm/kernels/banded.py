@@ -12,7 +12,7 @@ from orchestrator.backends.tvm.kernels import schedule_banded, schedule_cuda
 from orchestrator.backends.tvm.kernels.operands import packed
 from orchestrator.backends.tvm.kernels.schedule import Choice
 from orchestrator.backends.tvm.kernels.schedule_banded import Banded
-from orchestrator.backends.tvm.templates import render
+from orchestrator.backends.tvm.templates import ceil_div, render
 from orchestrator.devices import Device
 from orchestrator.masks.base import Indices
 from orchestrator.ops.base import Problem
@@ -74,7 +74,7 @@ def _jobs(problem: Problem, device: Device, found: Banded) -> Indices:
     A job has its first step, how many, its matrix, its first column, and its group.
     """
     bands, width = found.bands, found.choice["cta_cols"]
-    shape = problem.repeats, len(bands.steps), -(-problem.sizes["n"] // width)
+    shape = problem.repeats, len(bands.steps), ceil_div(problem.sizes["n"], width)
     within_limit(5 * math.prod(shape))
     repeat, group, panel = np.indices(shape).reshape(3, -1)
     # Jobs that run together should share both operands, so they go a few panels at a time.
