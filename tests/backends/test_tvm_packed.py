@@ -43,6 +43,24 @@ def test_panels_with_other_vectors_and_more_threads(arch, units):
     passes(problem, support.cpu(), support.contender(problem, device, reg_rows=3, reg_strips=2))
 
 
+@pytest.mark.parametrize(
+    ("case", "fetches"),
+    [
+        (Case((150, 1001, 203), (12, 16, 8), products.HEADS, options={"shared_i": True}), True),
+        (Case((1100, 130, 5), (4, 16, 4), products.FEW, options=STATIC), True),
+        (Case((1100, 130, 5), (4, 16, 4), products.EMPTY, options=STATIC), False),
+        (WEIGHTS["odd, exact"], False),
+    ],
+)
+def test_panels_prefetch_operands_that_outgrow_the_cache(case, fetches):
+    problem, device = case.problem(), dataclasses.replace(support.cpu(), arch="x86-64-v4", units=2)
+    entry = support.contender(problem, device)
+    code = b"".join(text for name, text in entry.build.files.items() if name.endswith(".s"))
+    assert (b"prefetcht" in code) == fetches
+    if support.cpu().arch == device.arch:
+        passes(problem, support.cpu(), entry)
+
+
 @settings(max_examples=40)
 @given(products.cases, st.integers(1, 70))
 def test_the_threads_write_each_part_of_the_output_once(case, units):

@@ -1,6 +1,8 @@
 """A sparse W times a dense I on a CPU, with W packed and I taken a panel at a time."""
 
+import math
 import time
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,14 @@ from orchestrator.planning.work import Work
 _PANEL_BYTES = 2**18  # Half of the smallest L2 caches.
 _WIDE = 256  # From so many columns on, packing W pays even within one call.
 _STORE_STEPS = 16  # Starting and storing a register tile take as long as so many values of k.
+_CACHED_BYTES = 2**20  # Up to so much of I and O for each thread, prefetching only costs.
+
+
+class _Ahead(NamedTuple):
+    """What a kernel prefetches with each piece of W."""
+
+    i_vectors: int
+    o_rows: int
 
 
 def suits(problem: Problem, planner: Tiles, work: Work) -> bool:
@@ -46,7 +56,8 @@ def write(
     }
     split_ms = (time.perf_counter() - started) * 1e3
     buffers, values = packed(program, problem, device, bands, pieces)
-    source = render("product_panels", **values, **choice, tables=tables, panel_tiles=together)
+    values |= {"panel_tiles": together, "ahead": _ahead(problem, device, bands, choice)}
+    source = render("product_panels", **values, **choice, tables=tables)
     program.add(MAIN, source, dict(choice), tables, buffers)
     return bands.plan(problem, planner, width, program.tables, split_ms), dict(choice)
 
@@ -71,6 +82,21 @@ def _choose(
 
     rows, strips = min(shapes, key=cycles)
     return plans[rows], {"lanes": lanes, "reg_rows": rows, "reg_strips": strips}
+
+
+def _ahead(problem: Problem, device: Device, bands: Bands, choice: Choice) -> _Ahead | None:
+    """Shares that add up to a job's I and a tile's O, or None where prefetching doesn't pay.
+
+    With vectors shorter than a cache line, or very thin pieces, it takes the FMAs' issue slots.
+    """
+    pieces = int(bands.counts.sum())
+    moved = 4 * (math.prod(problem.op.input_shapes()["I"]) + math.prod(problem.op.output_shape()))
+    cached = moved <= _CACHED_BYTES * device.units
+    if cached or not pieces or choice["lanes"] < 16 or bands.grain < 4:
+        return None
+    vectors = ceil_div(choice["reg_strips"] * problem.sizes["k"] * problem.layouts, pieces)
+    rows = ceil_div(bands.lines.size, pieces)
+    return _Ahead(min(vectors, bands.grain), min(rows, choice["reg_rows"]))
 
 
 def _steps(bands: Bands) -> NDArray[np.int64]:
