@@ -1,12 +1,13 @@
 """Measures our kernels beside their peers, for the first tables of docs/performance.md.
 
-    .venv/bin/python scripts/benchmark_kernels.py [gpu] [others] [cpu] [--masks FOLDER]
+    .venv/bin/python scripts/benchmark_kernels.py [gpu] [others] [cpu] [cpu-tuning] [--masks FOLDER]
 
 By default it runs every suite that this machine can. It prints Markdown tables, and exits with 1 if
 a target is missed. Let nothing else run meanwhile.
 """
 
 import argparse
+import csv
 import operator
 import tempfile
 from collections.abc import Callable, Iterable
@@ -176,8 +177,26 @@ def cpu(folder: Path, files: list[Path]) -> dict[str, bool]:
     )
 
 
+def cpu_tuning(folder: Path, files: list[Path]) -> dict[str, bool]:
+    """A CPU's speed drifts between points, so the whole short list takes turns in the final."""
+    common = ["device=cpu", "measure.max_time=10", "++tuning.finalists=9"]
+    results = measured(folder, common, {case: [_TVM_TUNED] for case in kernel_cases.cpu()})
+    behind: dict[str, list[float]] = {}
+    for case, sides in results.items():
+        with (folder / "out" / "trials" / f"{sides[_TVM_TUNED]['point']}.csv").open() as file:
+            trials = list(csv.DictReader(file))
+        keys = [key for key in trials[0] if key.startswith("kernel.")]
+        kernel = operator.itemgetter(*keys)
+        times = {kernel(t): float(t["time_us"]) for t in trials if t["stage"] == "final"}
+        behind.setdefault(case.op, []).append(times[kernel(trials[0])] / min(times.values()))
+    return _judged(
+        (f"{op}: `tuning=none` / the short list's best, worst", max(ratios), "at most", 1.15)
+        for op, ratios in behind.items()
+    )
+
+
 def main() -> None:
-    suites = {"gpu": gpu, "others": others, "cpu": cpu}
+    suites = {"gpu": gpu, "others": others, "cpu": cpu, "cpu-tuning": cpu_tuning}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar=" | ".join(suites))
     parser.add_argument("--masks", type=Path, help="a folder of mask files, for the suite others")
@@ -191,7 +210,7 @@ def main() -> None:
     files = sorted(file for file in found if file.suffix in _MASK_FILES)
     targets: dict[str, bool] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in args.suites or (suites if devices.probe().gpus else ["cpu"]):
+        for name in args.suites or (suites if devices.probe().gpus else ["cpu", "cpu-tuning"]):
             folder = Path(args.keep or scratch, name)
             folder.mkdir(parents=True, exist_ok=True)
             targets |= suites[name](folder, files)
