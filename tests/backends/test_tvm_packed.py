@@ -48,7 +48,7 @@ def test_panels_with_other_vectors_and_more_threads(arch, units):
     [
         (Case((150, 1001, 203), (12, 16, 8), products.HEADS, options={"shared_i": True}), True),
         (Case((1100, 130, 5), (4, 16, 4), products.FEW, options=STATIC), True),
-        (Case((1100, 130, 5), (4, 16, 4), products.EMPTY, options=STATIC), False),
+        (Case((200, 700, 210), (64, 16, 64), SOME, options=STATIC), True),
         (WEIGHTS["odd, exact"], False),
     ],
 )
