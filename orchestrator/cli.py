@@ -62,7 +62,16 @@ def _command() -> None:
             importlib.import_module(f"orchestrator.commands.{name}").main(sys.argv[2:])
         else:
             sys.argv[1:] = respelt(sys.argv[1:])
-            hydra.main(config_path=str(conf), config_name="config", version_base="1.3")(_single)()
+            _hydra(conf)
+
+
+def _hydra(conf: Path) -> None:
+    try:
+        hydra.main(config_path=str(conf), config_name="config", version_base="1.3")(_single)()
+    except ValueError as error:  # Flags that don't go together have no error class of their own.
+        if str(error).startswith(("Only one of --run", "The --resolve flag")):
+            raise UsageError(str(error)) from None
+        raise
 
 
 def _leave(code: str | int | None) -> NoReturn:
