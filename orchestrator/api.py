@@ -30,7 +30,7 @@ class KernelLaunch:
 class TunedKernel:
     source: str = field(repr=False)
     launch_code: str = field(repr=False)
-    time_us: float
+    time_us: float | None  # None if the device stayed busy. It is then the default schedule.
     launches: tuple[KernelLaunch, ...]
     workspace_bytes: int
     files: dict[str, bytes] = field(repr=False)  # By name, as in a sweep's kernels/POINT.

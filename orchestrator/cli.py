@@ -24,6 +24,7 @@ from orchestrator.config.compose import Composed, Composer, Single, Source, by_k
 from orchestrator.config.messages import of_hydra
 from orchestrator.errors import UsageError
 from orchestrator.garbage import spare_imports
+from orchestrator.instruction_sets import lift_limits
 from orchestrator.space.axes import Space
 from orchestrator.threads import any_left
 
@@ -37,6 +38,7 @@ _SUBCOMMANDS = "ui", "report", "compare", "export", "doctor", "cache", "node"
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
     os.environ.pop("MPLBACKEND", None)  # A notebook names one that only its own Python may have.
+    lift_limits(os.environ)  # Before NumPy loads, since a device's record names its BLAS kernels.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every locale has µ and ×.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -34,7 +34,10 @@ def find_package(name: str, workdir: str) -> Package:
         sweep = find_sweep(name, Path(workdir))
         rows = [row for row in sweep.rows if row["status"] == "ok" and row["run_id"]]
         if len(rows) != 1:
-            lines = [f"\n  {r['run_id']}  {r['name']}: {r['time_us']:.4g} µs" for r in rows]
+            times = (f"{r['time_us']:.4g} µs" if r["time_us"] else "no time" for r in rows)
+            lines = [
+                f"\n  {r['run_id']}  {r['name']}: {t}" for r, t in zip(rows, times, strict=True)
+            ]
             choice = ", so name one run:" + "".join(lines[:_MOST_LISTED]) if rows else ""
             more = "\n  results.csv has the others." * (len(rows) > _MOST_LISTED)
             raise UsageError(f"{name} is a sweep with {len(rows)} logged kernels{choice}{more}")

@@ -109,6 +109,16 @@ class Point:
             return self.request.backend
         return Library() if self.problem.op.has_library and not self.lacks_torch else None
 
+    @functools.cached_property
+    def baseline_name(self) -> str | None:
+        """What the baseline runs. Speedups over different ones don't compare."""
+        if self.request.options.baseline == "own":
+            return f"{self.request.choices['backend']} dense"
+        baseline = self.baseline
+        return (
+            baseline.name_for(self.problem, self.device) if isinstance(baseline, Library) else None
+        )
+
     @property
     def lacks_torch(self) -> bool:
         """For the baseline in a user's code."""

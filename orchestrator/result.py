@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.errors import Failure, Status
 from orchestrator.keys import digest
 from orchestrator.masks.dense import Dense
-from orchestrator.measure.records import Timing
+from orchestrator.measure.records import Timing, Untimed, is_lasting
 from orchestrator.measure.roofline import Roofline
 from orchestrator.point import Point
 from orchestrator.tuning.base import Trial, distinct
@@ -63,6 +63,7 @@ class Verdict:
     winner: Trial
     trials: tuple[Trial, ...] = ()
     roofline: Roofline | Failure | None = None
+    disturbed: bool = False  # A busy device left one of its timings fewer threads, or no time.
 
     @property
     def id(self) -> str:
@@ -72,9 +73,13 @@ class Verdict:
     @property
     def lasting(self) -> bool:
         """False if trying again might end differently."""
-        trials = (self.winner, *self.trials)
-        outcomes = [outcome for trial in trials for outcome in (trial.outcome, trial.baseline)]
-        return not any(isinstance(o, Failure) and o.transient for o in (*outcomes, self.roofline))
+        trials_last = all(trial.is_lasting for trial in (self.winner, *self.trials))
+        return trials_last and is_lasting(self.roofline) and not self.disturbed
+
+    @property
+    def is_noisy(self) -> bool:
+        sides = self.winner.outcome, self.winner.baseline
+        return any(isinstance(side, Timing) and side.noisy for side in sides)
 
     @property
     def failure(self) -> Failure | None:
@@ -89,7 +94,7 @@ class Verdict:
     def is_portable(self, point: Point) -> bool:
         """Whether it has a checked kernel that can be taken along."""
         runtime = point.request.backend.runtime(point.device)
-        return bool(runtime) and isinstance(self.winner.outcome, Timing)
+        return bool(runtime) and self.winner.passed
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ class Result:
     def row(self) -> Row:
         point, request, winner = self.point, self.point.request, self.verdict.winner
         options, failure = request.options, self.verdict.failure
-        remark = failure or (winner.baseline if isinstance(winner.baseline, Failure) else None)
+        threads = winner.fewer_threads or point.device.units
         timings = [t for t in (winner.outcome, winner.baseline) if isinstance(t, Timing)]
         row: Row = {
             "point": point.index,
@@ -117,15 +122,17 @@ class Result:
             **{group: request.choices[group] for group in ("mask", "backend", "plan", "tuning")},
             "device": point.device.kind,
             "device_model": point.device.model,
-            "threads": point.device.units if point.device.kind == "cpu" else None,
+            "threads": threads if point.device.kind == "cpu" else None,
             "dtype": point.dtype_used,
             "baseline": options.baseline,
+            "baseline_name": point.baseline_name,
             "status": str(failure.status if failure else Status.OK),
-            "error": remark.message if remark else None,
+            "error": self._error(),
             "note": "; ".join(self._notes()) or None,
             **dict.fromkeys(FIGURES),
             **self._figures(),
-            "noisy": any(timing.noisy for timing in timings),
+            "noisy": self.verdict.is_noisy,
+            "disturbed": self.verdict.disturbed,
             "timer": timings[0].timer if timings else None,
             "plan_used": winner.plan or None,
             "kernel_params": winner.params,
@@ -150,8 +157,24 @@ class Result:
             sizes["heads"] = request.fitted["heads"]
         return sizes
 
+    def _error(self) -> str | None:
+        """Why it lacks a time, or its baseline's."""
+        winner = self.verdict.winner
+        if failure := self.verdict.failure:
+            return failure.message
+        if isinstance(winner.outcome, Untimed):
+            return f"it passed the check, but the device stayed busy: {winner.outcome.cause}"
+        return winner.baseline.message if isinstance(winner.baseline, Failure) else None
+
     def _notes(self) -> Iterator[str]:
-        request = self.point.request
+        request, winner = self.point.request, self.verdict.winner
+        if threads := winner.fewer_threads:
+            of_all = f"{threads} of {self.point.device.units} threads"
+            yield f"the CPU was busy, so kernel and baseline were timed on {of_all}"
+        elif self.verdict.disturbed and isinstance(winner.outcome, Timing):
+            yield "the device was busy during the search, so a faster kernel may have lost"
+        if self.point.problem.keeps_nothing:
+            yield "nothing is kept by the mask, so there is no speedup"
         if request.fitted:
             sizes = " ".join(f"op.{axis}={size}" for axis, size in request.fitted.items())
             yield f"the mask's file sets {sizes}"
@@ -185,17 +208,21 @@ class Result:
         for name, value in winner.plan_stats.items():
             if name in PLAN_FIGURES:  # The cache turns counts into floats.
                 figures[name] = int(value) if float(value).is_integer() else value
-        if self.verdict.failure or not isinstance(kernel, Timing):
+        if self.verdict.failure or isinstance(kernel, Failure):
+            return figures
+        figures |= {
+            "rel_error": kernel.rel_error,
+            "generate_ms": winner.generate_ms,
+            "prepare_ms": kernel.prepare_ms,
+        }
+        if isinstance(kernel, Untimed):
             return figures
         time = kernel.median_us
         figures |= {
             "time_us": time,
             "time_ci_us": kernel.ci_us,
             "gbps": problem.op.bytes_moved(problem) / time / 1e3,
-            "rel_error": kernel.rel_error,
             "samples": len(kernel.samples_us),
-            "generate_ms": winner.generate_ms,
-            "prepare_ms": kernel.prepare_ms,
         }
         if (flops := problem.op.flops(problem)) is not None:
             figures["tflops"] = flops / time / 1e6
@@ -204,11 +231,11 @@ class Result:
             figures["roofline_share"] = least_us / time
             figures |= {"peak_tflops": roofline.tflops, "peak_gbps": roofline.gbps}
         if isinstance(baseline, Timing):
+            figures |= {"baseline_time_us": baseline.median_us, "baseline_ci_us": baseline.ci_us}
+        if isinstance(baseline, Timing) and not problem.keeps_nothing:
             speedup = baseline.median_us / time
             spread = math.hypot(kernel.ci_us / time, baseline.ci_us / baseline.median_us)
             figures |= {
-                "baseline_time_us": baseline.median_us,
-                "baseline_ci_us": baseline.ci_us,
                 "speedup": speedup,
                 "speedup_ci": speedup * spread,
                 "time_saved": 1 - time / baseline.median_us,

@@ -16,8 +16,18 @@ from orchestrator.devices import Device
 from orchestrator.errors import Failure, Status
 from orchestrator.keys import digest
 from orchestrator.measure import harness, roofline
-from orchestrator.measure.records import Contender, Measurement, MeasureSettings, Timing
+from orchestrator.measure.records import (
+    Contender,
+    Measurement,
+    MeasureSettings,
+    Outcome,
+    Timing,
+    Untimed,
+    is_disturbed,
+    is_lasting,
+)
 from orchestrator.measure.roofline import Roofline
+from orchestrator.measure.stopping import longest_s
 from orchestrator.ops.base import DType, Problem
 from orchestrator.point import Point
 from orchestrator.store.store import Store
@@ -29,6 +39,8 @@ Shelf = Literal["measurements", "screenings", "costs"] | None
 # Screening needs no more than an order, and starting a trace takes longer than all of its samples.
 _SCREENING = {"min_samples": 9, "min_time": 0.0, "timer": "events"}
 _LONGEST_SCREENING_S = 0.4
+# Gives the work of timing contenders on a device.
+Order = Callable[[Device, list[Contender]], Callable[[], Measurement]]
 
 
 class Workers(Protocol):
@@ -59,8 +71,9 @@ class Entry:
     candidate: Candidate
     build: Build
     generate_ms: float
+    is_baseline: bool = False
 
-    def trial(self, outcome: Timing | Failure) -> Trial:
+    def trial(self, outcome: Outcome) -> Trial:
         return _trial(self.candidate, self.generate_ms, outcome, self.build)
 
     def timed(self, measurement: Measurement, place: int) -> Trial:
@@ -73,7 +86,7 @@ class Entry:
 
     @property
     def contender(self) -> Contender:
-        return Contender(self.candidate.backend, self.candidate.plan, self.build)
+        return Contender(self.candidate.backend, self.candidate.plan, self.build, self.is_baseline)
 
 
 class Runner:
@@ -117,8 +130,8 @@ class Runner:
         settings: MeasureSettings,
         shelf: Shelf,
     ) -> Measurement:
-        def order(contenders: list[Contender]) -> Callable[[], Measurement]:
-            return partial(harness.measure, problem, point.device, settings, contenders)
+        def order(device: Device, contenders: list[Contender]) -> Callable[[], Measurement]:
+            return partial(harness.measure, problem, device, settings, contenders)
 
         return await self._measure(point, problem, entries, settings, shelf, order)
 
@@ -128,14 +141,15 @@ class Runner:
         longest = min(asked.max_time, _LONGEST_SCREENING_S)
         settings = asked.model_copy(update=_SCREENING | {"max_time": longest})
 
-        def order(contenders: list[Contender]) -> Callable[[], Measurement]:
+        def order(device: Device, contenders: list[Contender]) -> Callable[[], Measurement]:
             (contender,) = contenders
-            return partial(harness.screen, problem, point.device, settings, contender, best_us())
+            return partial(harness.screen, problem, device, settings, contender, best_us())
 
         return await self._measure(point, problem, [entry], settings, "screenings", order)
 
-    async def roofline(self, point: Point) -> Roofline | Failure:
-        device = point.device
+    async def roofline(self, point: Point, fewer_threads: int | None) -> Roofline | Failure:
+        """On the threads that the point was timed on. A busy CPU's is kept for this sweep alone."""
+        device = dataclasses.replace(point.device, units=fewer_threads or point.device.units)
         dtype: DType = "float32" if device.kind == "cpu" else point.problem.dtype
         key = digest("roofline", device, dtype, harness.version())
         work, timeout = partial(roofline.measure, device, dtype), point.request.options.timeout
@@ -144,11 +158,15 @@ class Runner:
             found = await self._workers.measure(device, lambda: work, timeout.measure, key)
             return _unmeasured([found.failure] * 2) if isinstance(found, Crash) else found
 
-        found = await self._shelved(key, "measurements", take)
-        copy, product = found.outcomes
-        if isinstance(copy, Failure):
-            return copy
-        return product if isinstance(product, Failure) else Roofline.of(device, copy, product)
+        found = await self._shelved(key, None if fewer_threads else "measurements", take)
+        timings = []
+        for outcome in found.outcomes:
+            if isinstance(outcome, Untimed):
+                return Failure(Status.RUNTIME_ERROR, outcome.cause, transient=True)
+            if isinstance(outcome, Failure):
+                return outcome
+            timings.append(outcome)
+        return Roofline.of(device, *timings)
 
     async def _measure(
         self,
@@ -157,25 +175,25 @@ class Runner:
         entries: list[Entry],
         settings: MeasureSettings,
         shelf: Shelf,
-        order: Callable[[list[Contender]], Callable[[], Measurement]],
+        order: Order,
     ) -> Measurement:
         device, candidates = point.device, [entry.candidate for entry in entries]
         if device.kind == "rocm":
             message = f"it is built for {device.arch}, and kernelsweep runs nothing on AMD GPUs"
             return Measurement("", "", "", (Failure(Status.UNSUPPORTED, message),) * len(entries))
         # The time that the user grants for sampling doesn't count against the limit.
-        timeout = point.request.options.timeout.measure + settings.max_time
+        timeout = point.request.options.timeout.measure + longest_s(settings)
 
         def mark(candidate: Candidate) -> str:
             return digest(problem, device, candidate, point.request.options.timeout.measure)
 
-        async def take() -> Measurement:
+        async def take_on(timed_on: Device) -> Measurement:
             """A contender that takes its process down fails alone. The rest start again."""
             known = [self._overruns.get(mark(c)) if self._overruns else None for c in candidates]
             found, seconds = _unmeasured([]), 0.0
             while left := [place for place, failure in enumerate(known) if not failure]:
-                work = partial(order, [entries[place].contender for place in left])
-                reply = await self._workers.measure(device, work, timeout, problem.key)
+                work = partial(order, timed_on, [entries[place].contender for place in left])
+                reply = await self._workers.measure(timed_on, work, timeout, problem.key)
                 if isinstance(reply, Measurement):
                     found = reply
                     break
@@ -189,12 +207,28 @@ class Runner:
             outcomes = tuple(failure or next(others) for failure in known)
             return dataclasses.replace(found, outcomes=outcomes, seconds=found.seconds + seconds)
 
+        async def take() -> Measurement:
+            """While a CPU stays busy, the same builds are timed on half as many threads."""
+            found, threads = await take_on(device), device.units
+            while may_lower and threads > 1 and any(isinstance(o, Untimed) for o in found.outcomes):
+                threads //= 2
+                again = await take_on(dataclasses.replace(device, units=threads))
+                found = _on_fewer_threads(again, threads, found.seconds)
+            return found
+
         key = harness.measurement_key(problem, device, settings, candidates)
-        return await self._shelved(key, shelf, take)
+        may_lower = device.kind == "cpu" and not settings.threads
+        return await self._shelved(key, shelf, take, may_lower)
 
     async def _shelved(
-        self, key: str, shelf: Shelf, take: Callable[[], Awaitable[Measurement]]
+        self,
+        key: str,
+        shelf: Shelf,
+        take: Callable[[], Awaitable[Measurement]],
+        may_lower: bool = False,
     ) -> Measurement:
+        """A point that fixes its threads shares no taking with one that `may_lower` them."""
+
         def stored() -> Measurement | None:
             return self._store.measurement(key, shelf) if shelf else self._unshelved.get(key)
 
@@ -205,13 +239,13 @@ class Runner:
             if found := stored():  # Another sweep was quicker, and its runs show that one.
                 return found
             self.fresh.add(measurement.id)
-            if shelf is None:
+            if shelf is None and not any(map(is_disturbed, measurement.outcomes)):
                 self._unshelved[key] = measurement
-            elif not any(isinstance(o, Failure) and o.transient for o in measurement.outcomes):
+            elif shelf and all(map(is_lasting, measurement.outcomes)):
                 self._store.put_measurement(key, measurement, shelf)
             return measurement
 
-        return await self._once(f"{shelf} {key}", make)
+        return await self._once(f"{shelf} {key} {may_lower}", make)
 
     async def _build(self, point: Point, candidate: Candidate) -> Build | Failure:
         key = candidate.build_key
@@ -272,8 +306,16 @@ def _unmeasured(failures: list[Failure]) -> Measurement:
     return Measurement(uuid.uuid4().hex, "", "", tuple(failures))
 
 
+def _on_fewer_threads(found: Measurement, threads: int, spent_s: float) -> Measurement:
+    outcomes = (
+        dataclasses.replace(o, fewer_threads=threads) if isinstance(o, Timing) else o
+        for o in found.outcomes
+    )
+    return dataclasses.replace(found, outcomes=tuple(outcomes), seconds=found.seconds + spent_s)
+
+
 def _trial(
-    candidate: Candidate, generate_ms: float, outcome: Timing | Failure, build: Build | None = None
+    candidate: Candidate, generate_ms: float, outcome: Outcome, build: Build | None = None
 ) -> Trial:
     stats = candidate.plan.stats
     if build:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from orchestrator.errors import Failure, Status
 from orchestrator.masks.absent import Absent
 from orchestrator.measure.buffers import least_bytes
-from orchestrator.measure.records import MeasureSettings, Timing
+from orchestrator.measure.records import MeasureSettings, Outcome, Timing, is_disturbed
 from orchestrator.ops.base import Problem
 from orchestrator.planning.base import Plan
 from orchestrator.planning.planners import Dense
@@ -98,6 +98,7 @@ class Solver:
         settings = request.options.measure
         trials: list[Trial] = []
         plans: dict[str, Plan] = {}  # Of the candidates that may win.
+        prices: list[Trial] = []
         reply: object = None
         try:
             while True:
@@ -119,19 +120,23 @@ class Solver:
                     reply = attempts = await self._screener.screen(point, step, trials)
                     trials += [attempt.trial for attempt in attempts]
                 elif isinstance(step, Pricing):
-                    reply = prices = await self._price(point, step)
-                    trials += [trial for trial in prices if isinstance(trial.outcome, Failure)]
+                    reply = priced = await self._price(point, step)
+                    prices += priced
+                    trials += [trial for trial in priced if not trial.passed]
                 else:
                     runs = (self._heat(point, problem, h, settings, baseline, plans) for h in step)
                     reply = batch = [trial for run in await asyncio.gather(*runs) for trial in run]
                     trials += batch
         except StopIteration as end:
-            verdict = Verdict(end.value, tuple(trials))
+            disturbed = any(is_disturbed(trial.outcome) for trial in (*trials, *prices))
+            verdict = Verdict(end.value, tuple(trials), disturbed=disturbed)
         if baseline:
             await baseline
-        if not verdict.failure and point.has_roofline:
-            verdict = dataclasses.replace(verdict, roofline=await self._runner.roofline(point))
-        if not verdict.failure and any(trial.screened for trial in trials):
+        is_timed = not verdict.failure and isinstance(verdict.winner.outcome, Timing)
+        if is_timed and point.has_roofline:
+            roofline = await self._runner.roofline(point, verdict.winner.fewer_threads)
+            verdict = dataclasses.replace(verdict, roofline=roofline)
+        if is_timed and not verdict.disturbed and any(trial.screened for trial in trials):
             self._history.crown(point, verdict.winner)
         if verdict.is_portable(point) and (key := verdict.winner.candidate_key) in plans:
             self._store.put_tables(key, plans[key])
@@ -188,7 +193,9 @@ class Solver:
     ) -> list[Trial]:
         if isinstance(baseline, Trial):
             return [entry.trial(_of_baseline(baseline.outcome)) for entry in entries]
-        everyone = [*entries, baseline] if baseline else entries
+        everyone = (
+            [*entries, dataclasses.replace(baseline, is_baseline=True)] if baseline else entries
+        )
         measurement = await self._runner.measure(point, problem, everyone, settings, shelf)
         dense = _of_baseline(measurement.outcomes[-1]) if baseline else None
         return [
@@ -197,7 +204,7 @@ class Solver:
         ]
 
 
-def _of_baseline(outcome: Timing | Failure) -> Timing | Failure:
-    if isinstance(outcome, Timing):
+def _of_baseline(outcome: Outcome) -> Outcome:
+    if not isinstance(outcome, Failure):
         return outcome
     return dataclasses.replace(outcome, message=f"baseline: {outcome.message}")

@@ -134,7 +134,7 @@ class Winner:
         layout = self.package.signature.layout
         assert tuple(out.shape) == self.package.signature.output.shape
         self._inputs.verify_unchanged()
-        check = Check(self.bench, self.problem, layout, self._inputs.masked, keep=False)
+        check = Check(self.bench, self.problem, layout, self._inputs.values.masked, keep=False)
         check.relative_error(out.reshape(layout.shape(self.problem)))
 
     def exported(self, folder, target, name="it", *make):

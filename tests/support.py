@@ -15,7 +15,7 @@ from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.cluster.sandbox import Job, Sandbox
 from orchestrator.errors import Failure, Status, failure_of
 from orchestrator.masks.stride import Stride
-from orchestrator.measure import harness
+from orchestrator.measure import contention, harness
 from orchestrator.measure.buffers import Output, Workspace
 from orchestrator.measure.records import Contender, MeasureSettings
 from orchestrator.measure.sitting import Sitting
@@ -32,6 +32,8 @@ QUICK = MeasureSettings(
     threads=None,
     seed=0,
 )
+# Tests run side by side, and would drop each other's times. One that wants this puts it back.
+DISTURBANCE, contention.disturbance = contention.disturbance, lambda *evidence: ""
 STRIDE = Stride(**{"local": 2, "global": 1, "stride": 4})
 
 
@@ -82,10 +84,14 @@ def outcomes(problem, device, *contenders, settings=QUICK):
 
 
 def checked(problem, device, entry):
-    """The relative error or the failure, without any timing."""
+    """The relative error or the failure, with the hard inputs and without any timing."""
     sitting = Sitting(harness.open_bench(device, QUICK), problem, device, QUICK, long=False)
     try:
-        return float(sitting.admit(entry).rel_error)
+        entrant = sitting.admit(entry)
+        for hard in problem.op.hard_inputs(problem):
+            sitting.renew_inputs(hard)
+            sitting.check_hard(entrant, hard)
+        return float(entrant.rel_error)
     except Exception as error:
         return failure_of(error, Status.RUNTIME_ERROR)
 

@@ -52,6 +52,17 @@ class Returning:
 
 
 @dataclass(frozen=True)
+class OwnWorkspace:
+    """A call whose back end has allocated its workspace, because only the kernel knows the size."""
+
+    call: Call
+    verify_guards: Callable[[], None]  # Raises if the kernel has written outside of it.
+
+    def __call__(self) -> object:
+        return self.call()
+
+
+@dataclass(frozen=True)
 class Space:
     """Each parameter's values in order, and which of their combinations make sense."""
 

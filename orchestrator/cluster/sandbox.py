@@ -28,6 +28,7 @@ from orchestrator import blame, memory
 from orchestrator.blame import Crash
 from orchestrator.errors import Failure, Status, failure_of
 from orchestrator.garbage import spare_imports
+from orchestrator.instruction_sets import lift_limits
 
 # Ray runs with a HOME of its own (see local.py), and keeps the real one here.
 REAL_HOME = "KERNELSWEEP_HOME"
@@ -126,10 +127,11 @@ class _Child:
         }
         if REAL_HOME in os.environ:
             base["HOME"] = os.environ[REAL_HOME]
+        lift_limits(variables := os.environ | base | environment)
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-Pc", f"import {__name__} as s; s.serve({theirs.fileno()})"],
-                env=os.environ | base | environment,
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,
                 stderr=self.log,

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # These are in the rows, so they are known without MLflow.
 _OF_ROWS = "backend plan tuning dtype device device_model threads baseline timer plan_used sparsity"
+_OF_ROWS += " baseline_name"
 _TAGS = "version.", "device.", "host", "git.dirty", "mlflow.source.git.commit"
 _MOST_DIFFS = 40
 

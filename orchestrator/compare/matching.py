@@ -36,6 +36,7 @@ def matched(a: Sweep, b: Sweep, ignored: Sequence[str]) -> list[Pair]:
     A key that says how a problem is solved is left out where each sweep has one value for it.
     """
     swept = list(dict.fromkeys([*axes_of(a.rows), *axes_of(b.rows)]))
+    swept = [key for key in swept if key != "baseline_name"]  # It follows from the other keys.
     left, right = (_completed(sweep, swept) for sweep in (a, b))
     own = [{k for row in rows for k in row if _poses_problem(k)} for rows in (left, right)]
     keys = list(dict.fromkeys([*swept, *_PROBLEM, *_SETTING, *sorted(own[0] & own[1])]))

@@ -55,9 +55,12 @@ def judged(pair: Pair, noise: float, threshold: float) -> Verdict:
     a, b = pair.a, pair.b
     if not (a and b):
         return Verdict(pair, "only in A" if a else "only in B")
+    if cause := _disturbance(a, b):
+        return Verdict(pair, "ambiguous", note=cause)
     if not (a["time_us"] and b["time_us"]):
-        failed = a if b["time_us"] else b
-        word: Word = "broken" if a["time_us"] else "fixed" if b["time_us"] else "failed"
+        works = [bool(row["time_us"]) or row["status"] == Status.OK for row in (a, b)]
+        failed = a if works[1] else b
+        word: Word = "broken" if works[0] else "fixed" if works[1] else "failed"
         cause = "" if failed["status"] == Status.OK else f"{failed['status']}: {failed['error']}"
         return Verdict(pair, word, note=cause)
     if _is_one_measurement(a, b):
@@ -90,6 +93,15 @@ def is_regression(verdict: Verdict, threshold: float) -> bool:
     return slower or verdict.word == "broken"
 
 
+def _disturbance(a: Row, b: Row) -> str | None:
+    """Why two working points have no times to compare, where a busy device is the cause."""
+    if not (a["status"] == b["status"] == Status.OK and (a.get("disturbed") or b.get("disturbed"))):
+        return None
+    if not (a["time_us"] and b["time_us"]):
+        return "a busy device left it no time"
+    return "a busy CPU left it fewer threads" if a["threads"] != b["threads"] else None
+
+
 def _own_error(row: Row) -> float:
     """What is doubtful about this time, and not about all of its sweep."""
     gaps = max((row["launches"] or 0) - 1, 0) if row.get("device") == "cuda" else 0
@@ -104,6 +116,7 @@ def _is_one_measurement(a: Row, b: Row) -> bool:
 def _control(a: Row, b: Row) -> float | None:
     """The change of the library's time, where it did the same work on the same kind of device."""
     same = all(a.get(key) == b.get(key) for key in _OF_BASELINE)
+    same &= len({a.get("baseline_name"), b.get("baseline_name")} - {None}) < 2
     if same and a["baseline"] == "library" and a["baseline_time_us"] and b["baseline_time_us"]:
         return math.log(b["baseline_time_us"] / a["baseline_time_us"])
     return None

@@ -14,7 +14,8 @@ from orchestrator.ops.base import Array, Shape
 @dataclass(frozen=True)
 class Sample:
     time_us: float
-    valid: bool = True
+    disturbance: str = ""  # The evidence that something else has changed this time.
+    exposed: bool = False  # The GPU got to the call before the host had queued all of it.
 
 
 class Bench(ABC):

@@ -1,6 +1,7 @@
-"""The arrays of a measurement, with traps for a kernel that writes where it shouldn't."""
+"""The arrays of a measurement, with traps for a kernel that reads or writes where it shouldn't."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,74 +9,132 @@ from orchestrator.backends.base import Span
 from orchestrator.errors import StageError, Status
 from orchestrator.measure.bench import Bench
 from orchestrator.ops.base import ITEM_BYTES, Array, Problem, Shape, Values
+from orchestrator.ops.hard_inputs import HardInputs
 
 _GUARD_ELEMENTS = 1024
 _GUARD_VALUE = -12288.0  # Exact in every type of float.
-_OF_INTEGERS = 113, 117  # In place of NaN and of that.
+_INTEGER_POISON, _INTEGER_GUARD = 113, 117  # In place of NaN and of that.
 _CHECK_BYTES = 2**28  # Room for the check's temporaries.
 
 
+class _Guarded:
+    """An array between two guard zones."""
+
+    def __init__(self, bench: Bench, shape: Shape, dtype: str, guard: float) -> None:
+        self._guard = _INTEGER_GUARD if "int" in dtype else guard
+        memory = bench.full(math.prod(shape) + 2 * _GUARD_ELEMENTS, self._guard, dtype)
+        self._zones = memory[:_GUARD_ELEMENTS], memory[-_GUARD_ELEMENTS:]
+        self.array = memory[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].reshape(shape)
+
+    def is_breached(self) -> bool:
+        if math.isnan(self._guard):
+            return any((zone == zone).any() for zone in self._zones)
+        return any((zone != self._guard).any() for zone in self._zones)
+
+    def reset_guards(self) -> None:
+        for zone in self._zones:
+            zone[...] = self._guard
+
+
+@dataclass(frozen=True, eq=False)
+class InputValues:
+    """Copies in float64 of what the inputs hold, which no kernel sees."""
+
+    exact: dict[str, Array]
+    masked: dict[str, Array]
+
+
 class Inputs:
-    """Seeded values of both signs, and float64 copies that no kernel sees.
+    """Seeded values of both signs, between guards of NaN that spoil what is computed from them.
 
     What a mask drops has values too, so a kernel that reads it fails the check.
     """
 
     def __init__(self, bench: Bench, problem: Problem, seed: int) -> None:
+        self._bench, self._problem = bench, problem
+        self._random = np.random.default_rng(seed)
         shapes = problem.op.input_shapes()
-        masks = problem.op.input_masks(problem)
+        self._masks = problem.op.input_masks(problem)
         copied = sum(
-            max(math.prod(shapes[n]), m.heads * math.prod(m.shape)) for n, m in masks.items()
+            max(math.prod(shapes[n]), m.heads * math.prod(m.shape)) for n, m in self._masks.items()
         )
-        require_memory(bench, "the inputs", _input_bytes(problem) + copied * 12)
-        random = np.random.default_rng(seed)
-        self.arrays = {
-            name: _drawn(bench, shape, problem.op.input_values(name, problem.dtype), random)
+        self.bytes = _input_bytes(problem) + copied * 12
+        require_memory(bench, "the inputs", self.bytes)
+        self._guarded = {
+            name: _Guarded(bench, shape, self._kind(name).dtype, math.nan)
             for name, shape in shapes.items()
         }
-        self.exact = {name: bench.float64(array) for name, array in self.arrays.items()}
-        self.masked = dict(self.exact)
-        for name, mask in masks.items():
-            stack = self.exact[name].reshape(-1, *mask.shape)
+        self.arrays = {name: guarded.array for name, guarded in self._guarded.items()}
+        for name in problem.op.static_operands:
+            self._fill(name)
+        self.draw()
+
+    def draw(self, hard: HardInputs | None = None) -> None:
+        """Put new values into the same arrays. Static operands keep theirs."""
+        self.values = InputValues({}, {})  # The old copies go before the new ones are made.
+        for name in self.arrays:
+            if name not in self._problem.op.static_operands:
+                self._fill(name)
+        if hard:
+            hard.make(self.arrays)
+        exact = {name: self._bench.float64(array) for name, array in self.arrays.items()}
+        self.values = InputValues(exact, self.masked(exact))
+
+    def restore(self, values: InputValues) -> None:
+        self.values = values
+        for name, guarded in self._guarded.items():
+            guarded.array[...] = values.exact[name]
+            guarded.reset_guards()
+
+    def masked(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """With zeros where an input's mask drops an element."""
+        masked = dict(arrays)
+        for name, mask in self._masks.items():
+            stack = arrays[name].reshape(-1, *mask.shape)
             by_layout = stack.reshape(-1, min(len(stack), mask.heads), *mask.shape)
-            self.masked[name] = (by_layout * bench.upload(mask.dense())).reshape(-1, *mask.shape)
+            masked[name] = (by_layout * self._bench.upload(mask.dense())).reshape(-1, *mask.shape)
+        return masked
 
     def verify_unchanged(self) -> None:
-        changed = [name for name, array in self.arrays.items() if (array != self.exact[name]).any()]
-        for name in changed:
-            self.arrays[name][...] = self.exact[name]  # The next contender needs them whole.
-        if changed:
-            raise StageError(Status.WRONG_RESULT, f"the kernel changed its input {changed[0]}")
+        for name, guarded in self._guarded.items():
+            if guarded.is_breached():
+                fault = "wrote outside"
+            elif (guarded.array != self.values.exact[name]).any():
+                fault = "changed"
+            else:
+                continue
+            self.restore(self.values)  # The next contender needs them whole.
+            raise StageError(Status.WRONG_RESULT, f"the kernel {fault} its input {name}")
+
+    def _kind(self, name: str) -> Values:
+        return self._problem.op.input_values(name, self._problem.dtype)
+
+    def _fill(self, name: str) -> None:
+        array, (dtype, span) = self.arrays[name], self._kind(name)
+        shape = tuple(array.shape)
+        if span is None:
+            array[...] = self._bench.normal(shape, dtype)
+        elif "int" in dtype:
+            low, high = map(math.ceil, span)
+            array[...] = self._bench.upload(self._random.integers(low, high, shape))
+        else:
+            array[...] = self._bench.upload(self._random.uniform(*span, shape))
 
 
-def _drawn(bench: Bench, shape: Shape, values: Values, random: np.random.Generator) -> Array:
-    if values.range is None:
-        return bench.normal(shape, values.dtype)
-    array = bench.full(math.prod(shape), 0, values.dtype)
-    if "int" in values.dtype:
-        low, high = map(math.ceil, values.range)
-        array[...] = bench.upload(random.integers(low, high, len(array)))
-    else:
-        array[...] = bench.upload(random.uniform(*values.range, len(array)))
-    return array.reshape(shape)
-
-
-class Output:
-    """NaN everywhere, so that what isn't written shows, between two guard zones."""
+class Output(_Guarded):
+    """It is poisoned with NaN, so that what isn't written shows."""
 
     def __init__(self, bench: Bench, shape: Shape, dtype: str, what: str = "output") -> None:
-        size, self._what = math.prod(shape), what
-        require_memory(bench, f"the {what}", size * ITEM_BYTES[dtype])
-        blank, guard_value = _OF_INTEGERS if "int" in dtype else (math.nan, _GUARD_VALUE)
-        self._guard: float = guard_value
-        memory = bench.full(size + 2 * _GUARD_ELEMENTS, blank, dtype)
-        self._guards = memory[:_GUARD_ELEMENTS], memory[-_GUARD_ELEMENTS:]
-        for guard in self._guards:
-            guard[...] = self._guard
-        self.array = memory[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].reshape(shape)
+        require_memory(bench, f"the {what}", math.prod(shape) * ITEM_BYTES[dtype])
+        super().__init__(bench, shape, dtype, _GUARD_VALUE)
+        self._what, self._poison = what, _INTEGER_POISON if "int" in dtype else math.nan
+        self.poison()
+
+    def poison(self) -> None:
+        self.array[...] = self._poison
 
     def verify_guards(self) -> None:
-        if any((guard != self._guard).any() for guard in self._guards):
+        if self.is_breached():
             raise StageError(Status.WRONG_RESULT, f"the kernel wrote outside its {self._what}")
 
 

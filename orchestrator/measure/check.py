@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.errors import StageError, Status
 from orchestrator.masks.mask import Mask
@@ -33,29 +34,40 @@ class _Piece:
     place: tuple[slice, slice]  # In the output.
     cut: tuple[tuple[int, ...], Array, Array]  # How its blocks are taken from whole rows.
 
+    def errors(self, actual: Array) -> Array:
+        """Each block's squared error."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            return ((actual - self.expected) ** 2).sum((2, 3))
+
+    def allows(self, errors: Array, tolerance: float) -> Array:
+        return errors <= (2 * tolerance) ** 2 * self.norms  # False for NaN.
+
 
 class Check:
     """For any number of outputs in one layout. With `keep`, they share one reference if it fits."""
 
     def __init__(
-        self, bench: Bench, problem: Problem, layout: Layout, inputs: dict[str, Array], keep: bool
+        self,
+        bench: Bench,
+        problem: Problem,
+        layout: Layout,
+        inputs: dict[str, Array],
+        keep: bool,
+        gain: float = 1,
     ) -> None:
-        self._bench, self._problem, self._layout = bench, problem, layout
+        """With these inputs a typical output is `gain` times as large as with ordinary ones."""
+        self._bench, self._problem, self._layout, self._gain = bench, problem, layout, gain
         self._reference = problem.op.reference(problem, inputs, bench.upload)
         fits = keep and 8 * math.prod(layout.shape(problem)) <= _KEPT_SHARE * bench.free_bytes()
-        self._kept = list(self._pieces()) if fits else None
+        self._kept = list(self._made()) if fits else None
 
-    def relative_error(self, output: Array) -> float:
+    def relative_error(self, output: Array, tolerance: float | None = None) -> float:
         """The relative norm error. Raises `wrong_result` if it, or any block's, is too large."""
-        tolerance = self._problem.op.tolerance(self._problem.dtype)
+        tolerance = tolerance or self._problem.op.tolerance(self._problem.dtype)
         total_error = total_norm = 0.0
-        for piece in self._pieces() if self._kept is None else self._kept:
-            actual = self._bench.float64(output[piece.place])
-            if self._layout is Layout.MATRIX:
-                actual = _blocks(self._bench, actual, *piece.cut)
-            with np.errstate(invalid="ignore", over="ignore"):
-                errors = ((actual - piece.expected) ** 2).sum((2, 3))
-            good = errors <= (2 * tolerance) ** 2 * piece.norms  # False for NaN.
+        for piece in self._pieces():
+            errors = piece.errors(self._part(output, piece))
+            good = piece.allows(errors, tolerance)
             if not good.all():
                 matrix, block = divmod(int((good * 1).argmin()), good.shape[1])
                 worst, norm = float(errors[matrix, block]), float(piece.norms[matrix, block])
@@ -78,7 +90,28 @@ class Check:
             raise StageError(Status.WRONG_RESULT, f"the output has {message}")
         return error
 
-    def _pieces(self) -> Iterator[_Piece]:
+    def right_blocks(self, output: "Array | Check", tolerance: float) -> NDArray[np.bool_]:
+        """For each block, whether it passes. Another check stands for its reference's values."""
+        if isinstance(output, Check):
+            pairs = zip(self._pieces(), output._pieces(), strict=True)
+            parts = ((piece, self._bench.float64(other.expected)) for piece, other in pairs)
+        else:
+            parts = ((piece, self._part(output, piece)) for piece in self._pieces())
+        return _flags(piece.allows(piece.errors(part), tolerance) for piece, part in parts)
+
+    def blocks_within(self, limit: float) -> NDArray[np.bool_]:
+        """For each block, whether all of the reference's values there are smaller than this."""
+        return _flags((abs(piece.expected) < limit).all(3).all(2) for piece in self._pieces())
+
+    def _part(self, output: Array, piece: _Piece) -> Array:
+        actual = self._bench.float64(output[piece.place])
+        is_packed = self._layout is not Layout.MATRIX
+        return actual if is_packed else _blocks(self._bench, actual, *piece.cut)
+
+    def _pieces(self) -> Iterable[_Piece]:
+        return self._made() if self._kept is None else self._kept
+
+    def _made(self) -> Iterator[_Piece]:
         """Walk strips of rows, with only the columns that they use, so memory stays bounded."""
         bench, problem, packed = self._bench, self._problem, self._layout is not Layout.MATRIX
         matrices, m, n = problem.op.output_shape()
@@ -88,7 +121,7 @@ class Check:
         else:
             grid = np.broadcast_to(True, (layouts, -(-m // bm), -(-n // bn)))
             mask = Mask((m, n), (bm, bn), grid)
-        floor = (_SMALLEST_NORM * self._reference.scale) ** 2
+        floor = (_SMALLEST_NORM * self._reference.scale * self._gain) ** 2
         step, slot = max(1, _STRIP_ROWS // bm), 0
         for head, top in itertools.product(range(layouts), range(0, grid.shape[1], step)):
             strip = grid[head, top : top + step]
@@ -116,6 +149,11 @@ class Check:
                     place = slice(first, first + batch), slice(slot, slot + len(i))
                 yield _Piece(range(matrices)[some], top + i, used[j], expected, norms, place, cut)
             slot += len(i)
+
+
+def _flags(parts: Iterable[Array]) -> NDArray[np.bool_]:
+    """Arrays of any device as one flat array of NumPy."""
+    return np.array([flag for part in parts for flag in part.reshape(-1).tolist()], dtype=bool)
 
 
 def _blocks(bench: Bench, dense: Array, padded: tuple[int, ...], i: Array, j: Array) -> Array:

@@ -1,6 +1,8 @@
-"""Watches a GPU's clock through NVML. It only reads: the GPU's settings stay as they are."""
+"""Tells when a GPU's clock has settled, and when it is throttled."""
 
 from collections.abc import Sequence
+
+from orchestrator.measure.nvml import Gpu
 
 _STEADY_READINGS = 4
 _STEADY_WITHIN = 0.01
@@ -20,27 +22,14 @@ def is_throttled(mhz: int, reasons: int, settled_mhz: int) -> bool:
 
 
 class Clocks:
-    def __init__(self, uuid: str) -> None:
-        self._uuid = uuid
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
         self._readings: list[int] = []
-        self._handle: object = None
 
     def settled(self) -> bool:
         """Take a reading during the warm-up. The last one is what samples are held to."""
-        self._readings = [*self._readings[-_STEADY_READINGS:], self._read()[0]]
+        self._readings = [*self._readings[-_STEADY_READINGS:], self._gpu.clock()[0]]
         return is_steady(self._readings)
 
     def throttled(self) -> bool:
-        return is_throttled(*self._read(), self._readings[-1] if self._readings else 0)
-
-    def _read(self) -> tuple[int, int]:
-        import pynvml
-
-        try:
-            if self._handle is None:
-                pynvml.nvmlInit()
-                self._handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
-            mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
-            return mhz, pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
-        except pynvml.NVMLError:  # Virtual GPUs and MIG slices may not tell.
-            return 0, 0
+        return is_throttled(*self._gpu.clock(), self._readings[-1] if self._readings else 0)

@@ -1,12 +1,9 @@
 """Memory and timer of a CPU."""
 
-import contextlib
 import itertools
 import statistics
-import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +13,7 @@ from orchestrator import aligned, memory
 from orchestrator.backends.base import Call
 from orchestrator.devices import Device, numpy_blas
 from orchestrator.errors import StageError, Status
+from orchestrator.measure import contention
 from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.ops.base import Array, Shape
@@ -87,8 +85,11 @@ class CpuBench(Bench):
 def _turn(call: Call) -> Sample:
     """The median call of one turn. Calls in a row aren't independent, but turns nearly are."""
     _wait_for_idle_threads()
-    _repeat(call, _LEAD_IN_S)  # Wakes the contender's threads and refills the caches.
-    return Sample(statistics.median(_repeat(call, _TURN_S)) * 1e6)
+    before = contention.counters()  # After the lead-in, reading them would let threads fall asleep.
+    lead_in = _repeat(call, _LEAD_IN_S)  # Wakes the contender's threads and refills the caches.
+    timed = _repeat(call, _TURN_S)
+    after, median = contention.counters(), statistics.median(timed)
+    return Sample(median * 1e6, contention.disturbance(before, after, lead_in + timed, median))
 
 
 def _repeat(call: Call, seconds: float) -> list[float]:
@@ -109,17 +110,5 @@ def _wait_for_idle_threads() -> None:
     how much their placement matters. Busy waiting gives narrow intervals that don't reproduce.
     """
     deadline = time.monotonic() + _LONGEST_SPIN_S
-    while _others_running() and time.monotonic() < deadline:
+    while contention.others_running() and time.monotonic() < deadline:
         time.sleep(0.001)
-
-
-def _others_running() -> bool:
-    own = str(threading.get_native_id())
-    for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):  # The thread has ended.
-            if (
-                task.name != own
-                and (task / "stat").read_text().rpartition(")")[2].split()[0] == "R"
-            ):
-                return True
-    return False

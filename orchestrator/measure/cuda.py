@@ -1,5 +1,6 @@
 """Memory and timer of an NVIDIA GPU."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from orchestrator.devices import Device
 from orchestrator.errors import StageError, Status
 from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.clocks import Clocks
+from orchestrator.measure.nvml import Gpu
+from orchestrator.measure.preemption import Neighbours
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.measure.trace import Activity, spans_between_markers
 from orchestrator.ops.base import Array, Shape
@@ -40,7 +43,9 @@ class CudaBench(Bench):
         torch.backends.cudnn.allow_tf32 = False
         self._cold = settings.l2 == "cold"
         self._random = torch.Generator("cuda").manual_seed(settings.seed)
-        self._clocks = Clocks(f"GPU-{properties.uuid}")
+        gpu = Gpu(f"GPU-{properties.uuid}")
+        self._clocks, self._neighbours = Clocks(gpu), Neighbours(gpu, device.arch)
+        self._was_shared = False  # When the neighbours were last probed.
         self._hold_cycles = _FIRST_HOLD_CYCLES
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
@@ -73,13 +78,18 @@ class CudaBench(Bench):
         deadline = time.monotonic() + _LONGEST_WARM_UP_S
         while not self._clocks.settled() and time.monotonic() < deadline:
             self._batch(calls)
+        self._was_shared = self._neighbours.are_busy(0)
 
     def rounds(self, calls: Sequence[Call]) -> list[list[Sample]]:
+        """Other processes are probed before and after the samples, for as long as those took."""
         if self.timer == "events":
-            return [[self._once(call) for call in calls]]
-        samples = self._traced(calls)
-        if samples is None:  # The trace lost records. Times from events mustn't mix in.
-            samples = [Sample(sample.time_us, valid=False) for sample in self._batch(calls)]
+            samples = [self._once(call) for call in calls]
+        else:  # Times from events mustn't mix in.
+            samples = self._traced(calls) or [Sample(0, "the trace lost records")] * len(calls)
+        is_shared = self._neighbours.are_busy(sum(sample.time_us for sample in samples) / 1e6)
+        if is_shared or self._was_shared:
+            samples = [Sample(s.time_us, "another process ran kernels on the GPU") for s in samples]
+        self._was_shared = is_shared
         return [samples[start : start + len(calls)] for start in range(0, len(samples), len(calls))]
 
     def _can_trace(self, calls: Sequence[Call]) -> bool:
@@ -102,7 +112,7 @@ class CudaBench(Bench):
         spans = spans_between_markers(activities, marker="spin_kernel")
         if len(spans) != len(samples):
             return None
-        return [Sample(span, sample.valid) for span, sample in zip(spans, samples, strict=True)]
+        return [dataclasses.replace(s, time_us=us) for s, us in zip(samples, spans, strict=True)]
 
     def _batch(self, calls: Sequence[Call]) -> list[Sample]:
         """Whole rounds for a short while, timed by events."""
@@ -128,5 +138,5 @@ class CudaBench(Bench):
         torch.cuda.synchronize()
         if not hidden:
             self._hold_cycles = min(2 * self._hold_cycles, _LONGEST_HOLD_CYCLES)
-        valid = hidden and not self._clocks.throttled()
-        return Sample(self._start.elapsed_time(self._end) * 1e3, valid)
+        disturbance = "the GPU was throttled" if self._clocks.throttled() else ""
+        return Sample(self._start.elapsed_time(self._end) * 1e3, disturbance, exposed=not hidden)

@@ -1,23 +1,28 @@
-"""Checks each contender, then times those that pass in turns."""
+"""Checks each contender, times those that pass in turns, and checks them again."""
 
+import contextlib
+import dataclasses
 import importlib
+import math
 import platform
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 from orchestrator import blame
 from orchestrator.backends.base import Backend, Candidate
 from orchestrator.devices import Device
-from orchestrator.errors import Failure, Status, failure_of
+from orchestrator.errors import Failure, StageError, Status, failure_of
 from orchestrator.keys import code_digest, digest
 from orchestrator.measure.bench import Bench
 from orchestrator.measure.cpu import CpuBench
-from orchestrator.measure.records import Contender, Measurement, MeasureSettings, Timing
+from orchestrator.measure.records import Contender, Measurement, MeasureSettings, Outcome
+from orchestrator.measure.sampling import time_in_turns
 from orchestrator.measure.sitting import Entrant, Sitting
 from orchestrator.ops.base import Problem
+from orchestrator.ops.hard_inputs import HardInputs
 
 # The last screening's sitting, by its conditions. Inputs, reference and warm-up would otherwise
 # cost many times what timing a candidate does.
@@ -47,19 +52,8 @@ def measure(
     started = time.perf_counter()
     _OPEN.clear()
     sitting = Sitting(open_bench(device, settings), problem, device, settings, long=False)
-    entries: list[Entrant | Failure] = []
-    for place, contender in enumerate(contenders):
-        blame.suspect(place)
-        try:
-            entries.append(sitting.admit(contender))
-        except Exception as error:
-            if not sitting.is_sound():  # The others would get the blame.
-                raise
-            entries.append(failure_of(error, Status.RUNTIME_ERROR))
-    blame.suspect(None)
-    entrants = [entry for entry in entries if isinstance(entry, Entrant)]
-    timings = sitting.time(entrants) if entrants else []
-    return record([timings.pop(0) if isinstance(e, Entrant) else e for e in entries], started)
+    outcomes = _outcomes(sitting, settings, contenders, problem.op.hard_inputs(problem))
+    return record(outcomes, started)
 
 
 def screen(
@@ -69,17 +63,74 @@ def screen(
     contender: Contender,
     best_us: float,
 ) -> Measurement:
-    """One candidate of a search, whose fastest so far took `best_us`."""
+    """One candidate of a search, whose fastest so far took `best_us`. It gets no hard inputs."""
     started, key = time.perf_counter(), conditions_key(problem, device, settings)
     if key not in _OPEN:
         _OPEN.clear()
         _OPEN[key] = Sitting(open_bench(device, settings), problem, device, settings, long=True)
     try:
-        (timing,) = _OPEN[key].time([_OPEN[key].admit(contender)], best_us)
-        _OPEN[key].inputs.verify_unchanged()  # Or the next candidate would get the blame.
+        return record(_outcomes(_OPEN[key], settings, [contender], [], best_us), started)
     except Exception as error:
         return record([failure_of(error, Status.RUNTIME_ERROR)], started)
-    return record([timing], started)
+
+
+def _outcomes(
+    sitting: Sitting,
+    settings: MeasureSettings,
+    contenders: Sequence[Contender],
+    hard_inputs: Sequence[HardInputs],
+    best_us: float = math.inf,
+) -> list[Outcome]:
+    entrants: dict[int, Entrant] = {}  # Those that have passed so far, by their places.
+    outcomes: dict[int, Outcome] = {}
+
+    @contextlib.contextmanager
+    def blaming(place: int, when: str = "") -> Iterator[None]:
+        blame.suspect(place)
+        try:
+            yield
+        except Exception as error:
+            if not sitting.is_sound():  # The others would get the blame.
+                raise
+            failure = failure_of(error, Status.RUNTIME_ERROR)
+            outcomes[place] = dataclasses.replace(failure, message=when + failure.message)
+            entrants.pop(place, None)
+        blame.suspect(None)
+
+    for place, contender in enumerate(contenders):
+        with blaming(place):
+            entrants[place] = sitting.admit(contender)
+    if entrants:
+        calls = [entrant.call for entrant in entrants.values()]
+        timings = time_in_turns(sitting.bench, calls, settings, best_us)
+        for (place, entrant), timing in zip(entrants.items(), timings, strict=True):
+            outcomes[place] = dataclasses.replace(
+                timing, rel_error=entrant.rel_error, prepare_ms=entrant.prepare_ms
+            )
+        damage = _damage(sitting)
+        sitting.renew_inputs()
+        for place, entrant in list(entrants.items()):
+            with blaming(place, "after timing, with new inputs: "):
+                sitting.check(entrant)
+        if damage and len(entrants) == len(calls):  # It could have been any of them.
+            outcomes |= dict.fromkeys(entrants, damage)
+            entrants.clear()
+    for hard in hard_inputs:
+        if kernels := {place: own for place, own in entrants.items() if not own.is_baseline}:
+            sitting.renew_inputs(hard)
+        for place, entrant in kernels.items():
+            with blaming(place, f"with {hard.name}: "):
+                sitting.check_hard(entrant, hard)
+    return [outcomes[place] for place in range(len(contenders))]
+
+
+def _damage(sitting: Sitting) -> Failure | None:
+    """That the timed calls have done to the inputs."""
+    try:
+        sitting.inputs.verify_unchanged()
+    except StageError as error:
+        return dataclasses.replace(error.failure, message=f"during timing: {error}")
+    return None
 
 
 def import_runtime(backend: Backend, device: Device) -> None:
@@ -97,7 +148,7 @@ def open_bench(device: Device, settings: MeasureSettings) -> Bench:
     return CpuBench(device, settings)
 
 
-def record(outcomes: Sequence[Timing | Failure], started: float) -> Measurement:
+def record(outcomes: Sequence[Outcome], started: float) -> Measurement:
     return Measurement(
         id=uuid.uuid4().hex,
         host=platform.node(),

@@ -28,6 +28,7 @@ class Contender:
     backend: Backend
     plan: Plan
     build: Build
+    is_baseline: bool = False  # It is only compared with, so it is spared the hard inputs.
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,11 @@ class Timing:
     interval_us: tuple[float, float]  # The median's 95% confidence interval.
     timer: str
     noisy: bool
-    dropped: int  # Samples taken while the device was throttled or the launch showed.
-    rel_error: float
-    prepare_ms: float
+    dropped: int  # Samples that were disturbed, or in which the launch showed.
+    rel_error: float = 0.0
+    prepare_ms: float = 0.0
     cut_short: bool = False  # It was a clear loser of a search, and got only a few samples.
+    fewer_threads: int | None = None  # The CPU was busy, and only so many threads were free.
 
     @property
     def median_us(self) -> float:
@@ -52,13 +54,37 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Untimed:
+    """A kernel that has passed the check, and got too few undisturbed samples for a time."""
+
+    cause: str
+    rel_error: float = 0.0
+    prepare_ms: float = 0.0
+
+
+Outcome = Timing | Untimed | Failure
+
+
+def is_disturbed(outcome: object) -> bool:
+    """Whether an idle machine would have given another outcome."""
+    return isinstance(outcome, Untimed) or bool(
+        isinstance(outcome, Timing) and outcome.fewer_threads
+    )
+
+
+def is_lasting(outcome: object) -> bool:
+    """False if trying again might end differently. Only a lasting outcome is cached."""
+    return not (is_disturbed(outcome) or (isinstance(outcome, Failure) and outcome.transient))
+
+
+@dataclass(frozen=True)
 class Measurement:
     """Contenders that took turns on one device, in the order in which they were given."""
 
     id: str
     host: str
     taken_at: str
-    outcomes: tuple[Timing | Failure, ...]
+    outcomes: tuple[Outcome, ...]
     seconds: float = 0.0  # That all of it took.
 
     @property

@@ -14,7 +14,7 @@ from orchestrator.devices import Device
 from orchestrator.measure.buffers import require_memory
 from orchestrator.measure.harness import open_bench, record
 from orchestrator.measure.records import Measurement, MeasureSettings, Timing
-from orchestrator.measure.sitting import Entrant, time_in_turns
+from orchestrator.measure.sampling import time_in_turns
 from orchestrator.ops.base import ITEM_BYTES, DType
 
 # Whatever patience a sweep has, so that all its points and all sweeps share one roofline.
@@ -59,7 +59,7 @@ def measure(device: Device, dtype: DType) -> Measurement:
         else:
             copy = functools.partial(target.copy_, source)
             product = functools.partial(importlib.import_module("torch").matmul, a, b, out=out)
-        timings = [time_in_turns(bench, [Entrant(call)], _SETTINGS)[0] for call in (copy, product)]
+        timings = [time_in_turns(bench, [call], _SETTINGS)[0] for call in (copy, product)]
     return record(timings, started)
 
 

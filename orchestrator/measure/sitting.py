@@ -1,29 +1,34 @@
-"""A problem's inputs on a device, where contenders are checked and then timed in turns."""
+"""A problem's inputs on a device, where contenders are checked before and after their timing."""
 
-import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from orchestrator.backends.base import Call, Returning
+from orchestrator.backends.base import Call, OwnWorkspace, Returning
 from orchestrator.devices import Device
 from orchestrator.measure.bench import Bench
-from orchestrator.measure.buffers import Inputs, Output, Workspace
+from orchestrator.measure.buffers import Inputs, InputValues, Output, Workspace
 from orchestrator.measure.check import Check
-from orchestrator.measure.records import Contender, MeasureSettings, Timing
-from orchestrator.measure.stopping import is_loser, is_precise, median_interval, should_stop
+from orchestrator.measure.hard_check import verify_hard
+from orchestrator.measure.records import Contender, MeasureSettings
 from orchestrator.ops.base import Problem
+from orchestrator.ops.hard_inputs import HardInputs
 from orchestrator.planning.base import Layout
+
+_SPARE_SHARE = 0.25  # Of the free memory, for a second set of inputs that is kept.
 
 
 @dataclass
 class Entrant:
-    """A contender that has passed the check."""
+    """A contender that is loaded, with the buffers that it is checked and timed in."""
 
     call: Call
+    problem: Problem  # The one that it solves.
+    layout: Layout
+    output: Output
+    workspace: Workspace | OwnWorkspace
+    prepare_ms: float
+    is_baseline: bool
     rel_error: float = 0.0
-    prepare_ms: float = 0.0
-    valid: list[float] = field(default_factory=list)
-    dropped: list[float] = field(default_factory=list)
 
 
 class Sitting:
@@ -31,70 +36,69 @@ class Sitting:
         self, bench: Bench, problem: Problem, device: Device, settings: MeasureSettings, long: bool
     ) -> None:
         """A `long` one will see many contenders, so it keeps its references."""
-        self._bench, self._problem, self._device = bench, problem, device
-        self._settings, self._long = settings, long
+        self.bench, self._problem, self._device, self._long = bench, problem, device, long
         self.inputs = Inputs(bench, problem, settings.seed)
-        self._checks: dict[tuple[str, Layout], Check] = {}
+        self._alternates = long and self.inputs.bytes <= _SPARE_SHARE * bench.free_bytes()
+        self._spare: InputValues | None = None
+        self._checks: dict[tuple[InputValues, str, Layout], Check] = {}
 
     def admit(self, contender: Contender) -> Entrant:
-        bench, backend, plan = self._bench, contender.backend, contender.plan
+        """Load and check it."""
+        bench, backend, plan = self.bench, contender.backend, contender.plan
         problem = backend.solves(self._problem, self._device)
         output = Output(bench, plan.output_shape(problem), problem.output_dtype)
-        workspace = Workspace(bench, contender.build.manifest.workspace)
+        spans = Workspace(bench, contender.build.manifest.workspace)
         backend.import_runtime(self._device)
         started = time.perf_counter()
         tables = {name: bench.upload(table) for name, table in plan.tables.items()}
-        buffers = {**self.inputs.arrays, **tables, **workspace.spans, "O": output.array}
+        buffers = {**self.inputs.arrays, **tables, **spans.spans, "O": output.array}
         call = backend.prepare(contender.build, problem, self._device, buffers)
         prepare_ms = (time.perf_counter() - started) * 1e3
-        bench.run(call.copied_into(output.array) if isinstance(call, Returning) else call)
-        self.inputs.verify_unchanged()
-        output.verify_guards()
-        workspace.verify_guards()
-        kind = problem.key, plan.layout
+        workspace = call if isinstance(call, OwnWorkspace) else spans
+        call = call.call if isinstance(call, OwnWorkspace) else call
+        entrant = Entrant(
+            call, problem, plan.layout, output, workspace, prepare_ms, contender.is_baseline
+        )
+        entrant.rel_error = self.check(entrant)
+        return entrant
+
+    def renew_inputs(self, hard: HardInputs | None = None) -> None:
+        """Other values in the same arrays. A long sitting alternates between two sets."""
+        if self._alternates and not hard:
+            spare, self._spare = self._spare, self.inputs.values
+            if spare:
+                return self.inputs.restore(spare)
+        else:
+            self._checks.clear()
+        self.inputs.draw(hard)
+
+    def check(self, entrant: Entrant) -> float:
+        """The relative error of one call on the inputs as they are now."""
+        self._call(entrant)
+        values, problem, layout = self.inputs.values, entrant.problem, entrant.layout
+        kind = values, problem.key, layout
         if kind not in self._checks:
-            self._checks[kind] = Check(bench, problem, plan.layout, self.inputs.masked, self._long)
-        return Entrant(call, self._checks[kind].relative_error(output.array), prepare_ms)
+            self._checks[kind] = Check(self.bench, problem, layout, values.masked, self._long)
+        return self._checks[kind].relative_error(entrant.output.array)
+
+    def check_hard(self, entrant: Entrant, hard: HardInputs) -> None:
+        """The inputs have been renewed with `hard`."""
+        self._call(entrant)
+        output = entrant.output.array
+        verify_hard(self.bench, entrant.problem, entrant.layout, self.inputs, hard, output)
 
     def is_sound(self) -> bool:
         """A CUDA error sticks to the process."""
         try:
-            self._bench.run(lambda: None)
+            self.bench.run(lambda: None)
         except RuntimeError:
             return False
         return True
 
-    def time(self, entrants: list[Entrant], best_us: float = math.inf) -> list[Timing]:
-        return time_in_turns(self._bench, entrants, self._settings, best_us)
-
-
-def time_in_turns(
-    bench: Bench, entrants: list[Entrant], settings: MeasureSettings, best_us: float = math.inf
-) -> list[Timing]:
-    """This ends early where all are clearly slower than `best_us`."""
-    calls = [entrant.call for entrant in entrants]
-    bench.warm_up(calls)
-    series = [entrant.valid for entrant in entrants]
-    started, rounds, lost = time.monotonic(), 0, False
-    while not (lost or should_stop(series, rounds, time.monotonic() - started, settings)):
-        for samples in bench.rounds(calls):
-            for entrant, sample in zip(entrants, samples, strict=True):
-                (entrant.valid if sample.valid else entrant.dropped).append(sample.time_us)
-            rounds += 1
-        lost = all(is_loser(valid, best_us) for valid in series)
-    return [_timing(entrant, bench.timer, settings, lost) for entrant in entrants]
-
-
-def _timing(entrant: Entrant, timer: str, settings: MeasureSettings, cut_short: bool) -> Timing:
-    # With nothing better, a time that is flagged noisy.
-    samples = entrant.valid or entrant.dropped
-    return Timing(
-        samples_us=tuple(samples),
-        interval_us=median_interval(samples),
-        timer=timer,
-        noisy=not is_precise(entrant.valid, settings),
-        dropped=len(entrant.dropped),
-        rel_error=entrant.rel_error,
-        prepare_ms=entrant.prepare_ms,
-        cut_short=cut_short,
-    )
+    def _call(self, entrant: Entrant) -> None:
+        call, output = entrant.call, entrant.output
+        output.poison()
+        self.bench.run(call.copied_into(output.array) if isinstance(call, Returning) else call)
+        self.inputs.verify_unchanged()
+        output.verify_guards()
+        entrant.workspace.verify_guards()

@@ -23,9 +23,11 @@ from orchestrator.ops.base import (
     Upload,
     fixed_sizes,
 )
+from orchestrator.ops.hard_inputs import Arrays, HardInputs
 
 _FIELDS = {"heads": "heads", "m": "q_len", "n": "kv_len"}
 _SCORES_AT_ONCE = 2**23
+_LARGE_SCORE = 160  # Past the range of exp in float32 either way, and well within it in float64.
 
 
 class Attention(Op):
@@ -81,6 +83,18 @@ class Attention(Op):
 
     def output_block(self, problem: Problem) -> Pair:
         return min(16, self.q_len), 16
+
+    def hard_inputs(self, problem: Problem) -> list[HardInputs]:
+        def make(arrays: Arrays) -> None:
+            """All keys agree in their last element, so a query's last one shifts all its scores."""
+            q, k = arrays["Q"].reshape(-1, self.head_dim), arrays["K"]
+            k[..., -1], q[:, -1] = 16, 0
+            q[::4] *= min(32, 2 * self.head_dim)
+            q[1::4, -1] = _LARGE_SCORE * math.sqrt(self.head_dim) / 16
+            q[2::4, -1] = -_LARGE_SCORE * math.sqrt(self.head_dim) / 16
+            q[3::4] = 0
+
+        return [HardInputs("large, shifted and constant scores", make)]
 
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
         q, k, v = (inputs[name].reshape(-1, *inputs[name].shape[-2:]) for name in "QKV")

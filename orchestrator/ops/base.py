@@ -18,6 +18,7 @@ from orchestrator.masks.absent import Absent
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.joint import joint_density
 from orchestrator.masks.mask import Mask, Pair
+from orchestrator.ops.hard_inputs import HardInputs, scaled_and_shifted
 
 Array = Any  # A NumPy array or a torch tensor; ops use only what the two have in common.
 Shape = tuple[int, ...]
@@ -42,7 +43,7 @@ BlockSide = Annotated[int, Field(gt=0, le=4096)]
 class Reference(NamedTuple):
     # The dense output at a run of rows and any columns, for some matrices of one layout.
     at: Callable[[slice, Lines, Lines], Array]
-    scale: float  # The typical magnitude of an output element.
+    scale: float  # The typical magnitude of an output element, for inputs of unit variance.
 
 
 class Values(NamedTuple):
@@ -91,6 +92,10 @@ class Problem:
     def useful_share(self) -> float:
         """Of the dense work. It differs from `density` where the masks are correlated."""
         return joint_density({AXES[role]: mask for role, mask in self.masks.items()})
+
+    @property
+    def keeps_nothing(self) -> bool:
+        return self.useful_share == 0
 
     @functools.cached_property
     def block_share(self) -> float:
@@ -147,6 +152,12 @@ class Op(Component):
     def input_values(self, name: str, dtype: DType) -> Values:
         return Values(dtype)
 
+    def hard_inputs(self, problem: Problem) -> list[HardInputs]:
+        """Further inputs for the check. An input that has a range of its own keeps to it."""
+        free = [n for n in self.input_shapes() if not self.input_values(n, problem.dtype).range]
+        names = [name for name in free if name not in self.static_operands]
+        return scaled_and_shifted(names, problem.dtype)
+
     def input_masks(self, problem: Problem) -> dict[str, Mask]:
         """For each input that loses elements, a mask that lies as its matrices do."""
         return {}
@@ -179,9 +190,9 @@ class Op(Component):
 
     @abstractmethod
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
-        """The inputs are float64 and masked, and have unit variance.
+        """The inputs are masked. One that the batch shares has a matrix for each mask layout.
 
-        One that the batch shares has a matrix for each layout of its mask.
+        They are float64, except where hard inputs ask whether it is right in their own dtypes.
         """
 
     @abstractmethod

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from orchestrator.masks.mask import Pair
 from orchestrator.ops.base import Array, Lines, Problem, Reference, Shape, Size, Upload
+from orchestrator.ops.hard_inputs import HardInputs, large_values
 from orchestrator.ops.unmasked import Unmasked
 
 Margin = Annotated[int, Field(ge=0, le=2**30)]
@@ -80,6 +81,9 @@ class Conv2d(Unmasked):
 
     def result_shape(self) -> Shape:
         return self.batch, self.out_channels, *self.image
+
+    def hard_inputs(self, problem: Problem) -> list[HardInputs]:
+        return [large_values("X", problem.dtype, self.depth)]
 
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
         x = inputs["X"].reshape(self.batch, self.groups, -1, self.height * self.width)

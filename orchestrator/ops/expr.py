@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, PrivateAttr, field_validator
 
 from orchestrator.component import Settings
@@ -141,13 +142,11 @@ class Expr(UserOp):
 
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
         expression, file = self._expression, self._file
-        arrays = {
-            name: np.array(
-                array if isinstance(array, np.ndarray) else array.cpu().numpy(),
-                dtype="float64" if "float" in (own := expression.inputs[name].dtype) else own,
-            )
-            for name, array in inputs.items()
-        }
+        arrays = {name: _on_host(array) for name, array in inputs.items()}
+        widened = all(array.dtype == "float64" for array in arrays.values())
+        for name, tensor in expression.inputs.items():
+            if "float" not in tensor.dtype:
+                arrays[name] = arrays[name].astype(tensor.dtype)
         if expression.has_reference:
             call = self.bound("reference", arrays)
             with file.running():
@@ -157,7 +156,7 @@ class Expr(UserOp):
                 raise file.error(f"{wish}, and gave {whole.shape}")
         else:
             functions = with_tvm(f"{__package__}.functions")
-            whole = functions.evaluate(expression.function, list(arrays.values()))
+            whole = functions.evaluate(expression.function, list(arrays.values()), widened)
         if not np.isfinite(whole).all():
             raise file.error(
                 "the reference has NaN or infinity; op.inputs.NAME.range limits an input's values"
@@ -202,3 +201,11 @@ class Expr(UserOp):
         span = (keys.range[0], keys.range[1]) if keys.range else None
         sides = None if shape is None else tuple(map(int, shape))
         return Input(name, sides, keys.dtype or dtype, span)
+
+
+def _on_host(array: Array) -> NDArray[Any]:
+    """A copy. NumPy has bfloat16 from TVM's ml_dtypes, which torch doesn't convert to."""
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    copy: NDArray[Any] = array.cpu().double().numpy()
+    return copy.astype(str(array.dtype).removeprefix("torch."))

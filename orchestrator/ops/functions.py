@@ -103,14 +103,14 @@ def spread_over_threads(schedule: s_tir.Schedule) -> None:
             schedule.parallel(schedule.fuse(*free))
 
 
-def evaluate(saved: str, inputs: list[NDArray[Any]]) -> NDArray[np.float64]:
-    """In the order in which it is written, with float64 for every narrower float.
+def evaluate(saved: str, inputs: list[NDArray[Any]], widened: bool) -> NDArray[np.float64]:
+    """In the order in which it is written, and if `widened` with float64 for every narrower float.
 
     Only each tensor's independent elements are spread over the threads.
     """
     graph = json.loads(saved)
     for node in graph["nodes"]:
-        if node["type"] == "ir.PrimType" and node["data"]["dtype"] in _NARROW:
+        if widened and node["type"] == "ir.PrimType" and node["data"]["dtype"] in _NARROW:
             node["data"]["dtype"] = "float64"
         elif node["type"] == "ir.Op" and node["data"].endswith("reinterpret"):
             raise UsageError("an expression that reinterprets bits needs a function reference")

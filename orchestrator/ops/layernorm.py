@@ -4,6 +4,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from orchestrator.ops.base import Array, Lines, Problem, Reference, Shape, Size, Upload
+from orchestrator.ops.hard_inputs import LARGE_MEAN, Arrays, HardInputs
 from orchestrator.ops.rows import RowOp
 
 
@@ -28,6 +29,16 @@ class Layernorm(RowOp):
     def input_shapes(self) -> dict[str, Shape]:
         weights = [name for name in ("gamma", "beta") if getattr(self, name)]
         return super().input_shapes() | dict.fromkeys(weights, self.dims[-self.axes :])
+
+    def hard_inputs(self, problem: Problem) -> list[HardInputs]:
+        def shift(arrays: Arrays) -> None:
+            arrays["X"] += LARGE_MEAN[problem.dtype]
+
+        def flatten(arrays: Arrays) -> None:
+            # Any other constant has a rounded mean, whose error a small eps would magnify.
+            arrays["X"].reshape(self.output_shape()[1:])[::2] = 0
+
+        return [HardInputs("a large mean", shift), HardInputs("constant rows", flatten)]
 
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
         x = inputs["X"].reshape(self.output_shape())

@@ -21,6 +21,7 @@ from orchestrator.ops.base import (
     Upload,
     fixed_sizes,
 )
+from orchestrator.ops.hard_inputs import HardInputs, large_values
 
 # The block along an axis that no mask divides.
 _FREE_BLOCK = 16
@@ -92,6 +93,9 @@ class MaskedMatmul(Op):
 
     def output_shape(self) -> tuple[int, int, int]:
         return self.batch * self.heads, self.m, self.n
+
+    def hard_inputs(self, problem: Problem) -> list[HardInputs]:
+        return [large_values("I", problem.dtype, self.k)]
 
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
         def lines(name: str, shared: bool, matrices: slice, which: Lines) -> Array:

@@ -2,6 +2,7 @@ import math
 from typing import ClassVar, Literal
 
 from orchestrator.ops.base import Array, Lines, Problem, Reference, Shape, Size, Upload
+from orchestrator.ops.hard_inputs import HardInputs, large_values
 from orchestrator.ops.unmasked import Unmasked
 
 
@@ -37,6 +38,9 @@ class Matmul(Unmasked):
 
     def output_shape(self) -> tuple[int, int, int]:
         return self.batch * self.heads, self.m, self.n
+
+    def hard_inputs(self, problem: Problem) -> list[HardInputs]:
+        return [large_values("A", problem.dtype, self.k)]
 
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
         a, b = self.factors(inputs)

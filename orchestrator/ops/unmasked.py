@@ -58,4 +58,6 @@ def whole_reference(whole: Array, upload: Upload) -> Reference:
     def at(matrices: slice, rows: Lines, columns: Lines) -> Array:
         return whole[matrices, upload(rows)][:, :, upload(columns)]
 
-    return Reference(at, math.sqrt((whole**2).mean()))
+    squares = whole**2
+    finite = squares[squares < math.inf]  # With hard inputs, not all need be.
+    return Reference(at, math.sqrt(finite.mean()) if len(finite) else 1)

@@ -11,6 +11,7 @@ from orchestrator.result import Row
 
 # These can differ without being swept, as on a mixed cluster.
 _SETTLED = "op", "mask", "backend", "plan", "tuning", "baseline", "dtype", "device_model", "threads"
+_SETTLE_BASELINE = "op", "op.path", "backend", "baseline", "device_model"
 _KERNEL_GROUPS = "backend", "plan", "tuning"
 # A mask's numbers that order nothing.
 _NO_KNOBS = "seed", "index"
@@ -59,6 +60,8 @@ def axes_of(rows: Sequence[Row]) -> list[str]:
     """A point's name has all that was swept."""
     named = (key for row in rows for key in re.findall(r"(?:^| )([^ =]+)=", row["name"]))
     keys = list(dict.fromkeys([*named, *_SETTLED]))
+    # The baseline's name is an axis only where it doesn't follow from these, as with some masks.
+    keys += telling(rows, ["baseline_name"], _SETTLE_BASELINE)
     return [key for key in keys if count_of(rows, [key]) > 1]
 
 

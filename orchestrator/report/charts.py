@@ -168,7 +168,7 @@ def _tuning(rows: Sequence[Row], axes: Sequence[str], progress: Progress) -> Cha
 
 def _failures(rows: Sequence[Row]) -> Chart:
     """Messages that differ only in their numbers have one cause."""
-    failed = [row for row in rows if row["status"] != Status.OK]
+    failed = [row for row in rows if not row["time_us"]]
     messages = ((r["status"], text_of(r["error"] or "").partition("\n")[0]) for r in failed)
     examples: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for status, message in messages:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.errors import Status
 from orchestrator.report.axes import telling, text_of
 from orchestrator.report.break_even import break_evens
 from orchestrator.report.charts import setting
@@ -23,10 +22,11 @@ _FIGURES = "sparsity", "time_us", "time_ci_us", "baseline_time_us", "speedup", "
 
 def page(name: str, rows: Sequence[Row], axes: Sequence[str], charts: Sequence[Chart]) -> bytes:
     keys = telling(rows, axes) or ["name"]
-    columns = ["point", *keys, "status", *_FIGURES, "noisy", "plan_used", "error", "run_id"]
+    columns = ["point", *keys, "status", *_FIGURES, "baseline_name", "noisy", "plan_used"]
+    columns += ["error", "run_id"]
     columns = [key for key in dict.fromkeys(columns) if any(r.get(key) is not None for r in rows)]
     working, noisy = (
-        sum(r["status"] == Status.OK for r in rows),
+        sum(bool(r["time_us"]) for r in rows),
         sum(bool(r["noisy"]) for r in rows),
     )
     notes = dict.fromkeys(n for row in rows if row["note"] for n in row["note"].split("; "))

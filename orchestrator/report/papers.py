@@ -25,14 +25,13 @@ class Papers:
 
     @functools.cached_property
     def kernel(self) -> dict[str, bytes]:
-        """What the back end hands over. A kernel that only had no device to run on has no time."""
+        """What the back end hands over. Without a device, or on a busy one, it has no time."""
         point, winner = self.result.point, self.result.verdict.winner
-        ran = isinstance(winner.outcome, Timing)
-        if not (ran or point.device.kind == "rocm") or not self.build:
+        if not (winner.passed or point.device.kind == "rocm") or not self.build:
             return {}
         trials = searched(self.result) or [winner]
         tried: Tried = ((own, trial.us) for trial in trials if (own := self._build_of(trial)))
-        time_us = winner.us if ran else None
+        time_us = winner.us if isinstance(winner.outcome, Timing) else None
         return point.request.backend.handover(point.problem, self.build, time_us, tried)
 
     @functools.cached_property

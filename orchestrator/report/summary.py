@@ -24,6 +24,10 @@ _EXTRAS: dict[str, tuple[Callable[[Row], str], Callable[[Row], bool]]] = {
         lambda row: row["plan_used"] or "",
         lambda row: row["plan_used"] not in (None, "tiles", row["plan"]),
     ),
+    "threads": (
+        lambda row: str(row["threads"] or ""),
+        lambda row: bool(row["disturbed"] and row["threads"]),
+    ),
     "of roofline": (
         lambda row: f"{row['roofline_share']:.0%}" if row["roofline_share"] else "",
         lambda row: bool(row["roofline_share"]),
@@ -41,6 +45,8 @@ def table(rows: list[Row], axes: list[str]) -> Table:
         for header, (cell, matters) in _EXTRAS.items()
         if any(matters(row) for row in rows)
     }
+    if len({row["baseline_name"] for row in rows} - {None}) > 1:
+        extras["against"] = lambda row: visible(row["baseline_name"] or "")
     shown = plain_table()
     for header in (*map(visible, axes), "status", "sparsity", *extras, *_TIMES):
         shown.add_column(header, justify="right")
@@ -67,6 +73,8 @@ def footnotes(rows: list[Row]) -> Iterator[str]:
         yield f"{len(rows) - _MOST_ROWS} more rows are in results.csv."
     if any(row["noisy"] for row in rows):
         yield "noisy: measure.max_time ran out before measure.precision was reached."
+    if any(row["disturbed"] for row in rows):
+        yield "disturbed: other work kept the device busy. The same command measures these again."
     notes = Counter(note for row in rows if row["note"] for note in row["note"].split("; "))
     for note, points in notes.most_common(_MOST_ROWS):
         where = "" if points == len(rows) else f" (at {counted(points, 'point')})"
@@ -74,7 +82,7 @@ def footnotes(rows: list[Row]) -> Iterator[str]:
 
 
 def flags(row: Row) -> str:
-    return ", ".join(note for note in ("cached", "noisy") if row[note])
+    return ", ".join(note for note in ("cached", "noisy", "disturbed") if row[note])
 
 
 def _share(value: float) -> str:

@@ -124,7 +124,9 @@ class Terminal:
         self._done += 1
         self._progress.update(self._bar, advance=1)
         ok = row["status"] == Status.OK
-        text = f"{shown_time(row['time_us'])} µs" if ok else row["status"]
+        text = "no time" if ok else row["status"]
+        if row["time_us"]:
+            text = f"{shown_time(row['time_us'])} µs"
         if row["speedup"]:
             text += f", {row['speedup']:.2f}x the baseline"
         if flags := summary.flags(row):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.errors import Failure, Status
-from orchestrator.measure.records import Timing
+from orchestrator.measure.records import Timing, Untimed
 from orchestrator.report.cells import as_csv
 from orchestrator.result import Result, Row
 from orchestrator.tuning.base import Trial
@@ -85,11 +85,12 @@ def _rows(result: Result) -> Iterator[Row]:
             "best_time_us": best if counts else None,
             "best_tflops": rate(best) if counts else None,
             "samples": timing and len(timing.samples_us),
+            "fewer_threads": trial.fewer_threads,
             "cut_short": timing and timing.cut_short,
             "timer": timing and timing.timer,
-            "rel_error": timing and timing.rel_error,
+            "rel_error": None if isinstance(outcome, Failure) else outcome.rel_error,
             "build_ms": trial.plan_stats.get("build_ms"),
-            "winner": not trial.screened and timing is not None and outcome == winner.outcome,
+            "winner": not trial.screened and trial.passed and outcome == winner.outcome,
             "error": outcome.message if isinstance(outcome, Failure) else None,
             **{f"kernel.{name}": value for name, value in trial.params.items()},
         }
@@ -104,6 +105,8 @@ def _t4_result(trial: Trial) -> dict[str, Any]:
     if isinstance(outcome, Timing):
         times["runtimes"] = [us / 1e3 for us in outcome.samples_us]
         invalidity, value = "correct", outcome.median_us / 1e3
+    elif isinstance(outcome, Untimed):
+        invalidity, value = "runtime", outcome.cause
     else:
         invalidity, value = _INVALIDITY[outcome.status], outcome.message
     return {
@@ -111,7 +114,7 @@ def _t4_result(trial: Trial) -> dict[str, Any]:
         "configuration": {"plan": trial.plan, **trial.params},
         "times": times,
         "invalidity": invalidity,
-        "correctness": int(isinstance(outcome, Timing)),
+        "correctness": int(trial.passed),
         "measurements": [{"name": "time", "value": value, "unit": "ms"}],
         "objectives": ["time"],
     }

@@ -18,8 +18,9 @@ class Epoch:
     mode: CacheMode = "use"
     since_ns: int = 0
 
-    def doubts(self, written_ns: int, failed: bool) -> bool:
-        return written_ns < self.since_ns and (failed or self.mode == "refresh")
+    def doubts(self, written_ns: int, poor: bool) -> bool:
+        """A `poor` entry is a failure or a noisy time."""
+        return written_ns < self.since_ns and (poor or self.mode == "refresh")
 
 
 def begin(root: Path, sweep: str, mode: CacheMode, dry: bool) -> Epoch:

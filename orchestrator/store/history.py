@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from orchestrator.errors import Failure
 from orchestrator.keys import digest
-from orchestrator.measure.harness import conditions_key
+from orchestrator.measure.harness import conditions_key, version
+from orchestrator.measure.records import is_disturbed
 from orchestrator.planning.base import Planner
 from orchestrator.point import Point
 from orchestrator.store.records import Page, Winner
@@ -31,13 +31,13 @@ class History:
         trials = {
             digest(page.planner, page.params): page.trial
             for page in self._store.logbook(_key(point, logbook))
-            if not (isinstance(page.trial.outcome, Failure) and page.trial.outcome.transient)
+            if page.trial.is_lasting
         }
         return [trials.get(digest(p.planner.key, p.params)) for p in proposals]
 
     def write(self, point: Point, logbook: str, attempts: Sequence[Attempt]) -> None:
         key = _key(point, logbook)
-        new = (Page(proposal.planner.key, proposal.params, trial) for proposal, trial in attempts)
+        new = (Page(p.planner.key, p.params, t) for p, t in attempts if not is_disturbed(t.outcome))
         old = self._store.logbook(key)
         pages = {digest(page.planner, page.params): page for page in (*old, *new)}
         self._store.put_logbook(key, list(pages.values()))
@@ -53,7 +53,8 @@ class History:
         """It replaces an earlier winner of that problem and device, unless that was faster."""
         winner, family = _winner(point, trial), self._family(point)
         for rival in [w for w in family if w.labels == winner.labels]:
-            if rival.time_us < winner.time_us and self._store.epoch.mode != "refresh":
+            is_faster = rival.harness == winner.harness and rival.time_us < winner.time_us
+            if is_faster and self._store.epoch.mode != "refresh":
                 return
             family.remove(rival)
         family.append(winner)
@@ -87,7 +88,7 @@ def _winner(point: Point, trial: Trial | None) -> Winner:
     labels = {"device": point.device.model, "dtype": problem.dtype, "problem": problem.key}
     if trial is None:
         return Winner(labels, sizes)
-    return Winner(labels, sizes, trial.plan, trial.params, trial.us)
+    return Winner(labels, sizes, trial.plan, trial.params, trial.us, version())
 
 
 def _distance(a: Winner, b: Winner) -> float:

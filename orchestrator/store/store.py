@@ -13,7 +13,7 @@ from orchestrator import archive
 from orchestrator.backends.base import Build, Manifest
 from orchestrator.errors import Failure
 from orchestrator.files import write_atomically
-from orchestrator.measure.records import Measurement
+from orchestrator.measure.records import Measurement, Timing
 from orchestrator.planning.base import Layout, Plan
 from orchestrator.result import Verdict
 from orchestrator.store.epochs import Epoch
@@ -37,6 +37,7 @@ _RECORDS: dict[str, TypeAdapter[Any]] = {
 KINDS = tuple(_RECORDS)
 # A refresh measures these again. It keeps the costs, so that it measures the same plans.
 _TIMED = "measurements", "screenings", "logbooks", "verdicts"
+_REPORTED = "measurements", "verdicts"  # A retry measures the noisy ones of these again.
 
 
 class Store:
@@ -121,10 +122,10 @@ class Store:
         except archive.DAMAGE:
             self._warn(f"{self._path(kind, key)} is damaged, and will be made again")
             return None, {}
-        failed = _failed(record)
-        if (kind in _TIMED or failed) and self.epoch.doubts(written, failed):
+        poor = _failed(record) or (kind in _REPORTED and _is_noisy(record))
+        if (kind in _TIMED or poor) and self.epoch.doubts(written, poor):
             return None, {}
-        if kind == "logbooks" and self.epoch.doubts(written, failed=True):
+        if kind == "logbooks" and self.epoch.doubts(written, poor=True):
             return [page for page in record if not _failed(page.trial.outcome)], {}
         return record, files
 
@@ -147,6 +148,12 @@ class Store:
             write_atomically(self._path(kind, key), content, durably=False)
         except OSError as error:
             self._warn(f"cannot write to the cache in {self.root}: {error.strerror}")
+
+
+def _is_noisy(record: Measurement | Verdict) -> bool:
+    if isinstance(record, Verdict):
+        return record.is_noisy
+    return any(isinstance(outcome, Timing) and outcome.noisy for outcome in record.outcomes)
 
 
 def _failed(record: object) -> bool:

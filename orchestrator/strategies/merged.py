@@ -58,13 +58,16 @@ class Merged(Cubes):
         return Offer([choice], stats, pictures)
 
     def _merge(self, problem: Problem, root: merging.Node) -> Generator[Step, Any, BoxArray]:
-        merger = merging.Merger(root, self.margin)
+        """Costs on different numbers of threads don't compare, so only the first number counts."""
+        merger, threads = merging.Merger(root, self.margin), list[int | None]()
         while wanted := merger.wanted():
             parts = [box_problem(problem, box) for box in wanted]
             distinct = {part.op: part for part in parts}
             heats = [(part, [Proposal(Dense(), {})]) for part in distinct.values()]
             trials: list[Trial] = yield Pricing(heats, self.database, brief=True)
-            outcomes = {op: trial.outcome for op, trial in zip(distinct, trials, strict=True)}
-            times = (outcomes[part.op] for part in parts)
-            merger.tell([t.interval_us if isinstance(t, Timing) else None for t in times])
+            outcomes = zip(distinct, (trial.outcome for trial in trials), strict=True)
+            timed = {op: outcome for op, outcome in outcomes if isinstance(outcome, Timing)}
+            threads += [timing.fewer_threads for timing in timed.values()]
+            costs = {op: t.interval_us for op, t in timed.items() if t.fewer_threads == threads[0]}
+            merger.tell([costs.get(part.op) for part in parts])
         return merger.boxes()

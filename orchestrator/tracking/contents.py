@@ -106,7 +106,8 @@ def _common_tags() -> dict[str, Any]:
 
 def _point_params(result: Result, row: Row) -> dict[str, Any]:
     kernel = {f"kernel.{name}": value for name, value in result.verdict.winner.params.items()}
-    known = {key: row[key] for key in ("seq_len", "heads", "device_model", "threads", "plan_used")}
+    settled = "seq_len", "heads", "device_model", "threads", "plan_used", "baseline_name"
+    known = {key: row[key] for key in settled}
     params = identity(result.point) | known | kernel
     return {key: value for key, value in params.items() if value is not None}
 
@@ -133,6 +134,7 @@ def _point_tags(result: Result, row: Row) -> dict[str, Any]:
         "error": row["error"],
         "note": row["note"],
         "noisy": str(row["noisy"]).lower(),
+        "disturbed": str(row["disturbed"]).lower(),
         "cached": str(row["cached"]).lower(),
         "timer": row["timer"],
         "host": winner.host,

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _CONFIGURED = (
     "op seq_len batch heads head_dim block mask backend plan tuning device device_model threads "
-    "dtype baseline"
+    "dtype baseline baseline_name"
 )
 _COUNTS = "samples", "trials", "tiles", "boxes", "builds", "launches"
 
@@ -31,6 +31,7 @@ def row_of(run: "Run", swept: list[str]) -> Row:
         **figures,
         **{n: int(v) for n, v in figures.items() if n.startswith(_COUNTS) and v is not None},
         "noisy": tags.get("noisy") == "true",
+        "disturbed": tags.get("disturbed") == "true",
         "timer": tags.get("timer"),
         "plan_used": params.get("plan_used"),
         "kernel_params": {k[7:]: v for k, v in params.items() if k.startswith("kernel.")},

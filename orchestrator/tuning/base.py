@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ from orchestrator.component import Component
 from orchestrator.devices import Device
 from orchestrator.errors import Failure
 from orchestrator.keys import digest
-from orchestrator.measure.records import Timing
+from orchestrator.measure.records import Outcome, Timing, Untimed, is_lasting
 from orchestrator.ops.base import Problem
 from orchestrator.planning.base import Planner
 
@@ -27,8 +28,8 @@ class Proposal:
 class Trial:
     """What became of a proposal. Fields of the stages that it didn't reach stay empty."""
 
-    outcome: Timing | Failure
-    baseline: Timing | Failure | None = None
+    outcome: Outcome
+    baseline: Outcome | None = None
     params: Params = field(default_factory=dict)
     plan: str = ""
     plan_stats: dict[str, float] = field(default_factory=dict)
@@ -45,8 +46,23 @@ class Trial:
 
     @property
     def us(self) -> float:
-        """Infinite for a failure."""
+        """Infinite without a time."""
         return self.outcome.median_us if isinstance(self.outcome, Timing) else math.inf
+
+    @property
+    def passed(self) -> bool:
+        """Whether it has passed the check, with or without a time."""
+        return not isinstance(self.outcome, Failure)
+
+    @property
+    def fewer_threads(self) -> int | None:
+        """That it was timed on, if its CPU was busy."""
+        return self.outcome.fewer_threads if isinstance(self.outcome, Timing) else None
+
+    @property
+    def is_lasting(self) -> bool:
+        """False if trying again might end differently."""
+        return all(map(is_lasting, (self.outcome, self.baseline)))
 
     @property
     def identity(self) -> str:
@@ -140,13 +156,25 @@ def distinct(trials: Sequence[Trial]) -> int:
     return len({trial.identity for trial in trials})
 
 
+def comparable(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """What a model may learn from: the failures, and the times on the commonest thread count."""
+    counts = Counter(trial.fewer_threads for _, trial in attempts if trial.us < math.inf)
+    threads = max(counts, key=counts.__getitem__, default=None)
+    return [
+        attempt
+        for attempt in attempts
+        if not isinstance(attempt.trial.outcome, Untimed)
+        if not attempt.trial.passed or attempt.trial.fewer_threads == threads
+    ]
+
+
 def preferred(trials: Sequence[Trial]) -> Trial:
-    """The first that ran, unless a later one is faster beyond the noise."""
-    best = trials[0]
+    """The first that passed, unless a later one is faster beyond the noise."""
+    best = next((trial for trial in trials if trial.passed), trials[0])
     for trial in trials[1:]:
         held, challenge = best.outcome, trial.outcome
         if isinstance(challenge, Timing) and (
-            isinstance(held, Failure) or challenge.interval_us[1] < held.interval_us[0]
+            not isinstance(held, Timing) or challenge.interval_us[1] < held.interval_us[0]
         ):
             best = trial
     return best

@@ -9,7 +9,16 @@ from orchestrator.backends.base import Breeder, Specimen
 from orchestrator.errors import Failure
 from orchestrator.keys import digest
 from orchestrator.planning.base import Planner
-from orchestrator.tuning.base import Attempt, Errands, Memory, Proposal, Recall, Screening, Step
+from orchestrator.tuning.base import (
+    Attempt,
+    Errands,
+    Memory,
+    Proposal,
+    Recall,
+    Screening,
+    Step,
+    comparable,
+)
 from orchestrator.tuning.budget import Budget
 
 _USUAL_TRIALS = 256  # The space has no end.
@@ -78,7 +87,9 @@ class Evolution:
             found = yield from self._run([partial(self._breeder.describe, part) for part in parts])
             for part, specimens in zip(parts, found, strict=True):
                 self._specimens |= dict(itertools.zip_longest(map(digest, part), specimens))
-        pairs = ((self._specimens[digest(a.proposal.params)], a.trial.us) for a in attempts)
+        pairs = (
+            (self._specimens[digest(a.proposal.params)], a.trial.us) for a in comparable(attempts)
+        )
         return [(specimen, us) for specimen, us in pairs if specimen]
 
     def _run(self, works: list[Callable[[], Any]]) -> Generator[Step, Any, list[list[Any]]]:

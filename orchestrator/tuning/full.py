@@ -23,6 +23,7 @@ from orchestrator.tuning.base import (
     Search,
     Step,
     Tuner,
+    comparable,
 )
 from orchestrator.tuning.budget import Budget
 from orchestrator.tuning.evolution import Evolution
@@ -118,7 +119,7 @@ class Full(Tuner):
             # The short list beats a blind start.
             places = [pool.place(params) for params in leads[:: max(1, len(leads) // count)]]
         elif self._strategy == "optuna":  # On the driver, it could disturb the timing of a CPU.
-            times = [(pool.place(trial.params), trial.us) for _, trial in attempts]
+            times = [(pool.place(trial.params), trial.us) for _, trial in comparable(attempts)]
             reply = yield Errand(partial(suggested, pool.axes, times, count, self.seed))
             places = [] if isinstance(reply, Failure) else reply[0]
         found = [pool.take_at(place) for place in places[:count]]
@@ -130,6 +131,6 @@ def _is_hopeless(planner: Planner, attempts: Sequence[Attempt]) -> bool:
 
     The first plan is the likely one, and one stalled timing must not cost it its search.
     """
-    times = {a.proposal.planner: a.trial.us for a in attempts if not a.proposal.params}
+    times = {a.proposal.planner: a.trial.us for a in comparable(attempts) if not a.proposal.params}
     rivals = list(times)[1:]
     return planner in rivals and _HOPELESS * min(times.values()) < times[planner] < math.inf

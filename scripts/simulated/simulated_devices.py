@@ -1,13 +1,15 @@
 """Stands in for devices in every process that imports this. Ray and all else stay real.
 
 SIMULATED_GPUS lists the models of the node's GPUs, and may be empty. A measurement then runs the
-check and sleeps for its kernel's `device_ms`. Its result has the timer `simulated`.
+check and sleeps for its kernel's `device_ms`. Its result has the timer `simulated`. A measurement
+on more threads than SIMULATED_FREE_THREADS is disturbed.
 """
 
 import dataclasses
 import importlib.machinery
 import os
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,11 +41,17 @@ def _patch_harness(module: Any) -> None:
 
         def __init__(self, device: Any, settings: Any) -> None:
             self._random, self._rounds = np.random.default_rng(0), settings.min_samples
+            self._is_busy = device.units > float(os.environ.get("SIMULATED_FREE_THREADS", "inf"))
 
         def warm_up(self, calls: Sequence[Any]) -> None:
             pass
 
         def rounds(self, calls: Sequence[Any]) -> list[list[Sample]]:
+            if self._is_busy:
+                time.sleep(0.1)
+                return [[Sample(0, "the CPU is simulated as busy")] * len(calls)]
+            if not hasattr(calls[0], "occupy"):  # The roofline's.
+                return [[Sample(1e3)]] * self._rounds
             calls[0].occupy()
             return [[Sample(call.time_us) for call in calls]] * self._rounds
 

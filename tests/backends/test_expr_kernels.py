@@ -14,6 +14,7 @@ from orchestrator.errors import Status
 from orchestrator.masks.absent import Absent
 from orchestrator.point import Options, Point, Request
 from orchestrator.result import Result, Verdict
+from orchestrator.tuning.base import Trial
 from tests import support
 from tests.expressions import EXAMPLE, FACTORS, PRODUCT, expr, problem, relative_error, through_nvcc
 
@@ -140,5 +141,5 @@ def test_without_torch_the_code_s_baseline_is_left_out_with_a_note():
     bare = dataclasses.replace(support.cpu(), versions={})
     with_torch, without = (Point(0, request, device) for device in (support.cpu(), bare))
     assert (with_torch.baseline is None, without.baseline) == (False, None)
-    (note,) = Result(without, Verdict(None), cached=False)._notes()
+    (note,) = Result(without, Verdict(Trial(None)), cached=False)._notes()
     assert "torch is not installed" in note

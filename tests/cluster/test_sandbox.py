@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from orchestrator import memory
+from orchestrator import devices, memory
 from orchestrator.cluster.sandbox import Job, Sandbox
 from orchestrator.errors import Status
 from tests.support import is_alive, wait_for
@@ -24,6 +24,22 @@ def run():
 
     yield call
     sandbox.close()
+
+
+def instruction_sets():
+    import numpy as np
+    import torch
+
+    features = np._core._multiarray_umath.__cpu_features__
+    return devices.probe(gpus=False).cpu, torch.backends.cpu.get_cpu_capability(), features
+
+
+def test_libraries_get_the_best_instruction_set_whatever_the_shell_says(run, monkeypatch):
+    limits = {"OPENBLAS_CORETYPE": "Nehalem", "ATEN_CPU_CAPABILITY": "default"}
+    best = run(instruction_sets)
+    for name, value in limits.items():
+        monkeypatch.setenv(name, value)
+    assert run(instruction_sets, NPY_DISABLE_CPU_FEATURES="X86_V3 AVX2") == best
 
 
 def test_the_process_is_kept_until_its_environment_changes(run):

@@ -146,3 +146,10 @@ def test_versions_devices_and_sources_come_from_the_runs(tmp_path, capsys):
         assert part in text
     assert "cubin" not in text
     assert "kernel.rows" not in text
+
+
+@pytest.mark.parametrize("busy", [{"time_us": None}, timed(50) | {"threads": 1}])
+def test_a_point_from_a_busy_device_is_neither_slower_nor_broken(busy):
+    idle = [row | {"threads": 2} for row in noisy(1, 0, 0)]
+    disturbed = [row | busy | {"disturbed": True} for row in idle]
+    assert words(idle, disturbed) == words(disturbed, idle) == ["ambiguous"]

@@ -35,6 +35,7 @@ def test_rows_are_whole_and_agree_with_themselves(project, first):
     for row in first.rows:
         assert set(CONTRACT.split()) <= row.keys()
         assert (row["status"], row["error"], row["cached"], row["trials"]) == ("ok", None, False, 2)
+        assert (row["baseline_name"], row["disturbed"]) == ("numpy matmul", False)
         assert (row["op"], row["device"], row["dtype"]) == ("sddmm", "cpu", "float32")
         assert row["speedup"] == pytest.approx(row["baseline_time_us"] / row["time_us"])
         assert row["time_saved"] == pytest.approx(1 - 1 / row["speedup"])
@@ -110,7 +111,7 @@ def test_a_childs_run_gives_its_row_back(project, first):
 
 
 def test_the_same_command_again_does_no_work_and_adds_no_runs(project, first):
-    again = project.run(*MAIN_JOB)
+    again = project.run(*MAIN_JOB, env={"OPENBLAS_CORETYPE": "Nehalem"})  # It has no effect.
     assert again.code == 0
     assert "import ray" in first.notes
     assert again.notes == []

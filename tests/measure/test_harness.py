@@ -39,7 +39,7 @@ def test_contenders_take_turns():
     a, b = measured(Named(name="a"), Named(name="b"))
     turns = "".join(name for name, _ in itertools.groupby(CALLS))
     assert len(a.samples_us) == len(b.samples_us) >= 3
-    assert turns == "ab" * (2 + len(a.samples_us))  # The check, the warm-up, and the samples.
+    assert turns == "ab" * (4 + len(a.samples_us))  # With three checks and the warm-up.
 
 
 def test_a_kernels_set_up_time_has_no_import_of_tvm_in_it():

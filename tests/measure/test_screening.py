@@ -28,5 +28,5 @@ def test_candidates_share_a_reference_and_a_bad_one_harms_no_other(device, monke
     for fault in ("one_element", "changes_input", "nan"):
         assert screen(problem, device, fault).status is Status.WRONG_RESULT
         assert screen(problem, device, "none", best_us=1e-3).rel_error < 1e-6
-    assert len(made) == 1
+    assert len(made) == 2  # For the inputs before a timing, and for those after it.
     assert screen(support.problem(m=96), device, "none", best_us=1e-3).rel_error < 1e-6

@@ -258,3 +258,19 @@ def test_a_figure_explains_the_marks_that_it_uses():
         chart = named(rows)["speedup_vs_seq_len"]
         (svg,) = figures.draw(chart, setting(rows), ["svg"], 30).values()
         assert (b"noisy" in svg, b"break-even" in svg) == (noisy, False)
+
+
+@pytest.mark.parametrize("key", ["baseline_name", "threads"])
+@pytest.mark.parametrize("x", ["seq_len", "mask.sparsity"])
+def test_a_curve_joins_no_points_whose_baselines_or_threads_differ(x, key):
+    values = {"seq_len": [1, 2, 3, 4], "mask.sparsity": [0.1, 0.2, 0.3, 0.4]}[x]
+    other = {"baseline_name": "torch sdpa causal", "threads": 1}[key]
+    rows = [row | {"baseline_name": "torch sdpa", "threads": 2} for row in grid({x: values})]
+    rows[2:] = [row | {key: other} for row in rows[2:]]
+    (lines,) = curves(rows, axes_of(rows)).values()
+    assert [[row["point"] for row in line] for line in lines] == [[0, 1], [2, 3]]
+
+
+def test_a_sweep_of_threads_is_one_curve():
+    rows = [row | {"threads": row["measure.threads"]} for row in grid({"measure.threads": [1, 2]})]
+    assert curves(rows, axes_of(rows)) == {"measure.threads": [rows]}

@@ -10,6 +10,8 @@ UNMEASURED = (
     "boxes",
     "plan_used",
     "note",
+    "disturbed",
+    "baseline_name",
     "roofline_share",
 )
 

@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.errors import Failure, Status
+from orchestrator.measure.records import Untimed
 from orchestrator.planning.planners import Dense, Tiles
 from orchestrator.store import epochs
 from orchestrator.store.history import History
@@ -70,3 +71,18 @@ def test_a_logbook_spares_all_but_passing_failures_and_a_refresh_starts_anew(tmp
     assert fresh.known(point(), "book", proposals) == [None] * 3
     fresh.write(point(), "book", attempts[:1])
     assert fresh.attempts(point(), "book", [Tiles()]) == attempts[:1]
+
+
+def test_a_logbook_keeps_nothing_that_a_busy_device_gave(tmp_path):
+    outcomes = Untimed("it was busy"), dataclasses.replace(TIMING, fewer_threads=1), TIMING
+    attempts = [Attempt(Proposal(Tiles(), {"n": n}), Trial(o)) for n, o in enumerate(outcomes)]
+    history(tmp_path).write(point(), "book", attempts)
+    assert history(tmp_path).attempts(point(), "book", [Tiles()]) == attempts[2:]
+
+
+def test_a_winner_that_another_harness_timed_yields_to_a_slower_one(tmp_path, monkeypatch):
+    for us in 1.0, 2.0:
+        monkeypatch.setattr("orchestrator.store.history.version", lambda us=us: str(us))
+        timing = dataclasses.replace(TIMING, samples_us=(us,))
+        history(tmp_path).crown(point(), Trial(timing, None, {"us": us}, "tiles"))
+    assert history(tmp_path).nearest(point(), [Tiles()]).params == {"us": 2}

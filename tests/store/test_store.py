@@ -1,8 +1,12 @@
+import dataclasses
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
+from orchestrator.result import Verdict
+from orchestrator.store.epochs import Epoch
 from orchestrator.store.store import Store
 from tests.store import samples
 
@@ -58,3 +62,15 @@ def test_a_failed_write_warns_and_keeps_the_old_entry(tmp_path, monkeypatch):
     assert "No space left on device" in warnings[0]
     assert store.build("aa") == samples.BUILD
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["aa.zip"]
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.parametrize("mode", ["use", "retry"])
+def test_a_noisy_time_stays_cached_until_a_retry(tmp_path, noisy, mode):
+    store, timing = Store(tmp_path, pytest.fail), dataclasses.replace(samples.TIMING, noisy=noisy)
+    steady = dataclasses.replace(timing, noisy=False)
+    store.put_measurement("aa", dataclasses.replace(samples.MEASUREMENT, outcomes=(steady, timing)))
+    store.put_verdict("aa", Verdict(samples.Trial(steady, timing)))
+    store.epoch = Epoch(mode, time.time_ns() + 10**9) if mode == "retry" else Epoch()
+    is_kept = not (noisy and mode == "retry")
+    assert (bool(store.measurement("aa")), bool(store.verdict("aa"))) == (is_kept, is_kept)

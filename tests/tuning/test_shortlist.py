@@ -1,9 +1,11 @@
+import dataclasses
+
 import pytest
 
 from orchestrator.errors import Failure, Status
-from orchestrator.measure.records import Timing
+from orchestrator.measure.records import Timing, Untimed
 from orchestrator.planning.planners import Dense, Tiles
-from orchestrator.tuning.base import Attempt, Trial
+from orchestrator.tuning.base import Attempt, Proposal, Trial, comparable
 from orchestrator.tuning.shortlist import Shortlist
 from tests import support
 from tests.faulty import Faulty
@@ -54,3 +56,35 @@ def test_a_lone_survivor_is_timed_again_and_with_none_there_is_no_final():
     assert [len(heat) for heat in search.send(reply)] == [1]
     assert winner(search, [trial("d", 4)]) == trial("d", 4)
     assert winner(*screened([*failed, trial("d", None)])) == failed[0]
+
+
+def untimed(name):
+    return dataclasses.replace(trial(name, 1), outcome=Untimed("it was busy"))
+
+
+def on_one_thread(name, us):
+    whole = trial(name, us)
+    return dataclasses.replace(whole, outcome=dataclasses.replace(whole.outcome, fewer_threads=1))
+
+
+def test_where_all_finalists_fail_the_next_fastest_get_a_final():
+    search, reply = screened([trial("a", 5), trial("b", 6), trial("c", 9), trial("d", 8)])
+    search.send(reply)
+    (final,) = search.send([trial("a", None), trial("b", None)])
+    assert [proposal.params["name"] for proposal in final] == ["d", "c"]
+    assert winner(search, [trial("d", None), trial("c", 9)]) == trial("c", 9)
+
+
+def test_a_final_without_times_ends_in_the_checked_default_kernel():
+    search, reply = screened([trial("a", 9), trial("b", 5), trial("c", 6), untimed("d")])
+    search.send(reply)
+    assert search.send([untimed("b"), untimed("c")]) == [[Proposal(Tiles(), {})]]
+    assert winner(search, [untimed("a")]) == untimed("a")
+
+
+def test_times_on_fewer_threads_are_not_ranked_among_the_others():
+    trials = [trial("a", 5), trial("b", 6), trial("c", 7), on_one_thread("d", 8), untimed("e")]
+    search, reply = screened([*trials, trial("f", None)], "b+c+d+e+f")
+    (final,) = search.send(reply)
+    assert [proposal.params["name"] for proposal in final] == ["a", "b", "d"]
+    assert [attempt.trial.params["name"] for attempt in comparable(reply)] == [*"abcf"]

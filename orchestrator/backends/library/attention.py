@@ -28,9 +28,13 @@ _QUERIES_AT_ONCE = 256
 
 def dense_twin(problem: Problem, may_be_causal: bool) -> Problem:
     """The least work that covers the mask, of what a dense library does at full speed."""
-    mask = problem.masks["output"]
-    causal = may_be_causal and combined([mask, _causal(mask)], np.logical_and).key == mask.key
+    causal = may_be_causal and is_within_causal(problem)
     return problem.op.problem(Causal(offset=0) if causal else Dense(), problem.dtype)
+
+
+def is_within_causal(problem: Problem) -> bool:
+    mask = problem.masks["output"]
+    return combined([mask, _causal(mask)], np.logical_and).key == mask.key
 
 
 def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:

@@ -56,6 +56,17 @@ class Library(Calling):
         twin: Problem = routines(problem).dense_twin(problem, may_be_causal=with_torch)
         return twin
 
+    def name_for(self, problem: Problem, device: Device) -> str:
+        """The library and its routine."""
+        op, library = problem.op, _library(problem, device)
+        if isinstance(op, UserOp):
+            return f"baseline of {op.kind}"
+        if op.family == "attention" and library == "torch":
+            return (
+                "torch sdpa causal" if routines(problem).is_within_causal(problem) else "torch sdpa"
+            )
+        return f"{library} {'matmul' if op.family in _GEMMS else op.name}"
+
     def note(self, problem: Problem, device: Device) -> str | None:
         if problem.op.family not in _GEMMS and _library(problem, device) == "numpy":
             return f"torch is not installed, so the baseline is NumPy's slower {problem.op.name}"

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.backends.base import Call
+from orchestrator.backends.base import Call, OwnWorkspace
 from orchestrator.errors import StageError, Status
 from orchestrator.ops.base import Array
 
 CALL_FILE = "call.json"  # Its dimensions, and its buffers in order.
 _UNSUPPORTED = 2  # The code of a REQUIRE that has failed.
 _ALIGNMENT = 256
-_GUARD = 0x5A
+_GUARD, _GUARD_BYTES = 0x5A, 4096
 
 
 class Library:
@@ -49,25 +49,25 @@ def bind(content: bytes, dimensions: Sequence[int], arrays: Sequence[Array], on_
     library.pointers[:-1] = list(map(_address, arrays))
     needed = library.workspace_bytes()
     # Only the kernel knows its size. All ones are NaN, so what isn't written first shows.
-    size = needed + 2 * _ALIGNMENT
+    size = needed + 2 * _GUARD_BYTES + _ALIGNMENT
     torch = importlib.import_module("torch") if on_gpu else None
     memory = (
         torch.empty(size, dtype=torch.uint8, device="cuda") if torch else np.empty(size, "uint8")
     )
-    start = -_address(memory) % _ALIGNMENT
-    memory[...], guard = 0xFF, memory[start + needed :]
-    guard[...] = _GUARD
+    start = _GUARD_BYTES + -_address(memory) % _ALIGNMENT
+    memory[...] = _GUARD
+    memory[start : start + needed] = 0xFF
     library.pointers[-1] = _address(memory) + start
     stream = torch.cuda.current_stream().cuda_stream if torch else 0
-    unchecked = [guard]
 
     def call(alive: object = (memory, arrays)) -> None:  # The library has only their addresses.
         library.launch(stream)
-        # The first call is the harness's check, and is not timed.
-        if unchecked and (unchecked.pop() != _GUARD).any():
+
+    def verify_guards() -> None:
+        if any((zone != _GUARD).any() for zone in (memory[:start], memory[start + needed :])):
             raise StageError(Status.WRONG_RESULT, "the kernel wrote outside its workspace")
 
-    return call
+    return OwnWorkspace(call, verify_guards)
 
 
 def _address(array: Array) -> int:

@@ -1,6 +1,7 @@
 """Loaded by every Python process of a tested command: it keeps them all on loopback.
 
 A look-up or a connection that would leave is refused before it happens, and written down.
+The scheduler's statistics are hidden, or tests that run side by side would drop each other's times.
 """
 
 import gc
@@ -24,6 +25,8 @@ def audit(event, args):
         host = args[0]
     elif event == "import" and args[0] in ("ray", "tvm"):
         note(f"import {args[0]}")
+    elif event == "open" and str(args[0]).endswith("/schedstat"):
+        raise FileNotFoundError(args[0])
     if isinstance(host, str) and not host.startswith(LOOPBACK) and host != os.uname().nodename:
         note(f"outside {host}")
         raise OSError(f"the tests allow loopback only, not {host}")
