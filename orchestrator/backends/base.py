@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.backends import scalars
 from orchestrator.component import Component
 from orchestrator.devices import Device
 from orchestrator.errors import StageError, Status
@@ -142,20 +142,14 @@ class Launch:
     block: tuple[int, int, int] | None = None
     dynamic_shared_bytes: int = 0
     binary: str = ""  # The file that has the kernel, if not the manifest's.
-    # A type (i32, i64 or fp32) and a value, as text because JSON has no infinity.
+    # One of `scalars.TYPES` and a value, as text because JSON has no infinity.
     scalars: dict[str, tuple[str, str]] = field(default_factory=dict)
     shapes: tuple[tuple[int, ...], ...] = ()  # Of the arguments, where the kernel checks them.
 
-    def scalar(self, name: str) -> float:
-        kind, text = self.scalars[name]
-        return float(text) if kind == "fp32" else int(text)
-
     def slot(self, name: str) -> int:
-        """A scalar as 64 bits, of which a narrow one takes the low half."""
-        form = {"i32": "<i4x", "i64": "<q", "fp32": "<f4x"}[self.scalars[name][0]]
-        value = self.scalar(name)
-        value = float(np.float32(value)) if isinstance(value, float) else value
-        return int.from_bytes(struct.pack(form, value), "little")
+        """A scalar as 64 bits, of which a narrow one takes the lowest."""
+        kind, text = self.scalars[name]
+        return scalars.bits(kind, scalars.parsed(kind, text))
 
 
 @dataclass(frozen=True)

@@ -72,14 +72,20 @@ def renamed(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """With names that follow from its structure, because a schedule finds its blocks by name."""
     graph = json.loads(tvm.ir.save_json(function))
     nodes = graph["nodes"]
-    *inputs, output = nodes[nodes[graph["root_index"]]["data"]["params"]]["data"]
+    whole = nodes[graph["root_index"]]["data"]
+    *inputs, output = nodes[whole["params"]]["data"]
+    # Schedules look for the block named root. A user's tensor may have that name too.
+    has_root = (
+        isinstance(function.body, s_tir.SBlockRealize) and function.body.block.name_hint == "root"
+    )
+    root = nodes[whole["body"]]["data"]["block"] if has_root else None
     operands = {place: input_name(index) for index, place in enumerate(inputs)} | {output: "O"}
     counts = {kind: itertools.count() for kind in ("temporary", "i", "block")}
     for place, node in enumerate(list(nodes)):
         if node["type"] == "ir.Var":
             is_buffer = nodes[node["data"]["ty"]]["type"] == "tirx.BufferType"
             field, kind = "name", "temporary" if is_buffer else "i"
-        elif node["type"] == "s_tir.SBlock" and nodes[node["data"]["name_hint"]]["data"] != "root":
+        elif node["type"] == "s_tir.SBlock" and place != root:
             field, kind = "name_hint", "block"
         else:
             continue

@@ -10,8 +10,6 @@ from cuda.bindings import driver
 from orchestrator.backends.base import Call, Launch
 from orchestrator.ops.base import Array
 
-_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
-
 
 def checked(reply: tuple[Any, ...]) -> Any:
     result, *values = reply
@@ -39,11 +37,11 @@ class Binary:
 
     def bind(self, launch: Launch, buffers: dict[str, Array]) -> Call:
         arrays = {name: buffers[name] for name in launch.args if name not in launch.scalars}
-        typed: dict[str, tuple[float, type]] = {
+        typed: dict[str, tuple[int, type]] = {
             name: (array.data_ptr(), ctypes.c_void_p) for name, array in arrays.items()
         }
-        for name, (kind, _) in launch.scalars.items():
-            typed[name] = launch.scalar(name), _TYPES[kind]
+        # The driver reads as many bytes of each as the kernel's parameter has.
+        typed |= {name: (launch.slot(name), ctypes.c_uint64) for name in launch.scalars}
         args = tuple(zip(*(typed[name] for name in launch.args), strict=True)) or 0
         config = self.configured(launch)
 

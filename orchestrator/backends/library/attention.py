@@ -24,6 +24,7 @@ SDPA_KERNELS = {
     "efficient": "EFFICIENT_ATTENTION",
 }
 _QUERIES_AT_ONCE = 256
+_LOWEST = np.finfo(np.float32).min  # As the maximum of a row without keys, it keeps NaN away.
 
 
 def dense_twin(problem: Problem, may_be_causal: bool) -> Problem:
@@ -77,6 +78,7 @@ def _in_numpy(mask: Mask, buffers: dict[str, Array]) -> Call:
     q, k, v, out = (buffers[name].reshape(-1, *buffers[name].shape[-2:]) for name in "QKVO")
     bias = np.where(mask.dense(), np.float32(0), np.float32(-np.inf)) if mask.density < 1 else None
 
+    @np.errstate(over="ignore", invalid="ignore")
     def call() -> None:
         for head in range(len(q)):
             shared = head * len(k) // len(q)
@@ -85,7 +87,7 @@ def _in_numpy(mask: Mask, buffers: dict[str, Array]) -> Call:
                 scores = q[head, rows] * q.shape[2] ** -0.5 @ k[shared].T
                 if bias is not None:
                     scores += bias[head % len(bias), rows]
-                scores -= scores.max(axis=1, keepdims=True, initial=-1e30)
+                scores -= scores.max(axis=1, keepdims=True, initial=_LOWEST)
                 totals = np.exp(scores, out=scores).sum(axis=1, keepdims=True)
                 np.divide(scores @ v[shared], totals.clip(min=1e-30), out=out[head, rows])
 

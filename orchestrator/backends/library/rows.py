@@ -23,13 +23,15 @@ def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], param
     return Returning(functools.partial(library.layer_norm, x, x.shape[-1:], gamma, beta, op.eps))
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _softmax(x: Array, out: Array) -> None:
     np.exp(np.subtract(x, x.max(axis=-1, keepdims=True), out=out), out=out)
     out *= 1 / out.sum(axis=-1, keepdims=True)
 
 
 def _layernorm(x: Array, gamma: Array, beta: Array, eps: float, out: Array) -> None:
-    np.subtract(x, x.mean(axis=-1, keepdims=True), out=out)
+    np.subtract(x, x[..., :1], out=out)  # A large mean then costs the sums no digits.
+    out -= np.einsum("...i->...", out)[..., None] / x.shape[-1]
     out *= (np.vecdot(out, out)[..., None] / x.shape[-1] + eps) ** -0.5
     if gamma is not None:
         out *= gamma

@@ -15,7 +15,14 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.cache import triton_key
 
 from orchestrator.backends.base import Build, Launch, Manifest, Span
-from orchestrator.backends.triton.recipe import RECIPE_FILE, SOURCE_FILE, Recipe, shared_limit
+from orchestrator.backends.triton.recipe import (
+    RECIPE_FILE,
+    SOURCE_FILE,
+    Recipe,
+    shared_limit,
+    tensor_memory_limit,
+    unannotated_type,
+)
 from orchestrator.errors import StageError, Status
 from orchestrator.sources import module_of
 
@@ -45,23 +52,34 @@ def build(source: str, recipe: Recipe, arch: str) -> Build:
         stages = {kind: compiled.asm[kind] for kind in ("ttgir", "amdgcn" if on_amd else "ptx")}
         files = {f"kernel.{kind}": text.encode() for kind, text in stages.items()}
         files[f"kernel.{binary}"] = compiled.asm[binary]
-    if meta.shared > (limit := shared_limit(arch)):
-        message = f"it needs {meta.shared:,} bytes of shared memory, and {arch} has {limit:,}"
-        raise StageError(Status.UNSUPPORTED, message)
+    _require_room(meta, arch)
 
     args = {name: kind for name, kind in signature.items() if kind != "constexpr"}
-    scalars = {n: (k, repr(recipe.scalars[n])) for n, k in args.items() if n in recipe.scalars}
+    own = dict(zip(args, recipe.buffers(args), strict=True))
+    scalars = {own[n]: (k, repr(recipe.scalars[n])) for n, k in args.items() if n in recipe.scalars}
     scratch = getattr(meta, "global_scratch_size", 0) * math.prod(recipe.grid)
     workspace = {_SCRATCH[0]: Span(0, scratch)} if scratch else {}
     scalars |= {name: ("i64", "0") for name in _SCRATCH if name not in workspace}
     threads = meta.num_warps * target.warp_size, 1, 1
-    names = *recipe.buffers(args), *_SCRATCH
+    names = *own.values(), *_SCRATCH
     launch = Launch(meta.name, names, recipe.grid, threads, meta.shared, "", scalars)
     used = _amd_resources(stages["amdgcn"]) if on_amd else _resources(files["kernel.cubin"])
     resources = {meta.name: used | {"shared_bytes": meta.shared}}
     manifest = Manifest(f"kernel.{binary}", (launch,), resources, workspace=workspace)
     described = json.dumps(dataclasses.asdict(recipe), indent=1).encode()
     return Build(manifest, {SOURCE_FILE: source.encode(), RECIPE_FILE: described, **files})
+
+
+def _require_room(meta: Any, arch: str) -> None:
+    """Triton checks these only when its own launcher loads a kernel."""
+    columns = getattr(meta, "tmem_size", None) or 0
+    for needed, limit, what in (
+        (meta.shared, shared_limit(arch), "bytes of shared memory"),
+        (columns, tensor_memory_limit(arch), "columns of tensor memory"),
+    ):
+        if needed > limit:
+            message = f"it needs {needed:,} {what}, and {arch} has {limit:,}"
+            raise StageError(Status.UNSUPPORTED, message)
 
 
 def _specialised(
@@ -76,18 +94,23 @@ def _specialised(
         special = not param.do_not_specialize
         if name in recipe.tensors:
             signature[name], attributes[index,] = _POINTERS[recipe.tensors[name]], _ALIGNED
-        elif isinstance(value, float) or (value is not None and param.annotation_type == "fp32"):
-            signature[name] = "fp32"
-        elif type(value) is int and not (special and value == 1 and not param.annotation_type):
-            narrow = -(2**31) <= value < 2**31 and param.annotation_type != "i64"
-            signature[name] = "i32" if narrow else "i64"
-            if special and value % 16 == 0:
+        elif kind := recipe.types.get(name) or _unannotated(value, special):
+            signature[name] = kind
+            aligns = special and not param.do_not_specialize_on_alignment and kind != "u1"
+            if aligns and isinstance(value, int) and value % 16 == 0:
                 attributes[index,] = _ALIGNED
         else:
             default = param.default if param.has_default else None
             signature[name] = "constexpr"
             constants[name] = (recipe.constants | recipe.scalars).get(name, default)
     return signature, constants, attributes
+
+
+def _unannotated(value: object, special: bool) -> str | None:
+    """A scalar's type, or None where it becomes a constant."""
+    if isinstance(value, float) or (type(value) is int and not (special and value == 1)):
+        return unannotated_type(value)
+    return None
 
 
 def _explained(error: Any, source: str) -> StageError:

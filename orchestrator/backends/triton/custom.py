@@ -1,13 +1,15 @@
 """The kernel of a user's file, over its grid of parameters."""
 
+import importlib
 import inspect
 import math
 import numbers
 from typing import Any
 
+from orchestrator.backends import scalars
 from orchestrator.backends.base import Params, Space, Value
 from orchestrator.backends.program import Program, one_kernel
-from orchestrator.backends.triton.recipe import OPTIONS, Recipe, options_of
+from orchestrator.backends.triton.recipe import OPTIONS, Recipe, options_of, unannotated_type
 from orchestrator.devices import Device
 from orchestrator.ops.base import Problem
 from orchestrator.ops.custom import Custom
@@ -100,7 +102,26 @@ def _recipe(problem: Problem, params: Params) -> Recipe:
             recipe.constants[argument] = value
         elif isinstance(value, Value) and "constexpr" not in str(parameter.annotation):
             recipe.scalars[argument] = value
+    _apply_annotations(file, function, recipe)
     return recipe
+
+
+def _apply_annotations(file: KernelFile, function: Any, recipe: Recipe) -> None:
+    """Give the annotated scalars their types, and refuse a value that its type can't hold."""
+    # Under Triton's interpreter, the file's own kernel has not read its annotations.
+    for param in importlib.import_module("triton").JITFunction(function).params:
+        name, kind = param.name, param.annotation_type
+        if (value := recipe.scalars.get(name)) is None:
+            continue
+        try:
+            if kind:
+                recipe.scalars[name], recipe.types[name] = scalars.converted(kind, value), kind
+            elif type(value) is int:
+                scalars.converted(kind := unannotated_type(value), value)
+        except ValueError as error:
+            raise file.error(
+                f"{recipe.kernel} takes {name} as {kind}, and it is {value!r}: {error}"
+            ) from error
 
 
 def _kernel(file: KernelFile) -> tuple[str, Any]:

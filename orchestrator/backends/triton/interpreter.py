@@ -6,6 +6,9 @@ import importlib
 import inspect
 import json
 
+import numpy as np
+
+from orchestrator.backends import scalars
 from orchestrator.backends.base import Build, Call, Launch, Manifest
 from orchestrator.backends.triton.recipe import RECIPE_FILE, SOURCE_FILE, Recipe
 from orchestrator.ops.base import Array
@@ -36,8 +39,19 @@ class Binary:
         }
         parameters = inspect.signature(self._kernel.fn).parameters.values()
         absent = {p.name: None for p in parameters if p.default is p.empty}
-        arguments = {**absent, **arguments, **recipe.scalars, **recipe.constants}
+        typed = {name: _typed(kind, recipe.scalars[name]) for name, kind in recipe.types.items()}
+        arguments = {**absent, **arguments, **recipe.scalars, **typed, **recipe.constants}
         return functools.partial(self._kernel[launch.grid], **arguments)
+
+
+def _typed(kind: str, value: object) -> object:
+    """The interpreter ignores annotations, and takes a tensor of its own as it is."""
+    language = importlib.import_module("triton.language")
+    interpreter = importlib.import_module("triton.runtime.interpreter")
+    dtype = language.str_to_ty(kind, None)
+    word = np.array([scalars.bits(kind, scalars.converted(kind, value))], "<u8")
+    data = word.view(interpreter._get_np_dtype(dtype))[:1]
+    return language.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
 
 def wait() -> None:

@@ -27,10 +27,12 @@ class Recipe:
     constants: dict[str, Value] = field(default_factory=dict)
     options: dict[str, int] = field(default_factory=dict)
     output: str = "O"  # The kernel's name for it.
+    types: dict[str, str] = field(default_factory=dict)  # Of the scalars that are annotated.
 
     def buffers(self, arguments: Iterable[str]) -> tuple[str, ...]:
-        """The harness's names for these."""
-        return tuple("O" if name == self.output else name for name in arguments)
+        """The harness's names for these. It keeps O for the output, whatever else has that name."""
+        names = {"O": "O.scalar"} | {self.output: "O"}
+        return tuple(names.get(name, name) for name in arguments)
 
 
 def options_of(params: Params) -> dict[str, int]:
@@ -44,6 +46,18 @@ def source_of(kernel: str) -> str:
 
 def shared_limit(arch: str) -> int:
     return 1024 * _SHARED_KIB.get(arch, 64 if arch.startswith("gfx") else 99)
+
+
+def tensor_memory_limit(arch: str) -> int:
+    """In columns. Only Blackwell and later GPUs have any, and Triton uses none on the others."""
+    return 576 if arch == "sm_107" else 512
+
+
+def unannotated_type(value: float) -> str:
+    """The type that Triton's JIT gives a number."""
+    if isinstance(value, float):
+        return "fp32"
+    return "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"
 
 
 def power_of_two(size: int) -> int:

@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 from orchestrator.backends.base import SUMMARY_FILE, Build, Tried
+from orchestrator.backends.comments import one_line
 from orchestrator.backends.tvm.scheduled import RECORD_FILE, SOURCE_FILE
 from orchestrator.backends.tvm.templates import render_file
 from orchestrator.ops.base import Problem, Shape
@@ -15,6 +16,8 @@ from orchestrator.ops.expression import input_name
 
 FORMAT = 1
 _FAILED_S = 1e10  # MetaSchedule's time for a candidate that has none.
+# Python would take "coding=..." in a comment of the user's for the encoding, if that came first.
+_ENCODING = b"# coding: utf-8\n"
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "float64": "double"}
 
 
@@ -36,7 +39,7 @@ def handover(
     workspace = max((span.start + span.size for span in manifest.workspace.values()), default=0)
     values = {"operands": operands, "manifest": manifest, "workspace": workspace}
     values["name"] = problem.op.name
-    files = {SOURCE_FILE: _comment(problem, "#") + build.files[SOURCE_FILE]}
+    files = {SOURCE_FILE: _ENCODING + _comment(problem, "#") + build.files[SOURCE_FILE]}
     if "kernel.cu" in build.files:
         files["kernel.cu"] = _comment(problem, "//") + build.files["kernel.cu"]
         files["launch.cu"] = render_file("launch.cu", **values).encode()
@@ -83,8 +86,7 @@ def _comment(problem: Problem, mark: str) -> bytes:
         "",
         *(f"{own[o.buffer]} is {o.name}: {o.dtype} {o.shape}" for o in _operands(problem)),
     ]
-    # In C, a backslash at the end would pull in the next line.
-    return "".join(f"{mark} {line}".rstrip(" \\") + "\n" for line in lines).encode() + b"\n"
+    return "".join(one_line(f"{mark} {line}") + "\n" for line in lines).encode() + b"\n"
 
 
 def _database(winner: Build, tried: Tried) -> dict[str, bytes]:

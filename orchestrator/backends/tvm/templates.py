@@ -5,7 +5,9 @@ import operator
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
+from orchestrator.backends.comments import one_line
 from orchestrator.ops.base import Problem
 
 
@@ -19,8 +21,8 @@ _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True,
     keep_trailing_newline=True,
 )
-_ENVIRONMENT.globals.update(ceil_div=ceil_div, gcd=math.gcd)
-_ENVIRONMENT.filters["xor"] = operator.xor
+_ENVIRONMENT.globals.update(ceil_div=ceil_div, gcd=math.gcd, lowest=float(np.finfo(np.float32).min))
+_ENVIRONMENT.filters.update(xor=operator.xor, one_line=one_line)
 
 
 def render(template: str, **values: object) -> str:

@@ -8,6 +8,12 @@ Bit x of bits[entry, word, y // GRAIN] says whether query y keeps key 32 * word 
 import triton
 import triton.language as tl
 
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # Of float32.
+# A row's maximum is a rounded product, and a fused multiply-add subtracts it from an exact one.
+# Past this score, the difference could take the weights out of range. Such scores are left
+# unscaled: float32 has them in steps of 8 or more, so only their order has a meaning.
+HUGE = tl.constexpr(2.0**26)
+
 
 @triton.jit
 def gather_keys(
@@ -25,6 +31,12 @@ def gather_keys(
     else:
         key = tl.load(keys + (step * STEP + lane) // BLOCK) * BLOCK + (step * STEP + lane) % BLOCK
     return key
+
+
+@triton.jit
+def scale_for(score: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+    """SCALE, or 1 past HUGE. A comparison would take predicates, which the loop is short of."""
+    return tl.maximum(tl.clamp(tl.abs(score) - HUGE, 0.0, 1.0), SCALE)
 
 
 @triton.jit
@@ -51,7 +63,9 @@ def attention(
     MASKED: tl.constexpr,  # Whether any step needs a mask.
 ) -> None:
     WORDS: tl.constexpr = (STEP + 31) // 32
-    SCALE: tl.constexpr = 1.4426950408889634 * DIM**-0.5  # For exp2.
+    # For exp2. SCALE stays under 1, so that no finite score overflows, and REST is applied last.
+    REST: tl.constexpr = 2.0 if DIM <= 2 else 1.0
+    SCALE: tl.constexpr = 1.4426950408889634 * DIM**-0.5 / REST
     job = tl.program_id(0) % JOBS
     head = (tl.program_id(0) // JOBS * LAYOUTS + tl.load(jobs + job * 5)).to(tl.int64)
     keys += tl.load(jobs + job * 5 + 1)
@@ -67,7 +81,7 @@ def attention(
     q = tl.load(Q + own, mask=inside, other=0.0)
 
     # A finite start keeps NaN away from a row whose first steps are all masked.
-    top = tl.full((ROWS,), -1e30, tl.float32)
+    top = tl.full((ROWS,), LOWEST, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, PADDED_DIM), tl.float32)
     # Looked up a step ahead, the keys leave all of the pipeline's stages to K and V.
@@ -90,9 +104,11 @@ def attention(
                     found = tl.load(bits + (step * WORDS + word) * (ROWS // GRAIN) + y // GRAIN)
                     words = tl.where((x // 32 == word)[None, :], found[:, None], words)
                 scores = tl.where((words & (1 << x % 32)[None, :]) != 0, scores, float("-inf"))
-        higher = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(scores * SCALE - higher[:, None])
-        shrink = tl.exp2(top - higher)
+        largest = tl.max(scores, 1)
+        higher = tl.maximum(top, largest * scale_for(largest, SCALE))
+        scale = scale_for(higher, SCALE)
+        weights = tl.exp2((scores * scale[:, None] - higher[:, None]) * REST)
+        shrink = tl.exp2((top - higher) * REST)
         total = total * shrink + tl.sum(weights, 1)
         out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None], input_precision="ieee")
         top = higher

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # Of float32.
+
 
 @triton.jit
 def _place(
@@ -16,6 +18,11 @@ def _place(
     if N % COLS != 0:
         inside &= cols < N
     return rows * N + cols, cols, inside
+
+
+@triton.jit
+def _shifted(pointers: tl.tensor, inside: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    return tl.where(inside, tl.load(pointers, inside).to(tl.float32) - shift, 0.0)
 
 
 @triton.jit
@@ -41,9 +48,14 @@ def layernorm(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
+    # Values count from their row's first, so a large mean costs the sums no digits.
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    if M % ROWS != 0:
+        rows = tl.minimum(rows, M - 1)
+    shift = tl.load(X + rows * N).to(tl.float32)
     if N <= COLS:
         at, cols, inside = _place(0, M, N, ROWS, COLS)
-        x = tl.load(X + at, inside, 0.0).to(tl.float32)
+        x = _shifted(X + at, inside, shift)
         x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / N, 0.0)
         scale = 1 / tl.sqrt(tl.sum(x * x, 1, keep_dims=True) / N + EPS)
         tl.store(O + at, _weighted(x * scale, gamma, beta, cols, N), inside)
@@ -53,7 +65,7 @@ def layernorm(
         squares = tl.zeros((ROWS, 1), tl.float32)
         for first in range(0, N, COLS):
             at, cols, inside = _place(first, M, N, ROWS, COLS)
-            x = tl.load(X + at, inside, 0.0).to(tl.float32)
+            x = _shifted(X + at, inside, shift)
             count = tl.minimum(COLS, N - first)
             own = tl.sum(x, 1, keep_dims=True) / count
             x = tl.where(inside, x - own, 0.0)
@@ -63,7 +75,7 @@ def layernorm(
         scale = 1 / tl.sqrt(squares / N + EPS)
         for first in range(0, N, COLS):
             at, cols, inside = _place(first, M, N, ROWS, COLS)
-            x = tl.load(X + at, inside, 0.0).to(tl.float32)
+            x = _shifted(X + at, inside, shift)
             tl.store(O + at, _weighted((x - mean) * scale, gamma, beta, cols, N), inside)
 
 
@@ -78,15 +90,16 @@ def softmax(
 ) -> None:
     if N <= COLS:
         at, _, inside = _place(0, M, N, ROWS, COLS)
-        x = tl.where(inside, tl.load(X + at, inside).to(tl.float32), -3.4e38)
+        x = tl.where(inside, tl.load(X + at, inside).to(tl.float32), -float("inf"))
         weights = tl.exp(x - tl.max(x, 1, keep_dims=True))
         tl.store(O + at, weights * (1 / tl.sum(weights, 1, keep_dims=True)), inside)
     else:
-        top = tl.full((ROWS, 1), -3.4e38, tl.float32)
+        # A finite start keeps NaN away from a row whose first steps are all -inf.
+        top = tl.full((ROWS, 1), LOWEST, tl.float32)
         total = tl.zeros((ROWS, 1), tl.float32)
         for first in range(0, N, COLS):
             at, _, inside = _place(first, M, N, ROWS, COLS)
-            x = tl.where(inside, tl.load(X + at, inside).to(tl.float32), -3.4e38)
+            x = tl.where(inside, tl.load(X + at, inside).to(tl.float32), -float("inf"))
             higher = tl.maximum(top, tl.max(x, 1, keep_dims=True))
             total = total * tl.exp(top - higher) + tl.sum(tl.exp(x - higher), 1, keep_dims=True)
             top = higher

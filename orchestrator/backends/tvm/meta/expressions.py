@@ -71,10 +71,15 @@ def _by_row(x: te.Tensor, reduce: Element, term: Element) -> te.Tensor:
 def _layernorm(op: Layernorm, inputs: Inputs) -> te.Tensor:
     x = inputs["X"]
     share = 1 / int(x.shape[1])
-    total = _by_row(x, te.sum, lambda i, j: _wide(x[i, j]))
+
+    def shifted(i: Any, j: Any) -> Any:
+        """A large mean costs a sum of these no digits."""
+        return _wide(x[i, j]) - _wide(x[i, 0])
+
+    total = _by_row(x, te.sum, shifted)
 
     def centred(i: Any, j: Any) -> Any:
-        return _wide(x[i, j]) - total[i] * share
+        return shifted(i, j) - total[i] * share
 
     squares = _by_row(x, te.sum, lambda i, j: centred(i, j) * centred(i, j))
 

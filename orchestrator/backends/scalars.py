@@ -1,0 +1,44 @@
+"""The types of a kernel's scalar arguments, by Triton's names for them."""
+
+import struct
+
+import numpy as np
+
+# Each type's code for `struct`. A bf16 is the upper half of an fp32.
+_INTEGERS = {"u1": "?", "i8": "b", "i16": "h", "i32": "i", "i64": "q"}
+_INTEGERS |= {"u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
+_FLOATS = {"fp16": "e", "bf16": "f", "fp32": "f", "fp64": "d"}
+TYPES = (*_INTEGERS, *_FLOATS)
+
+
+def converted(kind: str, value: object) -> float:
+    """As a Python number of that kind. Raises ValueError where the type can't hold it."""
+    if kind not in TYPES:
+        raise ValueError(f"a scalar's type should be one of {', '.join(TYPES)}")
+    if not isinstance(value, int | float):
+        raise ValueError("it should be a number")
+    if kind in _FLOATS:
+        try:
+            bits(kind, value)
+        except OverflowError:
+            raise ValueError("it is too large for that type") from None
+        return float(value)
+    width = int(kind[1:])
+    low = -(2 ** (width - 1)) if kind.startswith("i") else 0
+    if not low <= value < low + 2**width or value != int(value):
+        raise ValueError(f"it should be a whole number from {low} to {low + 2**width - 1}")
+    return int(value)
+
+
+def parsed(kind: str, text: str) -> float:
+    return float(text) if kind in _FLOATS else int(text)
+
+
+def bits(kind: str, value: float) -> int:
+    """As from Triton's launcher, where an fp32 overflows to infinity and a bf16 is cut off."""
+    code = (_INTEGERS | _FLOATS)[kind]
+    if kind in _FLOATS:
+        with np.errstate(over="ignore"):
+            value = float(np.float32(value) if code == "f" else value)
+    word = int.from_bytes(struct.pack(f"<{code}", value), "little")
+    return word >> 16 if kind == "bf16" else word
