@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from orchestrator.imports.user_modules import UserModule, imported_by
 from orchestrator.keys import code_digest, digest
 
 _KEYS: dict[int, str] = {}  # Not on the components, since a changed copy would take its along.
@@ -27,7 +28,13 @@ class Component(Settings):
     def files(self) -> list[Path]:
         """The files and folders that decide what it does. Extend this if it reads others."""
         classes = [cls for cls in type(self).__mro__ if issubclass(cls, Component)]
-        return [Path(inspect.getfile(cls)) for cls in classes if cls is not Component]
+        own = [Path(inspect.getfile(cls)) for cls in classes if cls is not Component]
+        return own + [module.file for module in self.user_modules() if module.file]
+
+    def user_modules(self) -> list[UserModule]:
+        """Those that define its class, and the user's modules that they import."""
+        classes = [cls for cls in type(self).__mro__ if issubclass(cls, Component)]
+        return [module for cls in classes for module in imported_by(cls.__module__)]
 
     @property
     def key(self) -> str:

@@ -1,9 +1,13 @@
-"""What travels to a cluster's nodes once: kernelsweep, users' modules, and their include folders.
+"""What travels to a cluster's nodes once: kernelsweep, plugins, and what templates include.
 
-Kernels, templates and masks need no place in it. They travel inside the jobs.
+Kernels with their modules, templates and masks need no place in it. They travel inside the jobs.
 """
 
+import functools
+import importlib.util
+import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -13,37 +17,82 @@ from pathlib import Path
 from orchestrator.errors import UsageError
 from orchestrator.keys import PACKAGE
 
-_FOLDERS = "kernelsweep-folders"
+# It replaces the first slash of a driver's path. Folders keep their neighbours, so that
+# `#include "../other.h"` finds its file.
+_ROOT = "kernelsweep-folders/_"
+_INDEX = "kernelsweep-folders.json"  # What was copied whole.
 _MOST_BYTES = 400 * 2**20  # Ray's limit is a little above.
+_LEFT_OUT_BY_RAY = r"(\.?venv|\.git|__pycache__)(?=/|$)"  # So a copy gets another name.
 
 
-def located(name: str, original: Path) -> Path:
-    """A back end's folder on this node. Without a parcel, this is the driver's machine."""
-    copy = PACKAGE.parent / _FOLDERS / name
-    return copy if copy.is_dir() else original
+def located(path: str) -> str:
+    """One of a back end's paths on this node. Without a parcel, this is the driver's machine."""
+    return copy_of(path) if path in (_index() or ()) else path
+
+
+def copy_of(path: str) -> str:
+    """Where this node has a file of the driver, if that has travelled."""
+    return path if _index() is None else f"{PACKAGE.parent}/{_mirrored(path)}"
+
+
+def original(path: str) -> str:
+    """The reverse of `copy_of`."""
+    if _index() is None or is_nodes_own(path):
+        return path
+    inner = "/" + path.removeprefix(f"{PACKAGE.parent}/{_ROOT}")
+    return re.sub(f"/%{_LEFT_OUT_BY_RAY}", r"/\1", inner)
+
+
+def is_nodes_own(path: str) -> bool:
+    """Whether the file is neither the driver's nor a copy of that."""
+    return _index() is not None and not path.startswith(f"{PACKAGE.parent}/{_ROOT}")
 
 
 def pack(
-    into: Path, modules: Iterable[str], folders: Mapping[str, Path], warn: Callable[[str], None]
+    into: Path, modules: Iterable[str], paths: Mapping[Path, bool], warn: Callable[[str], None]
 ) -> None:
-    """`modules` are those of the sweep's components."""
-    room = _MOST_BYTES
-    places = [(f"{_FOLDERS}/{name}", folder) for name, folder in folders.items()]
-    for name, source in [(PACKAGE.name, PACKAGE), *places, *_sources(modules)]:
-        (into / name).parent.mkdir(parents=True, exist_ok=True)
-        files = list(_files(source))
-        size = sum(file.stat().st_size for file in files)
+    """`modules` are those of the sweep's components, and `paths` those of its back ends."""
+    room, index = _MOST_BYTES, []
+    places = [(_mirrored(os.path.normpath(path)), path) for path in paths]
+    places.sort(key=lambda place: not paths[place[1]])
+    for name, source in [(PACKAGE.name, PACKAGE), *_sources(modules), *places]:
+        copies = {into / name / file.relative_to(source): file for file in files_in(source)}
+        copies = {copy: file for copy, file in copies.items() if not copy.exists()}
+        size = sum(file.stat().st_size for file in copies.values())
         if size > room:
             message = f"{source} is too large to send to the nodes (over {room >> 20} MiB)"
-            if name.startswith(_FOLDERS):
+            if paths.get(source):
                 raise UsageError(message)
             warn(f"{message}, so they need it installed")
             continue
         room -= size
-        for file in files:
-            copy = into / name / file.relative_to(source)
+        index += [str(source)] if source in paths else []
+        for copy, file in copies.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, copy)
+    (into / _INDEX).write_text(json.dumps(index))
+
+
+def files_in(source: Path) -> Iterator[Path]:
+    """All but hidden ones. Links to folders are followed, unless they lead back."""
+    if source.is_file():
+        yield source
+    for folder, inner, names in os.walk(source, followlinks=True):
+        above = {path.resolve() for path in (Path(folder), *Path(folder).parents)}
+        inner[:] = [name for name in inner if name[0] != "." and name != "__pycache__"]
+        inner[:] = [name for name in inner if Path(folder, name).resolve() not in above]
+        paths = (Path(folder, name) for name in names if name[0] != ".")
+        yield from (path for path in paths if path.is_file())
+
+
+@functools.cache
+def _index() -> frozenset[str] | None:
+    file = PACKAGE.parent / _INDEX
+    return frozenset(json.loads(file.read_bytes())) if file.is_file() else None
+
+
+def _mirrored(path: str) -> str:
+    return _ROOT + re.sub(f"/{_LEFT_OUT_BY_RAY}", r"/%\1", path)[1:]
 
 
 def _sources(modules: Iterable[str]) -> list[tuple[str, Path]]:
@@ -60,17 +109,11 @@ def _sources(modules: Iterable[str]) -> list[tuple[str, Path]]:
 
 
 def _paths(module: str) -> list[Path]:
-    spec = getattr(sys.modules.get(module), "__spec__", None)
+    if module in sys.modules:
+        spec = getattr(sys.modules[module], "__spec__", None)
+    else:  # Only a worker will import it.
+        spec = importlib.util.find_spec(module)
     if spec is None:
         return []
     found = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
     return [Path(path).absolute() for path in found]
-
-
-def _files(source: Path) -> Iterator[Path]:
-    if source.is_file():
-        yield source
-    for folder, inner, names in os.walk(source, followlinks=True):
-        inner[:] = [name for name in inner if name[0] != "." and name != "__pycache__"]
-        paths = (Path(folder, name) for name in names if name[0] != ".")
-        yield from (path for path in paths if path.is_file())

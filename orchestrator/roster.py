@@ -77,10 +77,11 @@ def _pack(requests: list[Request], warn: Callable[[str], None], into: Path) -> N
         for component in (r.op, r.backend, r.plan, r.tuning, *r.masks.values())
         for part in _parts(component)
     ]
-    folders = {name: path for r in requests for name, path in r.backend.folders().items()}
+    paths = {path: needed for r in requests for path, needed in r.backend.paths().items()}
     classes = (cls for part in components for cls in type(part).__mro__)
     modules = {cls.__module__ for cls in classes if issubclass(cls, Component)}
-    parcel.pack(into, modules, folders, warn)
+    modules |= {module.name for part in components for module in part.user_modules()}
+    parcel.pack(into, modules, paths, warn)
 
 
 def _parts(component: Component) -> Iterator[Component]:

@@ -117,6 +117,8 @@ class Runner:
         candidate, generate_ms, picture = generated
         if picture:
             self._store.put_picture(candidate.key, picture)
+        if candidate.dependencies:
+            self._store.put_dependencies(candidate.dependencies)
         build = await self._build(point, candidate)
         if isinstance(build, Failure):
             return _trial(candidate, generate_ms, build)
@@ -330,4 +332,5 @@ def _trial(
         generate_ms=generate_ms,
         candidate_key=candidate.key,
         build_key=candidate.build_key,
+        dependencies_key=candidate.dependencies.key if candidate.dependencies else "",
     )

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.backends import scalars
+from orchestrator.backends.dependencies import Dependencies
 from orchestrator.component import Component
 from orchestrator.devices import Device
 from orchestrator.errors import StageError, Status
@@ -117,11 +118,13 @@ class Candidate:
     toolchain: dict[str, str]  # Compilers' versions and flags.
     assembly: Assembly | None = None
     recipe: Any = None  # Whatever else the back end needs to compile the source.
+    dependencies: Dependencies | None = None
 
     @functools.cached_property
     def build_key(self) -> str:
         code = self.assembly or self.source
-        return digest(self.backend, code, self.params, self.arch, self.toolchain, self.recipe)
+        how = self.params, self.arch, self.toolchain, self.recipe
+        return digest(self.backend, code, *how, self.dependencies)
 
     @property
     def key(self) -> str:
@@ -257,10 +260,10 @@ class Backend(Component):
         """The keys of `Machine.tools` that it builds with. Its builders all agree in these."""
         return ()
 
-    def folders(self) -> dict[str, Path]:
-        """What its steps read from the driver's disk, by a name that stands for the content.
+    def paths(self) -> dict[Path, bool]:
+        """The files and folders of the driver that its steps read, and whether each must travel.
 
-        On a node, `parcel.located` finds each.
+        Nodes may have the others themselves. On a node, `parcel.located` finds each.
         """
         return {}
 

@@ -22,7 +22,7 @@ class Custom(UserOp):
     path: str
 
     def model_post_init(self, context: object) -> None:
-        self._file = KernelFile.read(self.path)
+        self._file = KernelFile.read(self.path).with_modules()
         self._take_sizes(self._file.get("SIZES", {}))
 
     def essence(self) -> dict[str, object]:

@@ -28,6 +28,7 @@ from orchestrator.ops.expression import Expression, Input, Script
 from orchestrator.ops.kernel_file import KernelFile, is_shape
 from orchestrator.ops.unmasked import as_matrix, whole_reference
 from orchestrator.ops.user import UserOp
+from orchestrator.sources import bundle
 
 
 class InputKeys(Settings):
@@ -60,7 +61,7 @@ class Expr(UserOp):
         if (self.path is None) == (self.text is None):
             raise UsageError("op=expr takes either op.path or op.text")
         self._file = (
-            KernelFile("op.text", textwrap.dedent(self.text or ""))
+            KernelFile.of_text("op.text", textwrap.dedent(self.text or ""))
             if self.path is None
             else KernelFile.read(self.path)
         )
@@ -84,6 +85,7 @@ class Expr(UserOp):
             others = (s for s in self._tree().body if getattr(s, "name", "") != "expression")
             names = [tensor.name for tensor in expression.inputs.values()]
             essence["code"] = [ast.dump(statement) for statement in others], names, self.sizes
+            essence["modules"] = bundle.split(self._file.source)[1]
         return essence
 
     @property
@@ -106,8 +108,10 @@ class Expr(UserOp):
         traced = self.model_copy()
         declared = tuple(self._declared(name, keys, dtype) for name, keys in self.inputs.items())
         values = json.dumps(self.sizes | {"dtype": dtype})
-        traced._file = script = Script(self._file.name, self._file.source, values, declared)
+        file = self._file
+        script = Script(file.name, file.source, values, declared, reader=file.reader)
         traced._expression = with_tvm(f"{__package__}.tracing").trace(script)
+        traced._file = script.with_modules()
         # The code may have types of its own, whatever the key `dtype` says.
         return super(Expr, traced).problem(mask, cast(DType, traced._expression.dtype or dtype))
 

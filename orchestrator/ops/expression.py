@@ -57,4 +57,4 @@ def run(script: Script) -> tuple[dict[str, Any], list[object]]:
     """Its globals, and the values of its statements."""
     names = with_tvm(f"{__package__}.tracing").at_hand(script)
     with script.running():
-        return names, run_script(script.source, names)
+        return names, run_script(script.source, names, script.importer)

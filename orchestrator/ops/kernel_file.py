@@ -6,13 +6,14 @@ import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib.util import decode_source
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from orchestrator.errors import UsageError
-from orchestrator.sources import line_of, module_of
+from orchestrator.sources import bundled, importer_of, line_of, place_in_module
+from orchestrator.sources.importer import Importer
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,36 @@ class KernelFile:
 
     name: str
     source: str
+    # It reads the user's modules from the disk, until `with_modules` puts them in `source`.
+    reader: Importer | None = field(default=None, kw_only=True)
 
     @staticmethod
     @functools.cache  # A sweep keeps one text, even if the file is edited meanwhile.
     def read(path: str) -> "KernelFile":
+        file = Path(path).expanduser()
         try:
             # As Python reads it: with any mark at its start, declared encoding and line ends.
-            return KernelFile(path, decode_source(Path(path).expanduser().read_bytes()))
+            source = decode_source(file.read_bytes())
         except OSError as error:
             raise UsageError(f"op.path={path}: cannot read it: {error.strerror}") from error
         except (SyntaxError, UnicodeError) as error:
             raise UsageError(f"op.path={path}: it is not Python text in UTF-8: {error}") from error
+        return KernelFile(path, source, reader=Importer(source, file.resolve()))
+
+    @staticmethod
+    @functools.cache
+    def of_text(name: str, source: str) -> "KernelFile":
+        """It imports as a file in the current folder would."""
+        return KernelFile(name, source, reader=Importer(source, Path.cwd() / name))
+
+    @property
+    def importer(self) -> Importer:
+        return self.reader or importer_of(self.source)
+
+    def with_modules(self) -> Self:
+        """Once it has run, with the user's modules that it imports as part of its text."""
+        self.names()
+        return replace(self, source=bundled(self.importer), reader=None)
 
     def error(self, message: str, line: int | None = None) -> UsageError:
         return UsageError(f"{self.name}{f', line {line}' if line else ''}: {message}")
@@ -39,7 +59,7 @@ class KernelFile:
     def names(self) -> dict[str, Any]:
         """Its globals, once it has run."""
         with self.running():
-            return vars(module_of(self.source))
+            return vars(self.importer.module())
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.names().get(name, default)
@@ -84,6 +104,8 @@ class KernelFile:
         except (Exception, SystemExit) as error:  # The code is the user's, and may raise anything.
             text = error.msg if isinstance(error, SyntaxError) else str(error).strip()
             message = f"{type(error).__name__}: {text}"
+            if place := place_in_module(error, self.source):
+                message = f"{place}: {message}"
             raise self.error(message, line_of(error, self.source)) from error
 
 

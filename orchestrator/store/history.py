@@ -88,7 +88,8 @@ def _winner(point: Point, trial: Trial | None) -> Winner:
     labels = {"device": point.device.model, "dtype": problem.dtype, "problem": problem.key}
     if trial is None:
         return Winner(labels, sizes)
-    return Winner(labels, sizes, trial.plan, trial.params, trial.us, version())
+    found = trial.plan, trial.params, trial.us
+    return Winner(labels, sizes, *found, version(), trial.dependencies_key)
 
 
 def _distance(a: Winner, b: Winner) -> float:

@@ -23,3 +23,4 @@ class Winner:
     params: Params = field(default_factory=dict)
     time_us: float = 0.0
     harness: str = ""  # The version that took the time. Another one's time is not trusted.
+    dependencies_key: str = ""

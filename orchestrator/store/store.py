@@ -1,6 +1,7 @@
 """The cache on the driver's disk. docs/results.md describes its format."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter
 
 from orchestrator import archive
 from orchestrator.backends.base import Build, Manifest
+from orchestrator.backends.dependencies import Dependencies, file_digest
 from orchestrator.errors import Failure
 from orchestrator.files import write_atomically
 from orchestrator.measure.records import Measurement, Timing
@@ -25,6 +27,7 @@ FOLDER = "kernelsweep-cache"
 _MEASUREMENT = TypeAdapter(Measurement)
 _RECORDS: dict[str, TypeAdapter[Any]] = {
     "builds": TypeAdapter(Manifest | Failure),
+    "dependencies": TypeAdapter(dict[str, str]),
     "measurements": _MEASUREMENT,
     "screenings": _MEASUREMENT,
     "costs": _MEASUREMENT,
@@ -35,8 +38,8 @@ _RECORDS: dict[str, TypeAdapter[Any]] = {
     "verdicts": TypeAdapter(Verdict),
 }
 KINDS = tuple(_RECORDS)
-# A refresh measures these again. It keeps the costs, so that it measures the same plans.
-_TIMED = "measurements", "screenings", "logbooks", "verdicts"
+# A refresh makes these again. It keeps the costs, so that it measures the same plans.
+_REFRESHED = "builds", "measurements", "screenings", "logbooks", "verdicts"
 _REPORTED = "measurements", "verdicts"  # A retry measures the noisy ones of these again.
 
 
@@ -47,6 +50,8 @@ class Store:
         self.root = folder / f"v{FORMAT}"
         self.epoch = Epoch()
         self._warn = warn
+        self._current: dict[str, bool] = {"": True}  # By the keys of dependencies.
+        self._file_digest = functools.cache(file_digest)
 
     def build(self, key: str) -> Build | Failure | None:
         record, files = self._read("builds", key)
@@ -57,6 +62,11 @@ class Store:
             self._write("builds", key, build.manifest, build.files)
         else:
             self._write("builds", key, build, {})
+
+    def put_dependencies(self, dependencies: Dependencies) -> None:
+        if not self._is_current(dependencies.key):
+            self._write("dependencies", dependencies.key, dependencies.as_on_driver(), {})
+            self._current[dependencies.key] = True
 
     def measurement(self, key: str, kind: str = "measurements") -> Measurement | None:
         """The database of costs is the kind `costs`."""
@@ -82,7 +92,8 @@ class Store:
 
     def verdict(self, key: str) -> Verdict | None:
         found: Verdict | None = self._read("verdicts", key)[0]
-        return found
+        trials = (found.winner, *found.trials) if found else ()
+        return found if all(self._is_current(trial.dependencies_key) for trial in trials) else None
 
     def put_verdict(self, key: str, verdict: Verdict) -> None:
         self._write("verdicts", key, verdict, {})
@@ -92,14 +103,16 @@ class Store:
             self._path("verdicts", key).unlink()
 
     def logbook(self, key: str) -> list[Page]:
-        return self._read("logbooks", key)[0] or []
+        pages = self._read("logbooks", key)[0] or []
+        return [page for page in pages if self._is_current(page.trial.dependencies_key)]
 
     def put_logbook(self, key: str, pages: list[Page]) -> None:
         self._write("logbooks", key, pages, {})
 
     def winners(self, family: str) -> list[Winner]:
         paths = sorted(self._path("winners", family).parent.glob(f"{family}-*.zip"))
-        return [found for path in paths if (found := self._read("winners", path.stem)[0])]
+        found = (self._read("winners", path.stem)[0] for path in paths)
+        return [one for one in found if one and self._is_current(one.dependencies_key)]
 
     def put_winner(self, family: str, key: str, winner: Winner) -> None:
         self._write("winners", f"{family}-{key}", winner, {})
@@ -110,6 +123,18 @@ class Store:
             return "failure" if _failed(self._opened(kind, key, used=False)[0]) else "good"
         except archive.DAMAGE:
             return "damaged"
+
+    def _is_current(self, key: str) -> bool:
+        """Whether the files that a compiler read are unchanged. Without their list, they aren't.
+
+        Verdicts, logbooks and winners need this: their keys are known before any source is.
+        """
+        if key not in self._current:
+            files = self._read("dependencies", key)[0]
+            self._current[key] = files is not None and all(
+                self._file_digest(path) == content for path, content in files.items()
+            )
+        return self._current[key]
 
     def _path(self, kind: str, key: str) -> Path:
         return self.root / kind / key[:2] / f"{key}.zip"
@@ -123,7 +148,7 @@ class Store:
             self._warn(f"{self._path(kind, key)} is damaged, and will be made again")
             return None, {}
         poor = _failed(record) or (kind in _REPORTED and _is_noisy(record))
-        if (kind in _TIMED or poor) and self.epoch.doubts(written, poor):
+        if (kind in _REFRESHED or poor) and self.epoch.doubts(written, poor):
             return None, {}
         if kind == "logbooks" and self.epoch.doubts(written, poor=True):
             return [page for page in record if not _failed(page.trial.outcome)], {}

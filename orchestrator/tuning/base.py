@@ -36,6 +36,7 @@ class Trial:
     generate_ms: float = 0.0
     candidate_key: str = ""
     build_key: str = ""
+    dependencies_key: str = ""  # Of the files that its compiler read, where they are known.
     measurement_id: str = ""
     host: str = ""
     taken_at: str = ""

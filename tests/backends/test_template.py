@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from orchestrator.backends.template.backend import Template
-from orchestrator.backends.template.rendering import UserTemplate, headers_digest
+from orchestrator.backends.template.rendering import UserTemplate
 from orchestrator.errors import StageError, Status, UsageError
 from orchestrator.masks.absent import Absent
 from orchestrator.planning.planners import Tiles
@@ -160,15 +160,13 @@ def test_values_reach_the_compiler_as_they_are(tmp_path):
             Template(flags=["-DX=$(touch ran)"]).unsupported(problem, support.gpu_model(arch))
 
 
-def test_an_edited_header_or_included_template_is_another_back_end(tmp_path):
+def test_an_edited_included_template_is_another_back_end(tmp_path):
     keys = []
-    for header, part in (("1", "1"), ("1", "1"), ("2", "1"), ("1", "2")):
-        (tmp_path / "own.h").write_text(header)
+    for part in "112":
         (tmp_path / "part.j2").write_text(part)
         UserTemplate.read.cache_clear()
-        headers_digest.cache_clear()
-        keys.append(own(tmp_path, "{% include 'part.j2' %}", includes=[str(tmp_path)]).key)
-    assert (keys[0] == keys[1], len(set(keys))) == (True, 3)
+        keys.append(own(tmp_path, "{% include 'part.j2' %}").key)
+    assert keys[0] == keys[1] != keys[2]
 
 
 @pytest.mark.parametrize(

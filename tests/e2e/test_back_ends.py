@@ -1,8 +1,10 @@
 import pytest
 
+from orchestrator.files import write_files
 from tests.e2e.project import NO_MLFLOW, ROOT, Project
 
 EXAMPLE = (ROOT / "examples/rmsnorm.py").read_text()
+HELPER = "import triton\nimport triton.language as tl\n@triton.jit\ndef signed(v):\n    return v\n"
 OWN = ("op=custom", "backend.interpret=true", "+op.rows=4", "+op.cols=48")
 
 
@@ -26,20 +28,23 @@ def test_all_back_ends_in_one_sweep_and_what_cannot_run_does_not_end_it(tmp_path
 
 
 def test_an_own_kernel_needs_no_file_on_the_workers_and_an_edit_is_measured_anew(tmp_path, device):
-    project, path = Project(tmp_path, lean=True), tmp_path / "own.py"
+    project, path = Project(tmp_path, lean=True), tmp_path / "mine/own.py"
     # The driver is the first to run it.
-    vanishing = f"{EXAMPLE}\nimport pathlib; pathlib.Path({str(path)!r}).unlink(missing_ok=True)\n"
-    path.write_text(vanishing)
-    first = project.run(*OWN, "op.path=own.py", device=device.kind)
+    vanishing = EXAMPLE.replace("values * scale", "signed(values) * scale") + (
+        f"from helper import signed\nimport shutil\nshutil.rmtree({str(path.parent)!r}, True)\n"
+    )
+    files = {"own.py": vanishing.encode(), "helper.py": HELPER.encode()}
+    write_files(path.parent, files)
+    first = project.run(*OWN, "op.path=mine/own.py", device=device.kind)
     assert (first.stderr, first.column("status"), path.exists()) == ("", ["ok"], False)
-    assert (
-        project.artifacts(first.rows[0]["run_id"]) / "kernel/kernel.py"
-    ).read_text() == vanishing
+    kept = (project.artifacts(first.rows[0]["run_id"]) / "kernel/kernel.py").read_text()
+    assert (kept.startswith(vanishing), "def signed" in kept) == (True, True)
     assert first.rows[0].items() >= {"name": "own.py", "op.rows": 4, "op.eps": 1e-6}.items()
 
-    (tmp_path / "twin.py").write_text(vanishing.replace("\n", "\r\n"))
-    path.write_text(vanishing.replace("values * scale", "values * -scale"))
-    second = project.run("-m", *OWN, "op.path=own.py,twin.py", device=device.kind, env=NO_MLFLOW)
+    write_files(tmp_path / "twin", {n: text.replace(b"\n", b"\r\n") for n, text in files.items()})
+    write_files(path.parent, files | {"helper.py": HELPER.replace("return ", "return -").encode()})
+    paths = "op.path=mine/own.py,twin/own.py"
+    second = project.run("-m", *OWN, paths, device=device.kind, env=NO_MLFLOW)
     assert second.column("status") == ["wrong_result", "ok"]
     assert second.column("cached") == [False, True]
 

@@ -1,4 +1,4 @@
-from tests.e2e.project import Simulated
+from tests.e2e.project import NO_MLFLOW, Project, Simulated
 
 MASK = """
 import numpy as np
@@ -9,6 +9,19 @@ class Columns(Pattern):
 
     def keeps(self, i, j):
         return np.isin(j, self.columns)
+"""
+# It is right where GAIN is 1.
+SOFTMAX = """
+#include "{{ header }}"
+size_t workspace_bytes(const Args&) { return 0; }
+void launch(const Args& a) {
+  for (int64_t at = 0; at < a.rows * a.cols; ++at) {
+    const float* row = a.X + at / a.cols * a.cols;
+    double sum = 0;
+    for (int64_t col = 0; col < a.cols; ++col) sum += exp(double(row[col]) - a.X[at]);
+    a.O[at] = GAIN / sum;
+  }
+}
 """
 
 
@@ -22,13 +35,13 @@ def test_sharing_refreshing_editing_and_damage(tmp_path):
     # Equal candidates are built and measured once: the dense plan is also the baseline.
     assert (len(project.events("compile")), len(project.events("timed"))) == (2, 2)
     cache = tmp_path / "kernelsweep-cache" / "v1"
-    builds = {path: path.stat().st_ino for path in cache.glob("builds/*/*")}
+    builds = list(cache.glob("builds/*/*"))
     assert len(builds) == 2
 
     refreshed = project.run(*command, "cache=refresh")
     assert refreshed.column("cached") == [False] * 4
     assert len(project.events("timed")) == 4
-    assert {path: path.stat().st_ino for path in builds} == builds
+    assert len(project.events("compile")) == 4
 
     # What was built can be built again, and the measurements still stand.
     for path in builds:
@@ -43,3 +56,22 @@ def test_sharing_refreshing_editing_and_damage(tmp_path):
     edited = project.run(*command)
     assert (edited.column("sparsity"), edited.column("cached")) == ([0.75] * 4, [False] * 4)
     assert len({project.parent_of(run).info.run_id for run in (first, refreshed, edited)}) == 3
+
+
+def test_an_edited_header_is_searched_anew_and_the_other_points_stay_cached(tmp_path):
+    project = Project(tmp_path, lean=True)
+    (tmp_path / "it.cpp.j2").write_text(SOFTMAX)
+    (tmp_path / "lib").mkdir()
+    for name in ("edited", "kept"):
+        (tmp_path / f"lib/{name}.tpp").write_text("#define GAIN (PARAMETER == 1 ? 1 : 2)")
+    command = ["-m", "op=softmax", "op.shape=[8,8]", "backend=template", "backend.path=it.cpp.j2"]
+    command += ["backend.flags=[-Ilib]", "+backend.space.header=[edited.tpp],[kept.tpp]"]
+    command += ["+backend.space.PARAMETER=[1,2]", "tuning=full"]
+
+    def winners():
+        rows = project.run(*command, env=NO_MLFLOW).rows
+        return [(row["kernel_params"]["PARAMETER"], row["cached"]) for row in rows]
+
+    assert winners() == [(1, False), (1, False)]
+    (tmp_path / "lib/edited.tpp").write_text("#define GAIN (PARAMETER == 2 ? 1 : 2)")
+    assert winners() == [(2, False), (1, True)]

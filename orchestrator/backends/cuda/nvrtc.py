@@ -1,9 +1,12 @@
 """Compiles CUDA C++ to a cubin with NVRTC, which needs neither a GPU nor a toolkit."""
 
 import contextlib
+import functools
+import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from cuda import pathfinder
@@ -15,6 +18,9 @@ from orchestrator.errors import StageError, Status
 # No fast math: it would flush denormals. Generated code leaves variables unused (177, 550).
 # Where there is a driver, NVRTC has a cache, and a hit in it comes without ptxas's report.
 FLAGS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550", "--no-cache")
+# NVRTC lists no dependencies. It gets no folder of a user's, only CUDA's own headers, which are
+# installed apart from it and state their versions in these files.
+_VERSION_FILES = "cuda_runtime_api.h", "cuda/std/__cccl/version.h"
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class Compiled:
 
 def toolchain() -> dict[str, str]:
     _, major, minor = nvrtc.nvrtcVersion()
-    return {"nvrtc": f"{major}.{minor}", "nvrtc_flags": " ".join(FLAGS)}
+    return {"nvrtc": f"{major}.{minor}", "nvrtc_flags": " ".join(FLAGS), **_header_versions()}
 
 
 def compile_cuda(source: str, arch: str) -> Compiled:
@@ -59,6 +65,13 @@ def _headers() -> list[str]:
     # For crt/mma.h, where only the runtime's wheel is installed beside a toolkit.
     toolkit = pathfinder.find_nvidia_header_directory("nvcc")
     return [str(path) for path in (*paths, toolkit) if path]
+
+
+@functools.cache
+def _header_versions() -> dict[str, str]:
+    paths = (Path(folder, name) for folder in reversed(_headers()) for name in _VERSION_FILES)
+    text = b"".join(path.read_bytes() for path in paths if path.is_file()).decode(errors="replace")
+    return dict(re.findall(r"#\s*define (CUDART_VERSION|CCCL_VERSION)\s+(\d+)", text))
 
 
 def _read(program: Any, what: str) -> bytes:

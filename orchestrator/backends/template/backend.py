@@ -1,9 +1,12 @@
 import dataclasses
+import glob
 import importlib
+import itertools
 import json
 import math
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated
@@ -23,11 +26,11 @@ from orchestrator.backends.base import (
     Value,
 )
 from orchestrator.backends.dtypes import not_on_a_cpu
-from orchestrator.backends.template import compilers, library
+from orchestrator.backends.template import compilers, flags, headers, library, macros, scanning
 from orchestrator.backends.template.compilers import LANGUAGES, Command
 from orchestrator.backends.template.kernels import rows, sddmm
 from orchestrator.backends.template.library import CALL_FILE
-from orchestrator.backends.template.rendering import UserTemplate, headers_digest, render
+from orchestrator.backends.template.rendering import UserTemplate, render
 from orchestrator.backends.template.signatures import Signature, signature_of
 from orchestrator.devices import Device
 from orchestrator.errors import UsageError
@@ -41,6 +44,7 @@ Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]  # It will stand in a c
 # Each has `unsupported`, `space`, `shortlist`, `choose` and `template`.
 _SHIPPED: dict[str, ModuleType] = {"rows": rows, "masked_matmul": sddmm}
 _MOST_CONFIGS = 10**6
+_TILE_SIZES = {"rows", "reg_rows", "span"}  # The plan of a mask reads these parameters.
 
 
 class Template(Backend):
@@ -53,8 +57,11 @@ class Template(Backend):
     axes: dict[str, Annotated[list[Value], Field(min_length=1)]] = Field({}, alias="space")
     compiler: Line | None = None
     _own: UserTemplate | None = PrivateAttr(None)
-    _folders: dict[str, str] = PrivateAttr()  # The includes, with the digests of their headers.
-    _versions: list[str] = PrivateAttr()
+    # The includes and the flags, with absolute paths.
+    _folders: tuple[str, ...] = PrivateAttr()
+    _flags: tuple[str, ...] = PrivateAttr()
+    _compilers: tuple[list[str], dict[str, str]] = PrivateAttr()  # Versions and environment.
+    _unused: list[str] = PrivateAttr([])  # Parameters that neither Jinja nor the code has.
 
     def model_post_init(self, context: object) -> None:
         if self.path is not None:
@@ -69,19 +76,24 @@ class Template(Backend):
         for given, folder in zip(self.includes, folders, strict=True):
             if not os.path.isdir(folder):
                 raise UsageError(f"backend.includes has {given}, which is not a folder")
-        self._folders = {folder: headers_digest(folder) for folder in folders}
-        self._versions = [compilers.version(one, self.compiler) for one in LANGUAGES.values()]
+        self._folders = tuple(dict.fromkeys(folders))
+        self._flags = flags.absolute(self.flags, folders)
+        versions = [compilers.version(one, self.compiler) for one in LANGUAGES.values()]
+        self._compilers = versions, compilers.environment()
+        if self._own:
+            self._check_macros(self._own)
 
     def files(self) -> list[Path]:
         return [*super().files(), Path(__file__).parent]
 
     def essence(self) -> dict[str, object]:
-        own = {"path": self._own, "includes": self._folders, "compilers": self._versions}
-        return super().essence() | own
+        """Headers count for each candidate that reads them, as its dependencies."""
+        own = {"path": self._own, "includes": self._folders, "flags": self._flags}
+        return super().essence() | own | {"compilers": self._compilers}
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         name, language = problem.op.name, LANGUAGES[device.kind]
-        if not signature_of(problem):
+        if not (signature := signature_of(problem)):
             return "templates take the dense ops, and an SDDMM with a mask and no shared operand"
         if reason := not_on_a_cpu(problem, device):
             return reason
@@ -97,8 +109,17 @@ class Template(Backend):
             return (
                 f"{self._own.name} is not for device={device.kind}, which takes .{language.suffix}"
             )
+        first = self._chosen(problem, device, {})
         if not problem.masks:  # A fault in it is bad input, and this is the driver's moment.
-            self._kernel(problem, device, self._chosen(problem, device, {}), {})
+            self._kernel(problem, device, first, {})
+        defined = self._macros(problem, first)
+        if unused := [name for name in self._unused if name in defined]:
+            key = "instances" if unused == ["instance"] and self.instances else "space"
+            raise UsageError(
+                f"backend.{key} has {', '.join(unused)}, which {self._own.name} does not read "
+                "through Jinja, and which appears neither in its code nor in its headers"
+            )
+        macros.require_free(defined, signature)
         return None
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
@@ -132,15 +153,23 @@ class Template(Backend):
             | {"signature": signature, "tables": plan.tables, "command": command, "params": params}
             | {"kernel": self._kernel(problem, device, params, {**values, "tables": plan.tables})},
         )
-        recipe = command, _call(signature, plan)
+        recipe = command, _call(signature, plan), list(self._macros(problem, params))
+        toolchain, dependencies = self._toolchain(command), None
+        if compilers.find(command.language, self.compiler):  # Else `compile` will say so.
+            dependencies = scanning.scan(_on_this_node(command), source)
         return Candidate(
-            self, plan, source, params, device.arch, self._toolchain(command), None, recipe
+            self, plan, source, params, device.arch, toolchain, None, recipe, dependencies
         )
 
     def compile(self, candidate: Candidate) -> Build:
-        command, call = candidate.recipe
+        command, call, defined = candidate.recipe
         candidate.require_toolchain(self._toolchain(command))
-        build = self._command_here(command).build(candidate.source)
+        try:
+            build = _on_this_node(command).build(candidate.source)
+        finally:
+            if candidate.dependencies:
+                scanning.require_unchanged(candidate.dependencies)
+        macros.require_kept(defined, build.files["compiler.log"].decode())
         return Build(build.manifest, build.files | {CALL_FILE: json.dumps(call).encode()})
 
     def handover(
@@ -154,12 +183,19 @@ class Template(Backend):
     def tools(self, device: Device) -> tuple[str, ...]:
         return (f"{device.kind} compiler",)
 
-    def folders(self) -> dict[str, Path]:
-        return {key: Path(folder) for folder, key in self._folders.items()}
+    def paths(self) -> dict[Path, bool]:
+        named = flags.named(self._flags, "folder", "header", "file")
+        static = (Path(path) for path in flags.libraries(self._flags) if path.endswith(".a"))
+        named += [str(path) for path in static if not path.with_suffix(".so").exists()]
+        forced = map(glob.escape, flags.named(self._flags, "header", "file"))
+        named += [path for path, _ in self._headers(*forced)]  # Some lie outside the folders.
+        own = (path for path in named if os.path.isabs(path) and not headers.is_system(path))
+        optional = {Path(path): False for path in own if os.path.exists(path)}
+        return optional | {Path(folder): True for folder in self._folders}
 
     def runtime(self, device: Device) -> Runtime:
-        command = dataclasses.replace(self._command(device), flags=tuple(self.flags))
-        return Runtime("template", command.words, tuple(self._folders))
+        command = dataclasses.replace(self._command(device), flags=self._flags)
+        return Runtime("template", command.words, self._folders)
 
     def import_runtime(self, device: Device) -> None:
         if device.kind == "cuda":
@@ -192,24 +228,55 @@ class Template(Backend):
         for name in sorted(values.keys() & params.keys()):
             raise UsageError(f"backend.space has {name}, which templates are given anyway")
         text, name = self._own.render(values | params), json.dumps(self._own.name)
-        return f'#line 1 {name}\n{text.rstrip()}\n#line 1 "the profiler"\n'
+        kernel = f'#line 1 {name}\n{text.rstrip()}\n#line 1 "the profiler"\n'
+        return macros.around(kernel, self._macros(problem, params))
+
+    def _macros(self, problem: Problem, params: Params) -> Params:
+        if not self._own:
+            return {}
+        read = _TILE_SIZES.union(self._own.variables) if problem.masks else self._own.variables
+        return {name: value for name, value in params.items() if name not in read}
+
+    def _check_macros(self, own: UserTemplate) -> None:
+        axes = self._own_space().axes
+        defined = {name: values for name, values in axes.items() if name not in own.variables}
+        macros.require_definable(defined)
+        # The headers of a folder that only the nodes have are not known.
+        if all(map(os.path.isdir, flags.named(self._flags, "folder"))):
+            reached = (code for _, code in self._headers())
+            codes = itertools.chain([own.code, *self._texts()], reached)
+            self._unused = macros.unused(defined, codes)
+
+    def _texts(self) -> list[str]:
+        """Values and definitions, which may name macros and headers."""
+        values = (value for axis in self._own_space().axes.values() for value in axis)
+        defines = (flag.partition("=")[2] for flag in self._flags if flag.startswith("-D"))
+        return [text for text in (*values, *defines) if isinstance(text, str)]
+
+    def _headers(self, *further: str) -> Iterator[tuple[str, str]]:
+        """The path and code of each of the user's headers that some configuration may include."""
+        texts = self._texts()
+        names = [*texts, *headers.quoted_names("\n".join(texts))]
+        patterns = [*further, *map(glob.escape, names)]
+        patterns += self._own.header_patterns(self._own_space().axes) if self._own else []
+        folders = [*self._folders, *compilers.header_folders(self._flags)]
+        return headers.reached(patterns, folders)
 
     def _command(self, device: Device) -> Command:
-        flags = *(f"-I{folder}" for folder in self._folders), *self.flags
-        return Command(LANGUAGES[device.kind], self.compiler, device.arch, flags)
-
-    def _command_here(self, command: Command) -> Command:
-        """With the includes where this node has them."""
-        flags = *(f"-I{folder}" for folder in self._located().values()), *self.flags
-        return dataclasses.replace(command, flags=flags)
-
-    def _located(self) -> dict[str, str]:
-        return {folder: str(located(key, Path(folder))) for folder, key in self._folders.items()}
+        words = *(f"-I{folder}" for folder in self._folders), *self._flags
+        return Command(LANGUAGES[device.kind], self.compiler, device.arch, words)
 
     def _toolchain(self, command: Command) -> dict[str, str]:
         """As this node has it."""
-        headers = {folder: headers_digest(here) for folder, here in self._located().items()}
-        return {"compiler": compilers.version(command.language, self.compiler), **headers}
+        return {"compiler": compilers.version(command.language, self.compiler)}
+
+
+def _on_this_node(command: Command) -> Command:
+    """With the copies of the driver's files that have travelled here."""
+    libraries = [located(path) for path in flags.libraries(command.flags) if located(path) != path]
+    words = flags.mapped(command.flags, lambda kind, path: located(path))
+    folders = (f"-L{os.path.dirname(path)}" for path in libraries)
+    return dataclasses.replace(command, flags=(*folders, *words))
 
 
 def _values(problem: Problem, device: Device) -> dict[str, object]:

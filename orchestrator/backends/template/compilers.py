@@ -7,12 +7,14 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.backends.base import Build, Manifest
 from orchestrator.backends.cuda import ptxas
+from orchestrator.backends.template import flags
 from orchestrator.devices import DeviceKind
 from orchestrator.errors import StageError, Status
 
@@ -39,6 +41,10 @@ LANGUAGES: dict[DeviceKind, Language] = {
 }
 # What the commands need in their environment. Where there is an nvcc, hipcc would take that.
 _ENVIRONMENT = {"hip": {"HIP_PLATFORM": "amd"}}
+# Those of the caller's environment that change what a compiler reads.
+_PATH_VARIABLES = "CPATH", "CPLUS_INCLUDE_PATH"
+_VARIABLES = {*_PATH_VARIABLES, "LIBRARY_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"}
+_VARIABLES |= {"NVCC_CCBIN", "HIPCC_COMPILE_FLAGS_APPEND", "HIPCC_LINK_FLAGS_APPEND"}
 
 
 @dataclass(frozen=True)
@@ -63,35 +69,71 @@ class Command:
     def words(self) -> tuple[str, ...]:
         return self._name, *self._arguments()
 
+    @property
+    def folders(self) -> list[str]:
+        """The user's folders of headers."""
+        return header_folders(self.flags)
+
     def build(self, source: str) -> Build:
         """The same file as a library, which leaves out its main function."""
-        language, found = self.language, find(self.language, self.compiler)
-        if not found:
-            remedy = "correct backend.compiler" if self.compiler else language.remedy
+        with self._folder_with(source) as folder:
+            code, log = _run([*self._for_library(), "-o", LIBRARY_FILE], self.language, folder)
+            if code:
+                raise self._failure(code, log)
+            library = Path(folder, LIBRARY_FILE).read_bytes()
+        files = {
+            self.language.file: source.encode(),
+            LIBRARY_FILE: library,
+            "compiler.log": log.encode(),
+        }
+        return Build(Manifest(LIBRARY_FILE, resources=ptxas.resources(log)), files)
+
+    def files_read(self, source: str) -> list[str]:
+        """What `build` will read, by the compiler's own list.
+
+        A source that the preprocessor refuses may have no list. Nothing then shows when it is
+        mended, so that failure is not one to cache.
+        """
+        words = [word for word in self._for_library() if word not in ("-MD", "-MMD", "-MP")]
+        # nvcc lists the files of the host's and the device's code at once, and hipcc those of one.
+        sides = [[]] if self.language.suffix != "hip" else [["-w"], ["-w", "--cuda-device-only"]]
+        paths: dict[str, None] = {}
+        with self._folder_with(source) as folder:
+            for side in sides:
+                done = _completed([*words, *side, "-M"], self.language, folder, subprocess.PIPE)
+                if not (listed := prerequisites(os.fsdecode(done.stdout))):
+                    log = done.stderr.decode(errors="replace")
+                    raise self._failure(done.returncode, log, transient=True)
+                # The others are the source, and names that nvcc takes from #line.
+                paths |= dict.fromkeys(filter(os.path.isabs, listed))
+        return list(paths)
+
+    def _for_library(self) -> list[str]:
+        if not (found := find(self.language, self.compiler)):
+            remedy = "correct backend.compiler" if self.compiler else self.language.remedy
             raise StageError(
                 Status.UNSUPPORTED, f"{self._name} was not found: {remedy}", transient=True
             )
         # Hidden, because many candidates with the same names are loaded into one process.
         shared = ["-fPIC", "-fvisibility=hidden"]
-        if language.suffix == "cu":
+        if self.language.suffix == "cu":
             shared = ["-Xptxas=-v", *(f"-Xcompiler={flag}" for flag in shared)]
-        arguments = [*self._arguments(), "-DKERNELSWEEP_LIBRARY", "-shared", *shared]
+        return [found, *self._arguments(), "-DKERNELSWEEP_LIBRARY", "-shared", *shared]
+
+    @contextmanager
+    def _folder_with(self, source: str) -> Iterator[str]:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, language.file).write_text(source, encoding="utf-8")
-            code, log = _run([found, *arguments, "-o", LIBRARY_FILE], language, folder)
-            if code:
-                lines = [line.strip() for line in log.splitlines() if line.strip()]
-                errors = (line for line in lines if re.search(r"error|fatal|undefined", line))
-                cause = next(errors, lines[-1] if lines else f"it exited with code {code}")
-                killed = code < 0 or bool(re.search("Killed|No space left|out of memory", log))
-                raise StageError(Status.COMPILE_ERROR, f"{self._name}: {cause}", log, killed)
-            library = Path(folder, LIBRARY_FILE).read_bytes()
-        files = {
-            language.file: source.encode(),
-            LIBRARY_FILE: library,
-            "compiler.log": log.encode(),
-        }
-        return Build(Manifest(LIBRARY_FILE, resources=ptxas.resources(log)), files)
+            Path(folder, self.language.file).write_text(source, encoding="utf-8")
+            yield folder
+
+    def _failure(self, code: int, log: str, transient: bool = False) -> StageError:
+        lines = [line.strip() for line in log.splitlines() if line.strip()]
+        errors = (line for line in lines if re.search(r"error|fatal|undefined", line))
+        cause = next(errors, lines[-1] if lines else f"it exited with code {code}")
+        # The linker's search is in no list, so a library that it lacks may come unnoticed.
+        passing = re.search("Killed|No space left|out of memory|cannot find|No such file", log)
+        transient = transient or code < 0 or bool(passing)
+        return StageError(Status.COMPILE_ERROR, f"{self._name}: {cause}", log, transient)
 
     @property
     def _name(self) -> str:
@@ -129,14 +171,37 @@ def version(language: Language, chosen: str | None = None) -> str:
     return next((line for line in numbered if "HIP version" in line), "".join(numbered[:1]))
 
 
+def environment() -> dict[str, str]:
+    return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def header_folders(words: Sequence[str]) -> list[str]:
+    """Those of these flags, and then those of the environment."""
+    listed = (f for name in _PATH_VARIABLES for f in os.environ.get(name, "").split(os.pathsep))
+    return [*flags.named(words, "folder"), *filter(os.path.isabs, listed)]
+
+
+def prerequisites(rules: str) -> list[str]:
+    """Of rules for make, as -M prints them."""
+    lines = (line.partition(": ")[2] for line in rules.replace("\\\n", " ").split("\n"))
+    words = re.findall(r"(?:\\[ \t]|[^ \t])+", " ".join(lines))
+    return [re.sub(r"\\([ \t#:])|\$(\$)", r"\1\2", word) for word in words]
+
+
 def _run(command: list[str], language: Language, folder: str | None) -> tuple[int, str]:
-    done = subprocess.run(
+    done = _completed(command, language, folder, subprocess.STDOUT)
+    return done.returncode, done.stdout.decode(errors="replace")
+
+
+def _completed(
+    command: list[str], language: Language, folder: str | None, stderr: int
+) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(
         command,
         cwd=folder,
         env=os.environ | _ENVIRONMENT.get(language.suffix, {}) | {"LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+        stderr=stderr,
         check=False,
     )
-    return done.returncode, done.stdout.decode(errors="replace")

@@ -1,19 +1,25 @@
 """Renders kernels and profilers. A user's template travels as text, with those that it includes."""
 
 import functools
-import hashlib
+import glob
+import itertools
+import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 import jinja2.meta
+from jinja2 import nodes
 
+from orchestrator.backends.template import headers
 from orchestrator.errors import UsageError
-from orchestrator.keys import digest
+from orchestrator.parcel import files_in
 
 _HEADERS = {"", ".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tcc", ".cpp", ".cu"}
+_HEADERS |= {".h++", ".tpp", ".txx", ".ixx", ".def", ".c", ".cc", ".cxx", ".hip"}
+_EXPRESSION = re.compile(r"\$\{(\w*)\}")  # In an outline.
 
 
 def _environment(loader: jinja2.BaseLoader, trim: bool) -> jinja2.Environment:
@@ -26,6 +32,8 @@ def _environment(loader: jinja2.BaseLoader, trim: bool) -> jinja2.Environment:
 
 
 _OWN = _environment(jinja2.FileSystemLoader(Path(__file__).parent / "kernels"), trim=True)
+_PARSER = _environment(jinja2.BaseLoader(), trim=False)
+_PARSER.globals = {}  # A parameter may be named `range`.
 
 
 def render(name: str, values: Mapping[str, object]) -> str:
@@ -36,18 +44,24 @@ def render(name: str, values: Mapping[str, object]) -> str:
 class UserTemplate:
     name: str
     texts: dict[str, str]  # By their names, which count from its folder.
+    variables: tuple[str, ...]  # Those that Jinja reads.
+    # The code of all branches, without comments. ${name} stands for a variable, and ${} for any
+    # other expression.
+    outline: str
 
     @staticmethod
     @functools.cache  # A sweep keeps one text, even if the file is edited meanwhile.
     def read(path: str) -> "UserTemplate":
         file, texts = Path(path).expanduser(), {}
-        waiting = [file.name]
+        waiting, variables, outlines = [file.name], set(), {}
         while waiting:
             name = waiting.pop()
             where = f"backend.path={path}" + ("" if name == file.name else f" includes {name}")
             try:
                 texts[name] = (file.parent / name).read_text(encoding="utf-8-sig")
-                tree = _OWN.parse(texts[name])
+                tree = _PARSER.parse(texts[name])
+                outlines[name] = _outline(tree)
+                variables |= jinja2.meta.find_undeclared_variables(tree)
             except OSError as error:
                 raise UsageError(f"{where}: cannot read it: {error.strerror}") from error
             except UnicodeError as error:
@@ -55,7 +69,24 @@ class UserTemplate:
             except jinja2.TemplateSyntaxError as error:
                 raise UsageError(f"{name}, line {error.lineno}: {error.message}") from error
             waiting += set(filter(None, jinja2.meta.find_referenced_templates(tree))) - texts.keys()
-        return UserTemplate(file.name, texts)
+        outline = "\n".join(text for _, text in sorted(outlines.items()))
+        return UserTemplate(file.name, texts, tuple(sorted(variables)), outline)
+
+    @property
+    def code(self) -> str:
+        """What it gives the compiler, in any branch, apart from Jinja's expressions."""
+        return _EXPRESSION.sub(" ", self.outline)
+
+    def header_patterns(self, axes: Mapping[str, Sequence[object]]) -> Iterator[str]:
+        """For `glob`: the headers that it may include with these values of its parameters."""
+        for name in headers.included_names(self.outline):
+            parts = _EXPRESSION.split(name)
+            choices = (
+                [glob.escape(str(value)) for value in (axes.get(part, []) if at % 2 else [part])]
+                or ["*"]
+                for at, part in enumerate(parts)
+            )
+            yield from map("".join, itertools.product(*choices))
 
     def render(self, values: Mapping[str, object]) -> str:
         """Blocks keep their line ends, so that a compiler's line numbers are the template's."""
@@ -76,15 +107,20 @@ class UserTemplate:
             raise UsageError(f"{places[-1] if places else self.name}: {message}") from error
 
 
-@functools.cache
-def headers_digest(folder: str) -> str:
-    """An edited header must build again."""
-    paths = headers_in(Path(folder))
-    return digest(
-        [(str(p.relative_to(folder)), hashlib.sha256(p.read_bytes()).hexdigest()) for p in paths]
-    )
+def _outline(tree: nodes.Template) -> str:
+    def piece(node: nodes.Node) -> str:
+        if isinstance(node, nodes.TemplateData):
+            return node.data
+        return f"${{{node.name}}}" if isinstance(node, nodes.Name) else "${}"
+
+    written = (piece(node) for output in tree.find_all(nodes.Output) for node in output.nodes)
+    texts = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+    return "\n".join(map(headers.without_comments, ["".join(written), *texts]))
 
 
 def headers_in(root: Path) -> list[Path]:
-    paths = (p for p in sorted(root.rglob("*")) if p.suffix in _HEADERS and p.is_file())
-    return [p for p in paths if not any(part[0] == "." for part in p.relative_to(root).parts)]
+    """Those with a header's suffix, and those that they include from this folder."""
+    paths = {path for path in files_in(root) if path.suffix in _HEADERS}
+    reached = headers.reached((glob.escape(str(path)) for path in paths), [str(root)])
+    inside = (Path(path) for path, _ in reached if ".." not in Path(path).parts)
+    return sorted(paths.union(path for path in inside if path.is_relative_to(root)))
