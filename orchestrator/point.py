@@ -16,6 +16,7 @@ from orchestrator.masks.base import MaskSource
 from orchestrator.measure.harness import conditions_key
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.ops.base import BlockSide, DType, Op, Problem, Size
+from orchestrator.ops.strict import check_masks
 from orchestrator.ops.user import UserOp
 from orchestrator.planning.base import Planner
 from orchestrator.strategies.base import Strategy
@@ -43,6 +44,7 @@ class Options(Settings):
     dtype: Literal["auto", "float32", "float16", "bfloat16"]
     baseline: Literal["library", "own"]
     roofline: bool = False
+    strict_masks: bool = False  # `tuned` sets it: a caller will use the kernel's output.
     measure: MeasureSettings
     timeout: Timeouts
 
@@ -59,6 +61,10 @@ class Request:
     choices: dict[str, str]  # The option taken from each config group.
     swept: dict[str, Any]  # This point's values of the keys that vary in the sweep.
     config: dict[str, Any]  # All of it, resolved, for the record.
+
+    def __post_init__(self) -> None:
+        if self.options.strict_masks:
+            check_masks(self.op, self.config["op"], self.masks, self.options.block)
 
     @property
     def mask_choices(self) -> dict[str, str]:

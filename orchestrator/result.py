@@ -190,6 +190,7 @@ class Result:
         for group, source in request.masks.items():
             if not isinstance(source, Dense) and group in request.op.roles:
                 mask = self.point.problem.masks[request.op.roles[group]]
+                yield from filter(None, (leaf.remark(mask.block) for leaf in source.leaves()))
                 if mask.block_density == 1:
                     yield (
                         f"{group} has no empty {mask.block[0]} x {mask.block[1]} block, "

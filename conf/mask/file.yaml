@@ -1,5 +1,6 @@
 _target_: orchestrator.masks.file.File
 path: ???
+additive: null
 invert: false
 unit: element
 array: null

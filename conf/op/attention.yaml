@@ -4,6 +4,7 @@ heads: ${heads}
 kv_heads: null
 q_len: ${seq_len}
 kv_len: ${seq_len}
+q_offset: null
 head_dim: ${head_dim}
 block_m: ${block}
 block_n: ${block}

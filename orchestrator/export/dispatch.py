@@ -3,12 +3,14 @@
 import dataclasses
 import importlib
 import os
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator import archive, child
 from orchestrator.errors import as_value_error
@@ -23,6 +25,7 @@ from orchestrator.planning.base import Layout
 
 _DTYPES = get_args(DType)
 _MASKS_FOLDER = "kernelsweep-cache/masks"
+_OFFSET = re.compile(r"\+*mask(\.args)?\.offset(=|$)")
 
 
 def tuned(
@@ -53,12 +56,22 @@ def _mask_keys(mask: Any, workdir: Path) -> dict[str, Any]:
     if mask is None or isinstance(mask, str):
         return {"mask": mask} if mask else {}
     if not isinstance(mask, os.PathLike):
-        array = np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask)
-        if array.dtype.kind not in "biuf" or array.ndim < 2:
+        array = _as_numpy(mask)
+        if array.dtype.kind not in "biuf" or not array.ndim:
             raise TypeError("mask should be a pattern's name, a path, or an array with two axes")
         mask = workdir / _MASKS_FOLDER / f"{digest(array)[:32]}.npz"
         write_atomically(mask, archive.npz({"mask": array}), durably=False)
     return {"mask": "file", "mask.path": os.path.abspath(mask)}
+
+
+def _as_numpy(mask: Any) -> NDArray[Any]:
+    """Floats that NumPy cannot save, such as bfloat16, become float32, which holds them exactly."""
+    if hasattr(mask, "detach"):
+        mask = mask.detach().cpu().to_dense()
+        mask = mask.float() if mask.is_floating_point() and mask.element_size() < 4 else mask
+    array = np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask)
+    is_foreign = array.dtype.isbuiltin == 2 and np.can_cast(array.dtype, np.float32)
+    return array.astype(np.float32) if is_foreign else array
 
 
 class Dispatcher:
@@ -129,6 +142,9 @@ class Dispatcher:
             raise TypeError(f"the arrays {wish}, and are {', '.join(dtypes)}")
         keys: dict[str, Any] = {"backend": "triton"} if (op, kind) == ("attention", "cuda") else {}
         keys |= self._keys | sized.keys | {"device": kind, "sweep.kernels": True}
+        keys |= {"++strict_masks": True}
+        if op == "attention" and any(map(_OFFSET.match, [*keys, *self._overrides])):
+            keys.setdefault("op.q_offset", 0)  # The mask has an offset of its own, perhaps of 0.
         keys |= {"dtype": floats.pop()} if len(floats) == 1 else {}
         arguments = [*map(child.override, keys, keys.values()), *self._overrides]
         environment = {}

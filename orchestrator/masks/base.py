@@ -1,13 +1,14 @@
 """The interface of whatever a config can name as a mask."""
 
 from abc import abstractmethod
-from typing import Annotated, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from orchestrator.component import Component
+from orchestrator.masks.build import rows_from
 from orchestrator.masks.formula import spelt_out
 from orchestrator.masks.mask import MOST_BLOCKS, Grid, Mask, Pair, grid_shape
 
@@ -25,12 +26,29 @@ class Extent(NamedTuple):
 
 
 class MaskSource(Component):
+    # Whether a row's elements follow from that row's position in a sequence.
+    by_position: ClassVar[bool] = True
+
     @abstractmethod
     def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
         """The mask has one layout, or one for each of `heads`."""
 
+    def from_row(self, first: int, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        """The mask for rows whose positions start at `first`."""
+        if not first or not self.by_position:
+            return self.mask(shape, block, heads)
+        return rows_from(self.mask((first + shape[0], shape[1]), block, heads), first)
+
+    def leaves(self) -> list["MaskSource"]:
+        """The masks that it is made of and that have no parts, or else itself."""
+        return [self]
+
     def extent(self, block: Pair) -> Extent | None:
         """The only size that it comes in, which the problem then takes."""
+        return None
+
+    def remark(self, block: Pair) -> str | None:
+        """What a reader of the results must know about how the mask was read."""
         return None
 
     def formula(self, block: Pair) -> str | None:

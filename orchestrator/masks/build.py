@@ -142,5 +142,14 @@ def reblocked(mask: Mask, block: Pair) -> Mask:
     return mask if block == mask.block else from_strips(mask.shape, block, mask.heads, mask.rows)
 
 
+def rows_from(mask: Mask, first: int) -> Mask:
+    """Without the rows before `first`."""
+
+    def strip(head: int, rows: slice) -> Grid:
+        return mask.rows(head, slice(first + rows.start, first + rows.stop))
+
+    return from_strips((mask.shape[0] - first, mask.shape[1]), mask.block, mask.heads, strip)
+
+
 def inverted(mask: Mask) -> Mask:
     return normal(mask.shape, mask.block, ~mask.blocks, mask.partial, ~mask.elements)

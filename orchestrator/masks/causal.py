@@ -11,7 +11,10 @@ class Causal(MaskSource):
     offset: int = Field(ge=-(2**30), le=2**30)
 
     def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return from_intervals(shape, block, lambda rows: (0, rows + self.offset + 1))
+        return self.from_row(0, shape, block)
+
+    def from_row(self, first: int, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        return from_intervals(shape, block, lambda rows: (0, first + rows + self.offset + 1))
 
     def formula(self, block: Pair) -> str:
         return f"(j <= i + {self.offset})"

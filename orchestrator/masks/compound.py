@@ -1,5 +1,6 @@
 """Masks that are made of other masks."""
 
+from abc import abstractmethod
 from typing import Self
 
 import numpy as np
@@ -23,6 +24,19 @@ class _Compound(MaskSource):
             raise ValueError("it has no parts")
         return self
 
+    @abstractmethod
+    def _combined(self, masks: list[Mask], heads: int) -> Mask: ...
+
+    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        return self.from_row(0, shape, block, heads)
+
+    def from_row(self, first: int, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        masks = [part.from_row(first, shape, block, heads) for part in self._parts()]
+        return self._combined(masks, heads)
+
+    def leaves(self) -> list[MaskSource]:
+        return [leaf for part in self._parts() for leaf in part.leaves()]
+
     def extent(self, block: Pair) -> Extent | None:
         found = [extent for part in self._parts() if (extent := part.extent(block))]
         heads = {extent.heads for extent in found} - {None}
@@ -34,25 +48,22 @@ class _Compound(MaskSource):
     def _parts(self) -> list[MaskSource]:
         return [part for _, part in sorted(self.__pydantic_extra__.items())]
 
-    def _masks(self, shape: Pair, block: Pair, heads: int) -> list[Mask]:
-        return [part.mask(shape, block, heads) for part in self._parts()]
-
     def _joined(self, block: Pair, operator: str) -> str | None:
         parts = [formula for part in self._parts() if (formula := part.formula(block))]
         return f"({operator.join(parts)})" if len(parts) == len(self._parts()) else None
 
 
 class Union(_Compound):
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return combined(self._masks(shape, block, heads), np.logical_or)
+    def _combined(self, masks: list[Mask], heads: int) -> Mask:
+        return combined(masks, np.logical_or)
 
     def formula(self, block: Pair) -> str | None:
         return self._joined(block, " | ")
 
 
 class Intersection(_Compound):
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return combined(self._masks(shape, block, heads), np.logical_and)
+    def _combined(self, masks: list[Mask], heads: int) -> Mask:
+        return combined(masks, np.logical_and)
 
     def formula(self, block: Pair) -> str | None:
         return self._joined(block, " & ")
@@ -61,5 +72,5 @@ class Intersection(_Compound):
 class PerHead(_Compound):
     """The heads take the parts in turn."""
 
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return by_head(self._masks(shape, block, heads), heads)
+    def _combined(self, masks: list[Mask], heads: int) -> Mask:
+        return by_head(masks, heads)

@@ -4,7 +4,6 @@ Names and defaults are those of DeepSpeed's JSON config, which differ in places 
 """
 
 import functools
-import json
 from typing import Literal, Self
 
 import numpy as np
@@ -16,7 +15,8 @@ from orchestrator.masks.base import Indices, MaskSource, Reach, Seed
 from orchestrator.masks.build import from_layout
 from orchestrator.masks.chance import some_of_each_row
 from orchestrator.masks.mask import MOST_BLOCKS, Grid, Mask, Pair, grid_shape
-from orchestrator.masks.readers.content import about, decode, read
+from orchestrator.masks.readers.content import about
+from orchestrator.masks.readers.deepspeed import read_section
 
 
 class DeepSpeed(MaskSource):
@@ -35,6 +35,7 @@ class DeepSpeed(MaskSource):
 
 class _Section(Settings):
     mode: Literal["dense", "fixed", "variable", "bigbird", "bslongformer", "local"] = "fixed"
+    num_heads: PositiveInt | None = None  # DeepSpeed's classes take it. The op's heads count.
     block: int = Field(16, gt=0, le=2**30)
     different_layout_per_head: bool = False
     attention: Literal["unidirectional", "bidirectional"] | None = None
@@ -132,23 +133,6 @@ class _Section(Settings):
 def _section(path: str) -> _Section:
     with about(path):
         try:
-            config = json.loads(decode(read(path)), object_pairs_hook=_without_repeats)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise UsageError(f"it is not JSON, or is cut short: {error}") from error
-        if isinstance(config, dict) and "sparse_attention" not in config and "mode" in config:
-            config = {"sparse_attention": config}
-        if not isinstance(config, dict) or not isinstance(config.get("sparse_attention"), dict):
-            raise UsageError("it has no sparse_attention section")
-        try:
-            return _Section.model_validate(config["sparse_attention"], strict=False)
+            return _Section.model_validate(read_section(path), strict=False)
         except ValidationError as error:
             raise UsageError(of_validation(error, "sparse_attention.")) from error
-
-
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for key, value in pairs:
-        if key in found:
-            raise UsageError(f"it has the key {key} twice")
-        found[key] = value
-    return found

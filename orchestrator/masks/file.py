@@ -1,27 +1,28 @@
 """A mask from a file, which also sets the problem's shape."""
 
 import functools
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from orchestrator.errors import UsageError
+from orchestrator.masks.axes import by_heads, matrix_shape
 from orchestrator.masks.base import Extent, MaskSource
 from orchestrator.masks.build import from_entries, from_layout, from_strips, inverted
 from orchestrator.masks.mask import Mask, Pair
 from orchestrator.masks.readers.content import about
 from orchestrator.masks.readers.detect import read_matrix
 from orchestrator.masks.readers.sparse import Sparse
-
-# Masks that are added to attention scores drop with -inf, or with a large negative number.
-_ADDITIVE = -1e4
-_LONGEST_SIDE = 2**30
+from orchestrator.masks.values import HOW_TO_SETTLE, Reading, differ, reading_of
 
 
 class File(MaskSource):
+    by_position: ClassVar[bool] = False
+
     path: str
+    additive: bool | None = None
     invert: bool = False
     unit: Literal["element", "block"] = "element"
     array: str | None = None
@@ -29,70 +30,89 @@ class File(MaskSource):
     shape: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
 
     def extent(self, block: Pair) -> Extent:
-        mask = _mask(self, block)
-        return Extent(mask[1], *mask[0].shape)
+        content = _content(self, block)
+        return Extent(content.heads if content.heads > 1 else None, *content.mask.shape)
 
     def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return _mask(self, block)[0]
+        return _content(self, block).mask
+
+    def remark(self, block: Pair) -> str | None:
+        content = _content(self, block)
+        if content.reading.biased:
+            return "the mask's file holds a bias, and only its pattern of kept elements is used"
+        if content.could_be_added and not content.mask.blocks.any():
+            return (
+                "the mask's file holds only zeros, which are read as dropped: "
+                "set its key additive=true if it is added to scores and keeps everything"
+            )
+        return None
+
+    def check_only_pattern(self, block: Pair, of_attention: bool) -> None:
+        """Refuses an array that says more than which elements are kept."""
+        content = _content(self, block)
+        if content.reading.biased:
+            raise UsageError(
+                "the mask is additive and its kept values differ, so it holds a bias, which the "
+                "kernel would not add: to leave the bias out, pass booleans that are true where "
+                "the mask keeps"
+            )
+        if of_attention and content.could_be_added:
+            raise UsageError(
+                "the mask holds floats that could be weights, or be added to the scores as in "
+                f"torch's attention: pass booleans, or {HOW_TO_SETTLE}"
+            )
+
+
+class _Content(NamedTuple):
+    mask: Mask
+    heads: int  # The file's, which may all have one layout.
+    reading: Reading
+    # It was taken for weights unasked, and is floats that are all zero or have several values.
+    could_be_added: bool = False
 
 
 @functools.cache  # A sweep keeps what it read first.
-def _mask(file: File, block: Pair) -> tuple[Mask, int | None]:
-    """The mask, and the file's number of heads."""
+def _content(file: File, block: Pair) -> _Content:
     cell = block if file.unit == "element" else (1, 1)
     with about(file.path):
         given = (file.shape[0], file.shape[1]) if file.shape else None
         matrix = read_matrix(file.path, file.array, given)
-        if len(matrix.shape) < 2 or 0 in matrix.shape or max(matrix.shape) > _LONGEST_SIDE:
-            raise UsageError(
-                f"its shape is {matrix.shape}, and a mask has rows and columns, "
-                f"from 1 to {_LONGEST_SIDE:,} of each"
-            )
-        shape = matrix.shape[-2], matrix.shape[-1]
+        shape = matrix_shape(matrix.shape)
         if given and given != shape:
             raise UsageError(f"it is {shape[0]} x {shape[1]}, but shape={file.shape}")
-        heads = 1
         if isinstance(matrix, Sparse):
-            if file.index is not None:
-                raise UsageError(f"index={file.index}, but it has no leading axes")
-            _check_values(matrix.values, file.invert)
-            kept = matrix.values != 0  # A stored zero is dropped too.
-            mask = from_entries(shape, cell, matrix.rows[kept], matrix.columns[kept])
+            content = _of_entries(file, matrix, cell)
         else:
-            stack = _heads(matrix, file.index)
-            _check_values(stack, file.invert)
-            heads = len(stack)
-            mask = from_strips(shape, cell, heads, lambda head, rows: stack[head, rows] != 0)
-        if file.invert:
-            mask = inverted(mask)
-        if file.unit == "block":
-            shape = shape[0] * block[0], shape[1] * block[1]
-            mask = from_layout(shape, block, mask.blocks, block)
-    return mask, heads if heads > 1 else None
+            content = _of_array(file, matrix, cell)
+        if file.unit == "element":
+            return content
+        shape = shape[0] * block[0], shape[1] * block[1]
+        return content._replace(mask=from_layout(shape, block, content.mask.blocks, block))
 
 
-def _heads(array: NDArray[Any], index: int | list[int] | None) -> NDArray[Any]:
-    """(heads, rows, columns), after `index` has picked from the first axes."""
-    picks = [index] if isinstance(index, int) else index or []
-    if len(picks) > array.ndim - 2 or any(map(int.__ge__, picks, array.shape)):
-        raise UsageError(f"index={index} is outside the leading axes of its shape {array.shape}")
-    rest: NDArray[Any] = array[tuple(picks)]
-    if sum(size > 1 for size in rest.shape[:-2]) > 1:
-        raise UsageError(
-            f"its shape {array.shape} has more than one axis that could be the heads: "
-            f"pick from the first ones, as with index={str([*picks, 0]).replace(' ', '')}"
-        )
-    return rest.reshape(-1, *rest.shape[-2:])
+def _of_entries(file: File, matrix: Sparse, block: Pair) -> _Content:
+    """What is not stored is zero, and a stored zero means the same."""
+    if file.index is not None:
+        raise UsageError(f"index={file.index}, but it has no leading axes")
+    zero = np.zeros(1, matrix.values.dtype)
+    is_full = len(matrix.values) >= matrix.shape[0] * matrix.shape[1]
+    values = matrix.values if is_full else np.concatenate([matrix.values, zero])
+    reading = reading_of(values, file.additive, file.invert, sparse=True)
+    keeps_zeros = reading.keeps(zero)[0]
+    others = reading.keeps(matrix.values) != keeps_zeros
+    mask = from_entries(matrix.shape, block, matrix.rows[others], matrix.columns[others])
+    return _Content(inverted(mask) if keeps_zeros else mask, 1, reading)
 
 
-def _check_values(values: NDArray[Any], invert: bool) -> None:
-    if values.dtype.kind not in "biufc":
-        raise UsageError(f"it holds {values.dtype}, and a mask needs numbers or booleans")
-    if values.dtype.kind in "fc" and np.isnan(values).any():
-        raise UsageError("it holds NaN, which says neither kept nor dropped")
-    signed = values.dtype.kind in "if" and values.size
-    if signed and not invert and values.max() <= 0 and float(values.min()) <= _ADDITIVE:
-        raise UsageError(
-            f"its values of 0 and {values.min()} look like a mask that is added to scores, "
-            "where 0 means kept: set invert=true to read it so"
-        )
+def _of_array(file: File, array: NDArray[Any], block: Pair) -> _Content:
+    stack = by_heads(array, file.index)
+    # A layer of nothing but zeros means what zeros mean in the other layers.
+    is_blank = stack.dtype.kind in "if" and not stack.any()
+    reading = reading_of(array if is_blank else stack, file.additive, file.invert)
+    if is_blank:
+        reading = Reading(reading.cutoff, reading.invert)
+    shape = stack.shape[1], stack.shape[2]
+    mask = from_strips(shape, block, len(stack), lambda h, rows: reading.keeps(stack[h, rows]))
+    unasked = file.additive is None and reading == Reading() and stack.dtype.kind == "f"
+    could_be_added = unasked and (not array.any() or differ(stack, stack != 0))
+    return _Content(mask, len(stack), reading, could_be_added)

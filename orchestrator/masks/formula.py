@@ -1,5 +1,6 @@
 """Spells a pattern's rule out as text, by running it on symbols in place of arrays."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,11 @@ class _Term:
 
     def __bool__(self) -> bool:
         raise TypeError  # The rule branches on a value.
+
+
+def shifted(formula: str | None, first: int) -> str | None:
+    """For rows whose positions start at `first`."""
+    return re.sub(r"\bi\b", f"(i + {first})", formula) if formula and first else formula
 
 
 def spelt_out(rule: Callable[[Any, Any], object], i: str, j: str) -> str | None:

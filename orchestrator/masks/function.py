@@ -8,17 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from orchestrator.errors import UsageError
 from orchestrator.masks.base import MaskSource
-from orchestrator.masks.build import from_layout, from_strips
-from orchestrator.masks.mask import Grid, Mask, Pair, grid_shape
-
-_MOST_VALUES = 2**35
-_MOST_SCALAR_CALLS = 2**25
-
-Rule = Callable[[Any, Any, Any], Any]
+from orchestrator.masks.build import from_layout
+from orchestrator.masks.mask import Mask, Pair, grid_shape
+from orchestrator.masks.rules import Rule, evaluate
 
 
 class Function(MaskSource):
@@ -27,16 +21,21 @@ class Function(MaskSource):
     args: dict[str, Any]
 
     def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return _mask(self, shape, block, heads)
+        return _mask(self, shape, block, heads, 0)
+
+    def from_row(self, first: int, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        if self.unit == "block":
+            return super().from_row(first, shape, block, heads)
+        return _mask(self, shape, block, heads, first)
 
 
 @functools.cache  # A sweep keeps one answer, even if the function has chance in it or is edited.
-def _mask(source: Function, shape: Pair, block: Pair, heads: int) -> Mask:
+def _mask(source: Function, shape: Pair, block: Pair, heads: int, first: int) -> Mask:
     try:
-        rule = functools.partial(_load(source.function), **source.args)
+        rule = Rule(_load(source.function), source.args)
         if source.unit == "element":
-            return _evaluate(rule, shape, block, heads)
-        layout = _evaluate(rule, grid_shape(shape, block)[1:], (1, 1), heads)
+            return evaluate(rule, shape, block, heads, first)
+        layout = evaluate(rule, grid_shape(shape, block)[1:], (1, 1), heads)
         return from_layout(shape, block, layout.blocks, block)
     except UsageError as error:
         raise UsageError(f"mask function {source.function}: {error}") from error
@@ -60,36 +59,3 @@ def _load(name: str) -> Callable[..., Any]:
     if not callable(found):
         raise UsageError(f"{place} has no function {attribute}")
     return found  # type: ignore[no-any-return]
-
-
-def _evaluate(rule: Rule, shape: Pair, block: Pair, heads: int) -> Mask:
-    grid_shape(shape, block)
-    columns = np.arange(shape[1])[None, :]
-    corner = np.arange(min(2, shape[0]))[:, None], columns[:, :2]
-    limit = _MOST_VALUES
-    if (answer := _attempt(rule, np.arange(heads)[:, None, None], *corner)) is not None:
-        heads = heads if np.ndim(answer) == 3 else 1  # The head's axis shows if it is used.
-    elif any(_attempt(rule, head, *corner) is None for head in range(heads)):
-        rule, limit = np.vectorize(rule), _MOST_SCALAR_CALLS
-    if heads * shape[0] * shape[1] > limit:
-        advice = "" if limit == _MOST_VALUES else "write it for NumPy arrays (&, |, np.where), "
-        raise UsageError(
-            f"it would be asked for {heads} x {shape[0]} x {shape[1]} values, and the limit is "
-            f"{limit:,}: {advice}set unit=block or use a smaller problem"
-        )
-
-    def strip(head: int, rows: slice) -> Grid:
-        kept = np.asarray(rule(np.int64(head), np.arange(rows.start, rows.stop)[:, None], columns))
-        if kept.dtype != bool and not (kept.dtype.kind in "iu" and np.isin(kept, (0, 1)).all()):
-            raise UsageError(f"it should return true or false, and gave values of {kept.dtype}")
-        return np.broadcast_to(kept, (rows.stop - rows.start, shape[1]))
-
-    return from_strips(shape, block, heads, strip)
-
-
-def _attempt(rule: Rule, *arguments: Any) -> Any:
-    """The answer, or None if the rule can't take these arrays."""
-    try:
-        return rule(*arguments)
-    except (TypeError, ValueError):
-        return None

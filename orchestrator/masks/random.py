@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import numpy as np
 from pydantic import Field
 
@@ -11,6 +13,8 @@ class Random(SeededPattern):
 
     With one seed, a sparser mask is a subset of a denser one, which keeps curves smooth.
     """
+
+    by_position: ClassVar[bool] = False
 
     sparsity: float = Field(ge=0, le=1)
 

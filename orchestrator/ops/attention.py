@@ -1,12 +1,15 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 
 from orchestrator.errors import UsageError
+from orchestrator.masks.axes import refuse_key_padding
 from orchestrator.masks.base import MaskSource
+from orchestrator.masks.formula import shifted
 from orchestrator.masks.mask import Pair
 from orchestrator.ops.base import (
     ITEM_BYTES,
@@ -45,6 +48,8 @@ class Attention(Op):
     kv_heads: Size | None = None
     q_len: Size
     kv_len: Size
+    # The first query's position among the keys. "end" puts the last query at the last key.
+    q_offset: Annotated[int, Field(ge=0, le=2**30)] | Literal["end"] | None = None
     head_dim: Size
     block_m: BlockSide = 16
     block_n: BlockSide = 16
@@ -58,17 +63,22 @@ class Attention(Op):
         sizes = {_FIELDS[axis]: size for axis, size in fixed_sizes(self, sources).items()}
         if (heads := sizes.get("heads", self.heads)) % (self.kv_heads or 1):
             raise UsageError(f"op.kv_heads={self.kv_heads}: should divide the {heads} query heads")
+        queries, keys = sizes.get("q_len", self.q_len), sizes.get("kv_len", self.kv_len)
+        refuse_key_padding((queries, keys), self.q_len, "op.q_len", self.batch)
+        if self.q_offset == "end" and queries > keys:
+            raise UsageError("op.q_offset=end: there are more queries than keys")
         return sizes
 
     def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
         block = self.block_m, self.block_n
+        first = self.kv_len - self.q_len if self.q_offset == "end" else self.q_offset or 0
         return Problem(
             self,
             dtype,
             {"m": self.q_len, "n": self.kv_len, "k": self.head_dim},
             {"m": self.block_m, "n": self.block_n, "k": self.head_dim},
-            {"output": mask.mask((self.q_len, self.kv_len), block, self.heads)},
-            mask.formula(block),
+            {"output": mask.from_row(first, (self.q_len, self.kv_len), block, self.heads)},
+            shifted(mask.formula(block), first),
         )
 
     def input_shapes(self) -> dict[str, Shape]:

@@ -3,6 +3,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from orchestrator.masks.absent import Absent
+from orchestrator.masks.axes import refuse_key_padding
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.mask import Mask, Pair, grid_shape
 from orchestrator.ops.base import (
@@ -56,7 +57,10 @@ class MaskedMatmul(Op):
         return frozenset("W" if self.static_w else "")
 
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
-        return fixed_sizes(self, sources)
+        sizes = fixed_sizes(self, sources)
+        if sizes and list(self.roles.values()) == ["output"]:
+            refuse_key_padding((sizes["m"], sizes["n"]), self.m, "op.m")
+        return sizes
 
     def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
         masks: dict[Role, Mask] = {}

@@ -63,9 +63,48 @@ def test_random_blocks_are_seeded_and_look_back_only(tmp_path):
     assert (grid != config.model_copy(update={"seed": 1}).mask((40, 40), (1, 1)).blocks).any()
 
 
+def picture_of(path, text):
+    path.write_text(text)
+    return drawn(DeepSpeed(path=str(path), seed=0).mask((160, 160), (16, 16)).blocks[0])
+
+
+def test_a_config_is_hjson(tmp_path):
+    text = """// As DeepSpeed reads it.
+        sparse_attention: {
+          mode: bigbird
+          /* wider */ "num_sliding_window_blocks": 5,  # than the default
+        }"""
+    plain = '{"mode": "bigbird", "num_sliding_window_blocks": 5}'
+    assert picture_of(tmp_path / "a", text) == picture_of(tmp_path / "b", plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "same"),
+    [
+        ("Dense", {"mode": "dense"}),
+        ("Fixed", {"mode": "fixed"}),
+        ("Variable", {"mode": "variable"}),
+        ("BigBird", {"mode": "bigbird", "num_random_blocks": 1}),
+        ("BSLongformer", {"mode": "bslongformer"}),
+        ("LocalSlidingWindow", {"mode": "local"}),
+    ],
+)
+def test_a_class_stands_for_its_mode_and_defaults(tmp_path, name, same):
+    path = f"deepspeed.ops.sparse_attention:{name}SparsityConfig"
+    beside = {"sparse_config_cls": path, "sparse_attention": {"num_heads": 4}}
+    inside = {"sparse_attention": {"_target_": path.replace(":", ".")}}
+    configs = enumerate((beside, inside, same))
+    assert len({picture_of(tmp_path / str(n), json.dumps(config)) for n, config in configs}) == 1
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ('{"sparse_config_cls": "own:Mine", "sparse_attention": {}}', "Mine and no mode"),
+        ('{"sparse_attention": {"num_random_blocks": 1}}', "set sparse_attention.mode"),
+        ('{"c": "DenseSparsityConfig", "sparse_attention": {"mode": "fixed"}}', "but the mode"),
+        ('{"sparse_attention": {} /* and', "cut short"),
+        pytest.param("{}" + " " * 2**22, "over 4 MiB", id="large"),
         ('{"fp16": {}}', "no sparse_attention section"),
         ('{"sparse_attention": {"mode": "fi', "cut short"),
         ('{"sparse_attention": {"mode": "odd"}}', "sparse_attention.mode=odd: should be 'dense'"),

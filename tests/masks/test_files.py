@@ -1,40 +1,22 @@
 import contextlib
 import gzip
-import io
-import itertools
 import pickle
 
+import ml_dtypes
 import numpy as np
+import pandas as pd
 import pytest
+import safetensors.numpy
 import scipy.io
 import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import UsageError
-from orchestrator.masks.file import File
-from orchestrator.masks.readers import content
+from orchestrator.masks.readers import content, suitesparse
+from tests.masks.saving import saved, tar_gz
 
 MASK = np.array([[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 1, 0]])
-NUMBERS = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("masks")
-
-    def read(data, suffix="", block=(2, 3), **options):
-        path = folder / f"{next(NUMBERS)}{suffix}"
-        path.write_bytes(data.encode() if isinstance(data, str) else data)
-        file = File(path=str(path), **options)
-        return file.mask(file.extent(block)[1:], block).dense().astype(int)
-
-    return read
-
-
-def saved(save, *arrays, **options):
-    save(stream := io.BytesIO(), *arrays, **options)
-    return stream.getvalue()
 
 
 def csr(array, prefix, names=("indptr", "indices", "shape")):
@@ -56,7 +38,20 @@ def scipy_npz(form):
     return lambda a: saved(scipy.sparse.save_npz, scipy.sparse.coo_array(a).asformat(form))
 
 
+def market(array):
+    return saved(scipy.io.mmwrite, scipy.sparse.coo_array(array))
+
+
+def tensor(dtype):
+    return lambda a: safetensors.numpy.save({"w": a.astype(dtype), "bias": np.ones(3)})
+
+
 WRITERS = {
+    **{
+        f"{t.__name__}.safetensors": tensor(t)
+        for t in (bool, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn)
+    },
+    "name.tar.gz": lambda a: tar_gz({"m/m_b.mtx": market(a[:, :1]), "m/m.mtx": market(a)}),
     "bool.npy": lambda a: saved(np.save, a != 0),
     "fortran.npy": lambda a: saved(np.save, np.asfortranarray(a * -0.5).astype(">f2")),
     "dense.npz": lambda a: saved(np.savez_compressed, layout=a, seed=3),
@@ -112,6 +107,10 @@ def test_no_cut_and_no_flipped_byte_gives_anything_but_a_mask_or_a_message(read,
         "a,b,c,d\nx,1,0,0,1\ny,0,0,0,0\nz,0,1,1,0\n",
         ",1,0,0,1\n,0,0,0,0\n,0,1,1,0\n",
         "1001\r0000\r0110\r",
+        "# layer 1\n1,0,0,1\n#1,1,1,1\n0,0,0,0\n% 0,0,1,1\n0,1,1,0\n",
+        "# layer 1\n# head 0\n# a\n# b\nPK,1,0,0,1\n// so far\n%,0,0,0,0\n##c,0,1,1,0\n",
+        "#1;1;0;0;1\n#2;0;0;0;0\n#3;0;1;1;0\n",
+        "{ 1 0 0 1\n# 0 0 0 0\nno 0 1 1 0\n",
         "| 1 | 0 | 0 | 1 |\n| 0 | 0 | 0 | 0 |\n| 0 | 1 | 1 | 0 |\n",
         "[[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 1, 0]]",
         "tensor([[1., 0.,\n 0., 1.],\n [0., 0., 0., 0.],\n [0., 1., 1., 0.]])",
@@ -119,6 +118,41 @@ def test_no_cut_and_no_flipped_byte_gives_anything_but_a_mask_or_a_message(read,
 )
 def test_tables_as_people_save_them(read, text):
     assert read(text).tolist() == [MASK.tolist()]
+
+
+TOKENS = ["[CLS]", "##ing", "#", "%", "//", "sep=", "5", "1", "no", ",", ";", '"', "\n", " a", "é"]
+
+
+@settings(max_examples=3000)
+@given(st.lists(st.sampled_from(TOKENS), min_size=2, max_size=7), st.sampled_from(",;\t"))
+def test_any_token_labels_a_row(read, tokens, separator):
+    tokens = [*tokens, "end"]
+    array = np.random.default_rng(len(tokens)).integers(0, 2, (len(tokens),) * 2)
+    text = pd.DataFrame(array, tokens, tokens).to_csv(sep=separator)
+    assert read(text).tolist() == [array.tolist()]
+
+
+def test_an_archive_gives_its_main_matrix_or_the_chosen_one(read, tmp_path, monkeypatch):
+    (folder := tmp_path / "inner").mkdir()
+    monkeypatch.chdir(folder)
+    members = {"m/._m.mtx": b"\0", "../up.mtx": market(1 - MASK), "m/m.mtx": market(MASK)}
+    assert (read(tar_gz(members)) == MASK).all()
+    assert (read(tar_gz(members), array="up") == 1 - MASK).all()
+    assert list(tmp_path.rglob("*")) == [folder]
+    with pytest.raises(UsageError, match="array=n: choose from up, m"):
+        read(tar_gz(members), array="n")
+    monkeypatch.setattr(suitesparse, "MOST_MEMBERS", 2)
+    with pytest.raises(UsageError, match="over 2 members"):
+        read(tar_gz(members))
+
+
+def test_of_a_large_checkpoint_only_the_chosen_tensor_counts(read, monkeypatch):
+    monkeypatch.setattr(content, "MOST_BYTES", 2**20)
+    tensors = {"large": np.zeros((2048, 1024), bool), "w": MASK.astype(ml_dtypes.bfloat16)}
+    checkpoint = safetensors.numpy.save(tensors)
+    assert (read(checkpoint, array="w") == MASK).all()
+    with pytest.raises(UsageError, match="its large is over 1 MiB"):
+        read(checkpoint, array="large")
 
 
 def test_matrix_market_mirrors_a_triangle_and_drops_stored_zeros(read):
@@ -161,7 +195,15 @@ BAD = {
     "holds a, b: choose one": saved(np.savez, a=MASK, b=MASK),
     "have no shape": saved(np.savez, row=[0], col=[1]),
     "column 9, outside 0 to 3": saved(np.savez, row=[0], col=[9], shape=[4, 4]),
-    "set invert=true": saved(np.save, np.where(MASK, 0, -1e9)),
+    "holds a, b: choose one, as": safetensors.numpy.save({"b": MASK, "a": MASK}),
+    "w11 and 88 more": safetensors.numpy.save({f"w{n:02}": MASK for n in range(100)}),
+    "safetensors, but damaged or cut short": tensor(bool)(MASK)[:-1],
+    "without an .mtx file": tar_gz({"m/m.rb": b"1", "m/m.mtx": "m.rb"}),
+    "not text in UTF-8": "1,0\n0,1\n".encode("utf-32"),
+    "line 2 has 'y'": "a,1,0,0\n##b,1,y,0\nc,1,1,1\n",
+    "line 3 has 3 cells": "a,1,0,0\nb,1,1,0\n##c,1,1",
+    "line 2 has '##b'": "0,1,0\n##b,1,1\n0,1,1\n",
+    "line 2 has a negative number": "1,0\n-999,1\n",
     "NaN": saved(np.save, np.where(MASK, 1, np.nan)),
     "shape is \\(4,\\)": saved(np.save, np.ones(4)),
     "numbers or booleans": saved(np.save, np.array([["a"]])),
@@ -193,6 +235,7 @@ def test_what_unpacks_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(content, "MOST_BYTES", 2**20)
     large = np.zeros((2048, 1024), dtype=bool)
     packed = gzip.compress(saved(np.save, large)), saved(np.savez_compressed, large)
+    packed += (tar_gz({"m/m.mtx": large.tobytes()}),)
     for data in (saved(np.save, large), *packed):
         with pytest.raises(UsageError, match="over 1 MiB"):
             read(data)

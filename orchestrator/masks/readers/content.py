@@ -1,16 +1,20 @@
 """A file's bytes and text, within limits."""
 
-import codecs
+import difflib
 import gzip
 import io
+import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+import webencodings
 
 from orchestrator.errors import UsageError
 
 MOST_BYTES = 2**30  # Also once unpacked.
+_MOST_LISTED = 12
 
 
 @contextmanager
@@ -28,23 +32,34 @@ def check_size(size: int, what: str, limit: int | None = None) -> None:
         raise UsageError(f"{what} over {limit // 2**20} MiB, which is the limit")
 
 
-def read(path: str) -> bytes:
-    """The content, unpacked if it is gzipped."""
+def is_too_large(file: Path) -> bool:
+    return file.stat().st_size > MOST_BYTES
+
+
+@contextmanager
+def plain_file(path: str) -> Iterator[Path]:
+    """Also turns the errors of reading it into messages."""
     file = Path(path).expanduser().absolute()
     try:
-        size = file.stat().st_size
-        if not file.is_file():
+        if not stat.S_ISREG(file.stat().st_mode):
             raise UsageError("it is not a plain file")
-        check_size(size, "it is")
-        content = file.read_bytes()
+        yield file
     except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from error
+        raise UsageError(f"cannot read {file}: {error.strerror or error}") from error
+
+
+def read(path: str, limit: int | None = None) -> bytes:
+    """The content, unpacked if it is gzipped."""
+    limit = limit or MOST_BYTES
+    with plain_file(path) as file:
+        check_size(file.stat().st_size, "it is", limit)
+        content = file.read_bytes()
     if content.startswith(b"\x1f\x8b"):
         try:
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MOST_BYTES + 1)
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
         except (OSError, EOFError, zlib.error) as error:
             raise UsageError(f"its gzip stream is damaged or cut short: {error}") from error
-        check_size(len(content), "unpacked, it is")
+        check_size(len(content), "unpacked, it is", limit)
     if not content.strip():
         raise UsageError("it is empty")
     return content
@@ -52,16 +67,28 @@ def read(path: str) -> bytes:
 
 def decode(content: bytes) -> str:
     """Text as Windows, Macs and spreadsheets save it, with plain line ends and spaces."""
-    encoding = "utf-8-sig"
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in content[:2]:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
     # Only ASCII carries meaning, so a title in another encoding does no harm.
-    text = content.decode(encoding, errors="replace")
+    text: str = webencodings.decode(content, "utf-8", errors="replace")[0]
     if "\0" in text:
-        raise UsageError("it is not text, .npy or .npz")
+        raise UsageError(
+            "it is not text in UTF-8, nor in UTF-16 with a byte order mark, "
+            "nor .npy, .npz, safetensors or .tar.gz"
+        )
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
     return text.rstrip("\x1a")
+
+
+def choose(options: Sequence[str], wanted: str | None) -> str:
+    """One of the matrices in a file, by the key `array`."""
+    if wanted is None and len(options) > 1:
+        raise UsageError(f"it holds {listed(options)}: choose one, as with array={options[0]}")
+    if wanted is not None and wanted not in options:
+        similar = difflib.get_close_matches(wanted, options, _MOST_LISTED, cutoff=0.3)
+        nearest_first = list(dict.fromkeys([*similar, *options]))
+        raise UsageError(f"array={wanted}: choose from {listed(nearest_first)}")
+    return options[0] if wanted is None else wanted
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + f" and {more} more" * (more > 0)

@@ -7,29 +7,34 @@ from numpy.typing import NDArray
 
 from orchestrator.errors import UsageError
 from orchestrator.masks.mask import Pair
-from orchestrator.masks.readers import arrays, matrix_market, smtx, table
-from orchestrator.masks.readers.content import decode, read
+from orchestrator.masks.readers import arrays, matrix_market, smtx, suitesparse, table, tensors
+from orchestrator.masks.readers.content import decode, is_too_large, plain_file, read
 from orchestrator.masks.readers.sparse import Sparse
 
 
 def read_matrix(path: str, array: str | None, shape: Pair | None) -> Sparse | NDArray[Any]:
-    """`array` picks from an .npz file, and `shape` is for sparse arrays that come without one."""
+    """`array` picks one of several matrices, and `shape` is for sparse arrays without one."""
+    with plain_file(path) as file, file.open("rb") as stream:
+        if is_too_large(file) and tensors.is_safetensors(stream.read(16)):
+            return tensors.read_checkpoint(file, array, shape)
     content = read(path)
-    if content.startswith(b"PK"):
+    if content.startswith((b"PK\3\4", b"PK\5\6")):
         return arrays.read_npz(content, array, shape)
+    if suitesparse.is_tar(content):
+        return matrix_market.read(decode(suitesparse.matrix_in(content, array)))
+    if tensors.is_safetensors(content):
+        return tensors.read(content, array, shape)
     if array is not None:
-        raise UsageError(f"array={array}, but it is not an .npz file")
+        raise UsageError(f"array={array}, but it is not .npz, safetensors or .tar.gz")
     if content.startswith(b"\x93NUMPY"):
         return arrays.read_npy(content)
     if content.startswith(b"\x80"):
         raise UsageError("it is a pickle, which could run code: save the mask with numpy.save")
     text, name = decode(content), path.lower().removesuffix(".gz")
-    if matrix_market.BANNER.match(text):
+    if matrix_market.BANNER.match(text) or name.endswith(".mtx"):
         return matrix_market.read(text)
     if name.endswith(".smtx"):
         return smtx.read(text)
-    if name.endswith(".mtx"):
-        raise UsageError("it does not start with %%MatrixMarket")
-    if re.match(r"\s*\{", text):
+    if re.match(r"\s*\{(?![ \t,;|]*[01]\b)", text):
         raise UsageError("it is a JSON object; a DeepSpeed config needs mask=deepspeed")
     return table.read(text)

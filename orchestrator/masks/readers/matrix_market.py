@@ -17,6 +17,8 @@ BANNER = re.compile(r"^\s*%+\s*MatrixMarket", re.IGNORECASE)
 def read(text: str) -> Sparse | NDArray[Any]:
     from scipy.io import mminfo, mmread
 
+    if not BANNER.match(text):
+        raise UsageError("it does not start with %%MatrixMarket")
     text = BANNER.sub("%%MatrixMarket", text, count=1)
     banner, _, rest = text.partition("\n")
     body = re.sub(r"(?m)^[ \t]*%.*$", "", rest)  # Blank lines stay, for the numbers in messages.

@@ -1,0 +1,81 @@
+"""Safetensors, through its own library."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, deserialize, safe_open
+
+from orchestrator.errors import UsageError
+from orchestrator.masks.mask import Pair
+from orchestrator.masks.readers.content import check_size
+from orchestrator.masks.readers.named import pick
+from orchestrator.masks.readers.sparse import Sparse
+
+# NumPy lacks these. They become float32, which holds them exactly.
+_NARROW = {
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+_DTYPES: dict[str, Any] = {
+    **_NARROW,
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+    **{"F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8", "BOOL": "?"},
+}
+
+
+def is_safetensors(start: bytes) -> bool:
+    """A file starts with its header's length in 8 bytes, and the header is a JSON object."""
+    return start[4:9] == b"\0\0\0\0{"
+
+
+def read(content: bytes, wanted: str | None, shape: Pair | None) -> Sparse | NDArray[Any]:
+    try:
+        tensors = dict(sorted(deserialize(content), key=lambda pair: pair[0]))
+    except SafetensorError as error:
+        raise _damaged(error) from error
+
+    def member(name: str) -> NDArray[Any]:
+        tensor = tensors[name]
+        array = np.frombuffer(tensor["data"], _dtype(name, tensor["dtype"]))
+        return _widened(array.reshape(tensor["shape"]), tensor["dtype"])
+
+    return pick({name: len(t["shape"]) for name, t in tensors.items()}, member, wanted, shape)
+
+
+def read_checkpoint(file: Path, wanted: str | None, shape: Pair | None) -> Sparse | NDArray[Any]:
+    """For a file past the limit, of which only the chosen tensor is loaded."""
+
+    def member(name: str) -> NDArray[Any]:
+        code, sides = slices[name].get_dtype(), slices[name].get_shape()
+        check_size(math.prod(sides) * _dtype(name, code).itemsize, f"its {name} is")
+        if code.startswith("F8"):  # The library gives these to NumPy only as a whole file's bytes.
+            raise UsageError(f"its {name} holds {code}: save that tensor to a file of its own")
+        return _widened(checkpoint.get_tensor(name), code)
+
+    try:
+        with safe_open(file, framework="numpy") as checkpoint:
+            slices = {name: checkpoint.get_slice(name) for name in checkpoint.offset_keys()}
+            axes = {name: len(slices[name].get_shape()) for name in sorted(slices)}
+            return pick(axes, member, wanted, shape)
+    except SafetensorError as error:
+        raise _damaged(error) from error
+
+
+def _damaged(error: Exception) -> UsageError:
+    return UsageError(f"it is safetensors, but damaged or cut short: {error}")
+
+
+def _dtype(name: str, code: str) -> np.dtype[Any]:
+    if code not in _DTYPES:
+        raise UsageError(f"its {name} holds {code}, and a mask may hold {', '.join(_DTYPES)}")
+    dtype: np.dtype[Any] = np.dtype(_DTYPES[code])
+    return dtype
+
+
+def _widened(array: NDArray[Any], code: str) -> NDArray[Any]:
+    return array.astype(np.float32) if code in _NARROW else array
