@@ -21,6 +21,7 @@ from yaml import YAMLError
 
 from orchestrator.config.arguments import respelt
 from orchestrator.config.compose import Composed, Composer, Single, Source, by_key, resolved
+from orchestrator.config.job import missing_variable, whole_sweep
 from orchestrator.config.messages import of_hydra
 from orchestrator.errors import UsageError
 from orchestrator.garbage import spare_imports
@@ -74,6 +75,10 @@ def _hydra(conf: Path) -> None:
         if str(error).startswith(("Only one of --run", "The --resolve flag")):
             raise UsageError(str(error)) from None
         raise
+    except KeyError as error:
+        if name := missing_variable(error):
+            raise UsageError(f"hydra.job.env_copy has {name}, which is not set") from None
+        raise
 
 
 def _leave(code: str | int | None) -> NoReturn:
@@ -102,14 +107,16 @@ def space_of(
     """The jobs of `-m`."""
     from orchestrator.config.expand import expand
 
-    return expand(loader, grids, arguments, _space_settings(master))
+    with whole_sweep(master):
+        return expand(loader, grids, arguments, _space_settings(master))
 
 
 def launch(loader: ConfigLoader, master: DictConfig, jobs: Space | Sequence[Sequence[str]]) -> None:
     """Run them as one sweep."""
-    HydraConfig.instance().set_config(master)  # For ${hydra:...} in configs.
     space = jobs if isinstance(jobs, Space) else Space.of_jobs(jobs)
-    _run(space, Composer(loader, master, space), _space_settings(master), master.hydra.sweep.dir)
+    with whole_sweep(master):
+        composer = Composer(loader, master, space)
+        _run(space, composer, _space_settings(master), master.hydra.sweep.dir)
 
 
 @_reporting_errors()  # Hydra would add a line of its own to an error that left a job.
@@ -139,6 +146,7 @@ def _run(space: Space, source: Source, settings: "SpaceSettings", folder: str) -
     from orchestrator.timesheet import Timesheet
 
     arguments = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
+    environment = {name: os.environ[name] for name in HydraConfig.get().job.env_set}
     timesheet = Timesheet()
     # Paths are relative to where the command was typed, also under hydra.job.chdir.
     with chdir(HydraConfig.get().runtime.cwd):
@@ -150,5 +158,7 @@ def _run(space: Space, source: Source, settings: "SpaceSettings", folder: str) -
             agenda = Search(space, validator, settings)
         with timesheet.timing("planning"):
             head = agenda.head()
-        if not run_sweep(validator.settings, agenda, head, Path(folder), arguments, timesheet):
+        if not run_sweep(
+            validator.settings, agenda, head, Path(folder), arguments, timesheet, environment
+        ):
             sys.exit(1)

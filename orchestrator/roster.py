@@ -25,6 +25,7 @@ class Roster:
         settings: ClusterSettings,
         stack: ExitStack,
         warn: Callable[[str], None],
+        environment: dict[str, str],
     ) -> None:
         """`head` are the requests that the agenda has given so far. `stack` gets Ray."""
         self.agenda, self._warn = agenda, warn
@@ -32,7 +33,8 @@ class Roster:
         samples = agenda.samples()
         known = [*head, *(request for request, _ in samples)]
         wants_gpus = any(request.options.device in ("auto", "cuda") for request in known)
-        self.cluster = Cluster(settings, partial(_pack, known, warn), wants_gpus, stack, warn)
+        pack = partial(_pack, known, warn)
+        self.cluster = Cluster(settings, pack, wants_gpus, stack, warn, environment)
         self._nodes = self.cluster.nodes  # Later ones would make the choice depend on the moment.
         self._devices: dict[object, tuple[Device, int | None]] = {}
         self._count = 0

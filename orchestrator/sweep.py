@@ -4,15 +4,17 @@ import asyncio
 import itertools
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from orchestrator.conductor import Conductor
 from orchestrator.errors import Status, UsageError
 from orchestrator.files import writable_folder
 from orchestrator.point import Request
-from orchestrator.report.tables import ResultFiles, own_folder
+from orchestrator.report.folder import own_folder
+from orchestrator.report.tables import ResultFiles
 from orchestrator.report.terminal import Terminal
-from orchestrator.result import succeeded
+from orchestrator.result import Row, succeeded
 from orchestrator.roster import Roster
 from orchestrator.settings import SweepSettings
 from orchestrator.solver import settled
@@ -34,29 +36,31 @@ def run_sweep(
     folder: Path,
     arguments: list[str],
     timesheet: Timesheet,
+    environment: dict[str, str],
 ) -> bool:
-    """Whether the sweep succeeded. `folder` gets the result files."""
+    """Whether it succeeded. `folder` gets the result files, and all jobs get `environment`."""
     workdir = Path(settings.workdir).expanduser().absolute()
     with ExitStack() as stack:
         terminal = stack.enter_context(Terminal())
         warn, ray = terminal.warn, stack.enter_context(ExitStack())
         with timesheet.timing("cluster_start"):
-            roster = Roster(agenda, head, settings.cluster, ray, warn)
+            roster = Roster(agenda, head, settings.cluster, ray, warn, environment)
         with timesheet.timing("planning"):
             key, store = roster.key, Store(workdir / FOLDER, warn)
+        store.epoch = epochs.begin(store.root, key, settings.cache, dry=True)
         if agenda.settings.dry_run:
-            store.epoch = epochs.begin(store.root, key, settings.cache, dry=True)
             terminal.dry_run(*_forecast(roster, store), agenda, roster.devices)
             return True
 
         writable_folder(workdir, "workdir")
         waits = "the same sweep is running in this workdir; this one waits for its end"
-        folder = stack.enter_context(own_folder(folder, timesheet.began, warn))
+        repeats, kernels = partial(_repeats, roster, store), agenda.settings.kernels
+        folder = stack.enter_context(own_folder(folder, key, kernels, repeats, warn))
         outbox = stack.enter_context(Outbox(workdir, key, lambda: warn(waits)))
         store.epoch = epochs.begin(store.root, key, settings.cache, dry=False)
         journal = outbox.journal(settings.mlflow_experiment, _opening(roster, store, arguments))
         courier = Courier(workdir, outbox, journal, store, warn)
-        files = ResultFiles(folder, warn, agenda.settings.kernels)
+        files = ResultFiles(folder, warn, kernels)
         with Recorder(courier, files, store, timesheet, warn) as recorder, ray:
             conductor = Conductor(roster, settings.cluster, store, recorder, terminal, timesheet)
             asyncio.run(conductor.run(agenda.settings.seconds))
@@ -76,6 +80,13 @@ def run_sweep(
             raise UsageError(f"{files.failure}. Once there is room, the same command writes them")
         terminal.pointers(timesheet.record(), folder, courier.parent_id, courier.how_to_view)
     return ending.best is not None if agenda.adapts else succeeded(recorder.rows)
+
+
+def _repeats(roster: Roster, store: Store, rows: list[Row]) -> bool:
+    """Whether the cache gives the times of these rows again, as far as the points are known."""
+    times = {row["point"]: row["time_us"] for row in rows if row["time_us"]}
+    results = (settled(point, store) for point in roster.head if point.index in times)
+    return all(found and found.row()["time_us"] == times[found.point.index] for found in results)
 
 
 def _opening(roster: Roster, store: Store, arguments: list[str]) -> letters.Letter:

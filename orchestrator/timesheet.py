@@ -53,11 +53,6 @@ class Timesheet:
         """Since the command began."""
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self._boot_s
 
-    @property
-    def began(self) -> float:
-        """The command's start, by the calendar."""
-        return time.time() - self.elapsed
-
     def add(self, stage: str, seconds: float) -> None:
         self._seconds[stage] += seconds
 

@@ -7,6 +7,7 @@ It prints Markdown tables, and exits with 1 if a target is missed. Let nothing e
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ Row = dict[str, Any]
 def sweep(folder: str, *overrides: str, check: bool = True) -> tuple[list[Row], float]:
     """The rows of a sweep, and its wall time."""
     command = [sys.executable, str(RUN), "-m", *overrides, "hydra.sweep.dir=out"]
+    shutil.rmtree(Path(folder, "out"), ignore_errors=True)  # Or the results would go to out-2.
     started = time.perf_counter()
     subprocess.run(command, cwd=folder, stdout=sys.stderr, check=check)
     seconds = time.perf_counter() - started

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -19,6 +19,9 @@ from orchestrator.errors import UsageError
 
 if TYPE_CHECKING:
     from orchestrator.cluster.survey import Survey
+
+# A node has its own GPUs, and its own path to the code that was sent to it.
+_OF_THE_NODE = "CUDA_VISIBLE_DEVICES", "PYTHONPATH"
 
 
 class ClusterSettings(Settings):
@@ -41,9 +44,14 @@ class Cluster:
         wants_gpus: bool,
         stack: ExitStack,
         warn: Callable[[str], None],
+        environment: Mapping[str, str],
     ) -> None:
-        """`pack` fills a folder with what must travel to other machines."""
+        """`pack` fills a folder with what must travel to other machines.
+
+        `environment` has the variables that the user has set for all jobs.
+        """
         self._stack, self._warn = stack, warn
+        self._environment = {k: v for k, v in environment.items() if k not in _OF_THE_NODE}
         self._survey: Survey | None = None
         if settings.kind == "ray":
             self._survey = self._join(settings, pack)
@@ -62,7 +70,7 @@ class Cluster:
 
         self._stack.enter_context(session.connected(head.address(), str(head.folder)))
         self.nodes = [dataclasses.replace(node, id=session.own_node_id())]
-        return survey.Survey(self._warn, self.nodes)
+        return survey.Survey(self._warn, self._environment, self.nodes)
 
     def _join(self, settings: ClusterSettings, pack: Callable[[Path], None]) -> "Survey":
         address = settings.address or os.environ.get("RAY_ADDRESS") or "auto"
@@ -79,7 +87,7 @@ class Cluster:
         with tempfile.TemporaryDirectory(prefix="ks-") as parcel:
             pack(Path(parcel))
             self._stack.enter_context(session.connected(address, folder, Path(parcel)))
-        return survey.Survey(self._warn)
+        return survey.Survey(self._warn, self._environment)
 
 
 def _this_machine(settings: ClusterSettings, wants_gpus: bool) -> Node:

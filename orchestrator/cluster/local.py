@@ -23,6 +23,7 @@ from typing import Any
 
 import psutil
 
+from orchestrator.cluster import locks
 from orchestrator.cluster.sandbox import REAL_HOME
 from orchestrator.errors import UsageError
 
@@ -71,6 +72,8 @@ def _private_environment(folder: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
+    if folder_of_locks := os.environ.get(locks.FOLDER_VARIABLE):  # Workers start elsewhere.
+        environment[locks.FOLDER_VARIABLE] = os.path.abspath(os.path.expanduser(folder_of_locks))
     if token_file().exists():
         environment["RAY_AUTH_TOKEN_PATH"] = str(token_file())
     return environment | QUIET | homes

@@ -37,8 +37,11 @@ class Locks:
 
     def _lock(self, name: str, mode: int, held: ExitStack) -> Iterator[None]:
         if name not in self._files:
-            folder = os.environ.get(FOLDER_VARIABLE, _FOLDER)
+            folder = os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or _FOLDER)
+            if not os.path.isabs(folder):  # Each sweep's workers start in a folder of their own.
+                raise OSError(f"{FOLDER_VARIABLE}={folder}: on this node it must be a full path")
             try:
+                os.makedirs(folder, exist_ok=True)
                 self._files[name] = _opened(os.path.join(folder, f"kernelsweep-{name}.lock"))
             except OSError as error:
                 message = f"cannot lock in {folder} ({error.strerror}): set {FOLDER_VARIABLE}"

@@ -126,6 +126,7 @@ class Scheduler:
         environment = {} if device else _BUILD_ENVIRONMENT
         if device and device.kind == "cpu":  # Triton settles on its interpreter at its import.
             environment = cpu.environment(device.units) | {"TRITON_INTERPRET": "1"}
+        environment = self._survey.environment | environment  # Ours win over the user's.
         prelude = self._preludes.get(device, b"") if device else b""
         most_bytes = int((self._settings.job_memory or 0) * 2**30) or None
         return Job(stage, pickle.dumps(work), timeout, environment, prelude, most_bytes)

@@ -79,7 +79,7 @@ class Seat:
         node = self.site.node
         if self.role == "build":
             return self.site.task.remote(job)
-        self.owner = self.owner or workers.device_owner(node.id, int(self.role == "cuda"))
+        self.owner = self.owner or workers.device_owner(node, int(self.role == "cuda"))
         lock = (self.gpu[0] if self.gpu else locks.CPU) if times else None
         return self.owner.stream.remote(job, lock)
 

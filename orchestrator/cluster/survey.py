@@ -15,14 +15,18 @@ from orchestrator.cluster.sandbox import Job
 from orchestrator.cluster.session import last_line
 from orchestrator.errors import Failure, UsageError
 
-_INSPECTION = Job("inspect", pickle.dumps(nodes.describe), 120, {})
+_INSPECTION_S = 120
 _SECOND_CHANCE_S = 60
 _STRAGGLER_S = 60  # A sweep then starts with the nodes that have answered.
 
 
 class Survey:
-    def __init__(self, warn: Callable[[str], None], known: Iterable[Node] = ()) -> None:
-        self._warn = warn
+    def __init__(
+        self, warn: Callable[[str], None], environment: dict[str, str], known: Iterable[Node] = ()
+    ) -> None:
+        """`environment` is the user's for all jobs. It may change which compilers a node has."""
+        self._warn, self.environment = warn, environment
+        self._job = Job("inspect", pickle.dumps(nodes.describe), _INSPECTION_S, environment)
         self._known = {node.id: node for node in known}
         self._asked: dict[str, Any] = {}
         self._refused: dict[str, tuple[float, str]] = {}  # When, and why.
@@ -56,7 +60,7 @@ class Survey:
         self._asked = {id_: probe for id_, probe in self._asked.items() if id_ in living}
         for id_ in living.keys() - self._known.keys() - self._asked.keys():
             if id_ not in self._refused or time.monotonic() > self._refused[id_][0]:
-                self._asked[id_] = workers.inspect.options(**workers.on(id_)).remote(_INSPECTION)
+                self._asked[id_] = workers.inspect.options(**workers.on(id_)).remote(self._job)
         for id_, probe in list(self._asked.items()):
             if ray.wait([probe], timeout=0)[0]:
                 del self._asked[id_]

@@ -1,5 +1,6 @@
 """Ray's tasks, actors and reservations."""
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -8,6 +9,7 @@ import ray
 from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orchestrator.cluster.nodes import Node
 from orchestrator.cluster.sandbox import Job, Reply, Sandbox
 from orchestrator.cluster.supervisor import Supervisor, shared_supervisor
 
@@ -31,14 +33,32 @@ def build(job: Job) -> Iterator[Reply | None]:
     yield from shared_supervisor().stream(job, None)
 
 
-# The only process that measures on its device: one GPU, or all of a node's CPUs.
-_Owner = ray.remote(Supervisor)
+class _Owner(Supervisor):
+    """The only process that measures on its device: one GPU, or all of a node's CPUs.
+
+    It shows its jobs that GPU alone. Ray doesn't under RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES,
+    nor where it finds an AMD GPU too and sets HIP_VISIBLE_DEVICES.
+    """
+
+    def __init__(self, gpus: list[str]) -> None:
+        """`gpus` are the UUIDs of the node's GPUs, in Ray's order."""
+        super().__init__()
+        # `ray.get_gpu_ids` would translate these indices by the variable of the vendor it found.
+        given = ray._private.worker.global_worker.core_worker.resource_ids().get("GPU", ())
+        self._visible = ",".join(gpus[index] for index, _ in given if index < len(gpus))
+
+    def stream(self, job: Job, device: str | None) -> Iterator[Reply | None]:
+        environment = job.environment | {"CUDA_VISIBLE_DEVICES": self._visible}
+        yield from super().stream(dataclasses.replace(job, environment=environment), device)
 
 
-def device_owner(node_id: str, gpus: int) -> Any:
+_OWNER = ray.remote(_Owner)
+
+
+def device_owner(node: Node, gpus: int) -> Any:
     """It holds no CPUs itself, or nothing could be built on its node between measurements."""
     options = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": DEPTH}
-    return _Owner.options(**options, **on(node_id)).remote()
+    return _OWNER.options(**options, **on(node.id)).remote(list(node.machine.gpus))
 
 
 class Reservation:

@@ -78,7 +78,7 @@ def _devices(machine: Machine) -> Iterator[_Line]:
         lacks = f"; it needs {', '.join(machine.missing)}: pip install '.[gpu]'"
         yield _Line("cuda", *(("unusable", about + lacks) if machine.missing else ("found", about)))
     if not machine.gpus:
-        yield _Line("cuda", "missing", "no NVIDIA GPU answers; one needs a driver for CUDA 13")
+        yield _Line("cuda", "missing", "no NVIDIA GPU answers; one needs driver 580 or later")
     yield _Line("rocm", "builds only", "kernelsweep runs nothing on AMD GPUs")
 
 

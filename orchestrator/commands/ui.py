@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import sys
 import webbrowser
 from pathlib import Path
 
@@ -25,14 +26,19 @@ def main(arguments: list[str]) -> None:
         runs = (row["run_id"] for row in sweep.rows if row["run_id"])
         workdir, name = sweep.workdir, sweep.run_id or next(runs, name)
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
-        uri, server = location.existing_uri(workdir), None
-        if location.is_server(uri):
-            address = location.address_of(uri)
-        else:  # It starts while we read.
-            server = stack.enter_context(Server(uri, free_port(options.port)))
-            address = server.address
         with open_reader(workdir) as reader:
+            if location.is_server(reader.uri):
+                server, address = None, location.address_of(reader.uri)
+            else:  # It starts while we read.
+                server = stack.enter_context(Server(reader.uri, free_port(options.port)))
+                address = server.address
             address += _place(reader, name)
+        if reader.is_copy:
+            print(
+                f"warning: {reader.place} is from an earlier MLflow, so this shows a copy of it: "
+                "later runs don't appear, and edits are not kept",
+                file=sys.stderr,
+            )
         if server:
             server.wait_for_answer()
         print(f"MLflow:  {address}" + "\nCtrl-C ends it." * bool(server), flush=True)

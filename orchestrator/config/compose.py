@@ -12,10 +12,13 @@ from hydra.core.override_parser.types import Override, OverrideType
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
+from orchestrator.config import job as hydra_job
 from orchestrator.config.messages import unknown_key
 from orchestrator.config.plain import PlainConfig
 from orchestrator.errors import UsageError
 from orchestrator.space.axes import Job, Space, filled_key
+
+_ENV_SET = "_env_set"  # Where a base has `hydra.job.env_set`, so that each job resolves it.
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Composer:
         self._parse = functools.cache(OverridesParser.create(config_loader=loader).parse_override)
         self._is_group = functools.cache(lambda key: bool(loader.get_group_options(key)))
         self._bases: dict[tuple[str, ...], _Base] = {}
+        self._environment = hydra_job.environment_of(master)
         self._constants = space.constants()
         self._axes = list(space.swept_values())
         # An option that can't run without a value of the user's is not one that a glob asks for.
@@ -106,12 +110,16 @@ class Composer:
             if group not in self._globbed or group not in given:
                 raise
             return f"{group}={given[group]} (needs {error.full_key})"
+        config = dict(config)
+        hydra_job.require_same(config.pop(_ENV_SET, {}), self._environment)
         # A key that only other grids sweep has its default here, or else no value.
         swept = {k: given[k] if k in given else _default(config, base, k) for k in self._axes}
         return Composed(config, base.choices, swept)
 
     def _is_plain(self, override: Override) -> bool:
         if override.package is not None or override.type is OverrideType.DEL:
+            return False
+        if override.key_or_group.startswith("hydra.job.env_"):
             return False
         if isinstance(override.value(), dict):
             return override.type is OverrideType.CHANGE
@@ -131,6 +139,8 @@ class Composer:
             config = self._loader.load_sweep_config(self._master, texts)
             choices = by_key(config.hydra.runtime.choices)
             with open_dict(config):
+                if variables := hydra_job.unresolved_environment(config):
+                    config[_ENV_SET] = variables
                 for section in {"hydra", "sweep"} & config.keys():
                     del config[section]
             self._bases[key] = _Base(config, choices, PlainConfig(config))

@@ -1,5 +1,6 @@
 """The files of an export. Each target is the C library, with its own wrapper around that."""
 
+import hashlib
 import json
 import re
 import shlex
@@ -13,10 +14,12 @@ from orchestrator.backends.cuda import hopper
 from orchestrator.backends.template.library import CALL_FILE
 from orchestrator.backends.template.rendering import headers_in
 from orchestrator.errors import UsageError
+from orchestrator.export import toolkit
 from orchestrator.export import wiring as bases
 from orchestrator.export.assembly import standalone
 from orchestrator.export.interface import functions_of
 from orchestrator.export.package import Package
+from orchestrator.keys import digest
 
 FORMAT = 1
 # Each target's own templates, with the names of their files.
@@ -60,6 +63,7 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
         "manifest": manifest,
         "wiring": wiring,
         "bases": bases,
+        "toolkit": toolkit,
         "binaries": binaries,
         "most_arguments": max([1, *(len(launch.args) for launch in launches)]),
         "most_axes": max([1, *(len(shape) for launch in launches for shape in launch.shapes)]),
@@ -78,9 +82,16 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
     if kind == "template":
         files |= _headers(signature.runtime.includes)
         values |= {"call": json.loads(build.files[CALL_FILE]), "command": _command(package)}
-    for template, file in (_SHARED | TARGETS[target]).items():
-        files[file.format(name)] = _TEMPLATES.get_template(f"{template}.j2").render(values).encode()
-    return files
+    unnamed = files | _rendered(target, name, values | {"identity": ""})
+    hashes = {path: hashlib.sha256(content).hexdigest() for path, content in unnamed.items()}
+    return files | _rendered(target, name, values | {"identity": digest(hashes)[:12]})
+
+
+def _rendered(target: str, name: str, values: dict[str, Any]) -> dict[str, bytes]:
+    return {
+        file.format(name): _TEMPLATES.get_template(f"{template}.j2").render(values).encode()
+        for template, file in (_SHARED | TARGETS[target]).items()
+    }
 
 
 def _headers(includes: tuple[str, ...]) -> dict[str, bytes]:

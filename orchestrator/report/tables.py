@@ -1,52 +1,18 @@
 """The results' folder: results.jsonl, results.csv, and the trials and kernels of points."""
 
-import contextlib
-import fcntl
-import itertools
-import os
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.backends.base import SUMMARY_FILE
 from orchestrator.export.package import MANIFEST_FILE
-from orchestrator.files import writable_folder, write_atomically
+from orchestrator.files import write_atomically
 from orchestrator.report.cells import as_csv
 from orchestrator.report.jsonl import RESULTS_FILE, line_of
 from orchestrator.report.papers import Papers
 from orchestrator.result import Row
-
-
-@contextlib.contextmanager
-def own_folder(wanted: Path, began: float, warn: Callable[[str], None]) -> Iterator[Path]:
-    """Hydra gives two sweeps of one second the same folder. The later gets one beside it."""
-    wanted = wanted.absolute()
-    for number in itertools.count(1):
-        name = wanted.with_name(f"{wanted.name}-{number}") if number > 1 else wanted
-        folder = writable_folder(name, "the results' folder")
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            if _takes(descriptor) and _written(folder / RESULTS_FILE) < began:
-                if number > 1:
-                    warn(f"another sweep writes to {wanted}, so this one takes {folder}")
-                yield folder
-                return
-        finally:
-            os.close(descriptor)
-
-
-def _takes(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # Some network file systems can't lock a folder.
-        return not isinstance(error, BlockingIOError)
-    return True
-
-
-def _written(path: Path) -> float:
-    return path.stat().st_mtime if path.exists() else 0.0
 
 
 class ResultFiles:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import fcntl
-import glob
 import logging
 import os
 import re
@@ -12,7 +11,6 @@ import shutil
 import sys
 import tempfile
 import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,12 +18,12 @@ from orchestrator.tracking import location
 
 os.environ.update(location.QUIET | dict(os.environ))  # MLflow reads some of them on import.
 
-import sqlalchemy
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from orchestrator.files import write_files
+from orchestrator.tracking import schema
 from orchestrator.tracking.direct import Direct
 from orchestrator.tracking.letters import Letter, RunStatus
 from orchestrator.tracking.paging import all_runs
@@ -45,10 +43,8 @@ class Client:
             logging.getLogger(name).setLevel(logging.ERROR)
         self._uri = location.tracking_uri(workdir)
         self._is_server = location.is_server(self._uri)
-        file = self._uri.startswith("sqlite:") and sqlalchemy.make_url(self._uri).database
         with _locked(workdir):  # Two processes that create one database or experiment race.
-            if file and not os.path.exists(file):
-                _create(Path(file))
+            self.migrated = schema.prepare_for_writing(self._uri, workdir)
             self._mlflow = MlflowClient(self._uri)
             if not (found := self._mlflow.get_experiment_by_name(experiment)):
                 # A server chooses where its artifacts go.
@@ -59,8 +55,8 @@ class Client:
             raise ValueError(f"experiment {experiment} is deleted: set mlflow_experiment")
         self._experiment, root = found.experiment_id, found.artifact_location
         self._direct = None
-        if file and (folder := location.folder_of(root)):
-            direct = Direct(Path(file), self._experiment, root, folder)
+        if (file := schema.file_of(self._uri)) and (folder := location.folder_of(root)):
+            direct = Direct(file, self._experiment, root, folder)
             self._direct = direct if direct.knows_the_tables() else None
 
     @property
@@ -104,6 +100,7 @@ class Client:
             metrics=[Metric(key, value, now, step) for key in steps for step, value in steps[key]],
             params=[Param(key, value) for key, value in letter.params.items()],
             tags=[RunTag(key, value) for key, value in letter.tags.items()],
+            synchronous=True,  # Or MLFLOW_ENABLE_ASYNC_LOGGING decides, and errors go unseen.
         )
         if letter.files:
             with tempfile.TemporaryDirectory() as folder:
@@ -112,7 +109,7 @@ class Client:
         self.set_status(run_id, letter.status)
 
     def tag(self, run_id: str, key: str, value: str) -> None:
-        self._mlflow.set_tag(run_id, key, value)
+        self._mlflow.set_tag(run_id, key, value, synchronous=True)
 
     def set_status(self, run_id: str, status: RunStatus) -> None:
         if status == "RUNNING":
@@ -125,20 +122,6 @@ class Client:
         if running:
             self.set_status(run_id, "KILLED")
         self._mlflow.delete_run(run_id)
-
-
-def _create(file: Path) -> None:
-    """MLflow takes seconds to make its tables, and can't open a file where that was cut short."""
-    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    for stale in file.parent.glob(f".{glob.escape(file.name)}.*.tmp*"):
-        stale.unlink(missing_ok=True)
-    try:
-        draft.touch()
-        MlflowClient(location.sqlite_uri(draft)).search_experiments()
-        draft.rename(file)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from orchestrator.store.store import Store
 from orchestrator.threads import aside
 from orchestrator.tracking import contents
 from orchestrator.tracking.letters import POINT, Letter
-from orchestrator.tracking.location import shown_cause, tracking_uri
+from orchestrator.tracking.location import DATABASE, shown_cause, tracking_uri
 from orchestrator.tracking.outbox import Journal, Outbox
 
 if TYPE_CHECKING:  # MLflow takes seconds to import, which the recorder's thread spends.
@@ -149,6 +149,11 @@ class Courier:
         from orchestrator.tracking.client import Client
         from orchestrator.tracking.runs import SweepRun, finish_leftover
 
+        if client.migrated:
+            self._warn(
+                f"{self._workdir / DATABASE} was migrated for the installed MLflow, "
+                "so an earlier MLflow no longer opens it"
+            )
         with contextlib.closing(self._outbox.leftovers()) as leftovers:
             for journal in leftovers:
                 try:

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 from orchestrator.errors import UsageError
 from orchestrator.files import read_folder
 from orchestrator.tracking import letters, location
-from orchestrator.tracking.paging import all_runs
+from orchestrator.tracking.paging import all_experiments, all_runs
 
 if TYPE_CHECKING:
     from mlflow.entities import Run as Run
 
 _PAGE = 1000
+_EXPERIMENTS_A_SEARCH = 100  # Each id is a parameter of the SQL statement.
 _LIBRARIES = "mlflow", "sqlalchemy", "requests"
 
 
@@ -45,8 +46,12 @@ class Reader:
     def __init__(self, workdir: Path, uri: str) -> None:
         from mlflow import MlflowClient
 
+        from orchestrator.tracking import schema
+
         logging.getLogger("alembic").setLevel(logging.ERROR)
-        self.workdir, self._mlflow = workdir, MlflowClient(uri)
+        self.uri = schema.readable(uri)
+        self.is_copy = self.uri != uri
+        self.workdir, self._mlflow = workdir, MlflowClient(self.uri)
         self.place = location.shown(uri).removeprefix("sqlite:///")
 
     def run(self, run_id: str) -> "Run | None":
@@ -65,10 +70,10 @@ class Reader:
 
     def sweeps(self) -> list["Run"]:
         """Of all experiments, and the last to be run first."""
-        page = self._mlflow.search_experiments(max_results=_PAGE)
-        experiments = [experiment.experiment_id for experiment in page]
-        query = f"tags.`{letters.SWEEP}` != ''"
-        runs = all_runs(self._mlflow, experiments, query, _PAGE) if experiments else ()
+        ids = [experiment.experiment_id for experiment in all_experiments(self._mlflow, _PAGE)]
+        query, runs = f"tags.`{letters.SWEEP}` != ''", list["Run"]()
+        for first in range(0, len(ids), _EXPERIMENTS_A_SEARCH):
+            runs += all_runs(self._mlflow, ids[first : first + _EXPERIMENTS_A_SEARCH], query, _PAGE)
         return sorted(runs, key=_last_use, reverse=True)
 
     def children(self, parent: "Run", page: int = _PAGE) -> Iterator["Run"]:

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,6 +18,8 @@ _HOST, USUAL_PORT = "127.0.0.1", 5000
 _PATIENCE_S = 120
 # Its workers for jobs take a GiB, and its catalog of models comes from the internet.
 _SETTINGS = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
+# The server would open these databases too, and migrate them.
+_OTHER_STORES = re.compile(r"MLFLOW_\w+_(STORE|STORAGE)_URI")
 
 
 def free_port(wanted: int | None) -> int:
@@ -36,10 +39,12 @@ class Server(contextlib.AbstractContextManager["Server"]):
         self.address = f"http://{_HOST}:{port}"
         self._port, self._log = port, tempfile.TemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-m", "mlflow", "server", f"--host={_HOST}", f"--port={port}"]
+        inherited = {k: v for k, v in os.environ.items() if not _OTHER_STORES.fullmatch(k)}
+        stores = dict.fromkeys(("MLFLOW_BACKEND_STORE_URI", "MLFLOW_TRACKING_URI"), uri)
         self._process = subprocess.Popen(
             [*command, "--workers=1", "--no-serve-artifacts"],
             # The URI may hold a password, which a list of processes would show.
-            env={**os.environ, **_SETTINGS, "MLFLOW_BACKEND_STORE_URI": uri},
+            env=inherited | _SETTINGS | stores,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,

@@ -26,6 +26,18 @@ def test_who_may_run_beside_whom(first, second):
         assert gets(waiter)
 
 
+def test_a_missing_folder_is_made_and_an_impossible_one_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(locks.FOLDER_VARIABLE, "~/not/yet")
+    with ExitStack() as held:
+        assert gets(locks.Locks().acquire("cpu", held))
+        assert (tmp_path / "not/yet/kernelsweep-cpu.lock").exists()
+        for folder, message in {"/dev/null/x": "cannot lock in", "here": "a full path"}.items():
+            monkeypatch.setenv(locks.FOLDER_VARIABLE, folder)
+            with pytest.raises(OSError, match=message):
+                gets(locks.Locks().acquire("cpu", held))
+
+
 def test_builds_that_come_later_wait_behind_a_timing():
     with ExitStack() as build, ExitStack() as timing, ExitStack() as later:
         assert gets(locks.Locks().acquire(None, build))

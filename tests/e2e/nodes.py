@@ -64,7 +64,8 @@ class Nodes:
         (own := self.folder / name).mkdir()
         role = [self.address, f"--cpus={cpus}", *["--head"] * (not self.processes)]
         env = {
-            "KERNELSWEEP_LOCKS": str(own),
+            "KERNELSWEEP_LOCKS": "locks",  # It isn't there yet.
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "SCRIPTED_LOG": str(self.folder),
             "SIMULATED_GPUS": ",".join(gpus),
             "NODE": name,

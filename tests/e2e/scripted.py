@@ -20,6 +20,7 @@ def note(event, about, start):
     line = {"event": event, **about, "start": start, "end": time.monotonic(), "code": __file__}
     line |= {"gpu": os.environ["CUDA_VISIBLE_DEVICES"], "node": os.environ.get("NODE")}
     line |= {"home": os.environ["HOME"], "pid": os.getpid()}
+    line |= {"variables": [os.environ.get(name) for name in ("SET", "COPIED", "OMP_NUM_THREADS")]}
     with Path(os.environ[LOG], "events").open("a") as file:
         file.write(json.dumps(line) + "\n")
 

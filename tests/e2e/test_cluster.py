@@ -62,7 +62,8 @@ def test_code_travels_and_a_cpu_is_timed_alone(nodes):
     )
     times = ("backend.compile_ms=100", "backend.device_ms=20", "op.k=range(1,21)")
     go_on = project.hold(1)
-    driver = project.start(*masks, *times, env=NO_MLFLOW)
+    variables = "+hydra.job.env_set={SET:'$a b',OMP_NUM_THREADS:77}", "hydra.job.env_copy=[COPIED]"
+    driver = project.start(*masks, *times, *variables, env=NO_MLFLOW | {"COPIED": "c"})
     try:
         project.await_(driver, lambda: project.events("held"))
         for name in ("my_masks.py", "helper.py", "lower.npy"):
@@ -74,6 +75,9 @@ def test_code_travels_and_a_cpu_is_timed_alone(nodes):
     compiles, timed = project.events("compile"), project.events("timed")
     assert {event["home"] for event in compiles} == {str(Path.home())}
     assert not any(event["code"].startswith(str(ROOT)) for event in compiles + timed)
+    for *users, threads in (event["variables"] for event in compiles + timed):
+        assert (users, int(threads) <= 2) == (["$a b", "c"], True)
+    assert (nodes.folder / "first/locks/kernelsweep-cpu.lock").exists()
     assert overlap(compiles, compiles)
     assert not overlap(timed, compiles)
 

@@ -47,6 +47,7 @@ def forks():
         ("workdir=/dev/null/x", "cannot make workdir"),
         ("cluster=ray cluster.address=nonsense", "expected the head's HOST:PORT"),
         ("nonsense", "nonsense"),
+        ("-m hydra.job.env_copy=[NO_SUCH]", "env_copy has NO_SUCH, which is not set"),
         ("-m --cfg=job", "Only one of --run, --multirun, --cfg"),
         ("--cfg=job --info", "Only one of --run, --multirun, --cfg"),
         ("--resolve", "in conjunction with --cfg"),

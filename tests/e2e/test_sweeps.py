@@ -76,5 +76,13 @@ def test_a_search_finds_a_good_point_and_replays_from_the_cache(tmp_path):
     assert f"Best:    {best['name']}: time_us=" in first.stdout
     assert project.parent_of(first).data.tags["best_point"] == str(best["point"])
 
+    project.runs = 0  # The same folder, in which it finds its own results.
+    project.guard_log.unlink()
     again = project.run(*command, "sweep.search.trials=30", device="cuda")
-    assert (again.notes, again.rows) == ([], [row | {"cached": True} for row in first.rows])
+    assert again.rows == [row | {"cached": True} for row in first.rows]
+    assert again.notes == []
+
+    project.runs = 0
+    other = project.run(f"seq_len={best['seq_len']}", f"block={best['block']}", device="cuda")
+    assert (other.rows, "so this one takes" in other.stderr) == (again.rows, True)
+    assert json.loads((tmp_path / "out1-2/results.jsonl").read_text())["cached"]

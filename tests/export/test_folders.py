@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,10 @@ import pytest
 
 from orchestrator.commands import export as command
 from orchestrator.errors import UsageError
+from orchestrator.export.folder import export_files
 from orchestrator.export.kernel import Kernel
 from orchestrator.files import write_files
-from tests import packages
+from tests import expressions, packages
 from tests.packages import ON_DEVICES, run, winner
 
 # The Python of an environment that has TensorFlow. It doesn't fit into ours.
@@ -126,6 +128,8 @@ def test_torch_passes_the_check_eagerly_compiled_and_captured(tmp_path, name, ki
     assert torch.equal(op.to_dense(out), dense)
     if "static" in name:
         check(op.run_prepared(op.prepare(inputs[0]), *inputs))
+        layer = torch.compile(lambda w, i: op.run_prepared(op.prepare(w), w, i), backend="aot_eager")
+        check(layer(torch.nn.Parameter(inputs[0]), inputs[1]).detach())
     # Inductor takes half a minute to start on a CPU. The example has it.
     how = {"mode": "reduce-overhead"} if kind == "cuda" else {"backend": "aot_eager"}
     compiled = torch.compile(lambda *xs: -op.run(xs[0] * 1, *xs[1:]), fullgraph=True, **how)
@@ -136,6 +140,100 @@ def test_torch_passes_the_check_eagerly_compiled_and_captured(tmp_path, name, ki
         op.run(inputs[0][1:], *inputs[1:])
     with pytest.raises(TypeError, match=r"should be torch.float\d\d, and is torch.float64"):
         op.run(inputs[0].double(), *inputs[1:])
+
+
+def scaling(factor, columns):
+    text = f"te.compute((4, {columns}), lambda i, j: x[i, j % 8] * {factor})"
+    return packages.packed(
+        expressions.problem(text, {"x": [4, 8]}, "float32"), packages.support.cpu(), packages.Tvm()
+    )
+
+
+@pytest.fixture(scope="module")
+def namesakes(tmp_path_factory):
+    """Three exports with one name and one input. The last has another shape of output."""
+    its = scaling(2, 8), scaling(3, 8), scaling(2, 16)
+    return [it.exported(tmp_path_factory.mktemp("namesake"), "torch", "same") for it in its]
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    yield torch
+    type(torch.ops.kernelsweep).exports.clear()
+    torch.compiler.reset()
+
+
+def test_torch_keeps_exports_of_one_name_apart(namesakes, torch, tmp_path):
+    x = torch.arange(32.0).view(4, 8)
+    double = imported(namesakes[0], "same")
+    copy = imported(shutil.copytree(namesakes[0], tmp_path / "copy"), "same")
+    assert torch.equal(torch.ops.kernelsweep.same.default(x), 2 * x)
+    triple, wide = (imported(folder, "same") for folder in namesakes[1:])
+
+    def all_of(x):
+        return torch.cat([double.run(x), copy.run(x), triple.run(x), wide.run(x)], 1)
+
+    for call in (all_of, torch.compile(all_of, fullgraph=True, backend="aot_eager")):
+        assert torch.equal(call(x), torch.cat([2 * x, 2 * x, 3 * x, 2 * x, 2 * x], 1))
+    with pytest.raises(AttributeError, match=f"could be any of .* from {namesakes[2]}"):
+        torch.ops.kernelsweep.same(x)
+
+
+def test_torch_follows_a_new_export_in_the_same_folder(namesakes, torch, tmp_path):
+    """torch.compile's caches go by the graph, so each export must give it another."""
+    x, graphs = torch.ones(4, 8), set()
+
+    def recording(graph, _):
+        graphs.add(graph.code)
+        return graph
+
+    for folder, (factor, columns) in zip(namesakes, [(2, 8), (3, 8), (2, 16)], strict=True):
+        shutil.copy(folder / "same.py", tmp_path)
+        shutil.rmtree(tmp_path / "__pycache__", ignore_errors=True)
+        with pytest.raises(ImportError, match=r"build it first|built from another export"):
+            imported(tmp_path, "same")
+        shutil.copy(folder / "libsame.so", tmp_path / "new").replace(tmp_path / "libsame.so")
+        imported(tmp_path, "same")
+        torch.compiler.reset()
+        plain = torch.compile(lambda x: torch.ops.kernelsweep.same(x), backend=recording)
+        assert torch.equal(plain(x), torch.full((4, columns), factor))
+    assert len(graphs) == 3
+
+
+def test_torch_keeps_an_edited_copy_apart(namesakes, torch, tmp_path):
+    edited = shutil.copytree(namesakes[0], tmp_path / "edited")
+    shutil.copy(namesakes[1] / "kernel0.s", edited)
+    run("make", cwd=edited)
+    ops = [imported(folder, "same") for folder in (namesakes[0], edited)]
+    assert [op.run(torch.ones(4, 8)).mean() for op in ops] == [2, 3]
+
+
+def test_torch_takes_a_parameter_and_refuses_its_gradient(namesakes, torch):
+    op, weight = imported(namesakes[0], "same"), torch.nn.Parameter(torch.ones(4, 8))
+    for call in (op.run, torch.compile(lambda x: op.run(x), fullgraph=True, backend="aot_eager")):
+        assert torch.equal(out := call(weight), 2 * weight)
+        with pytest.raises(RuntimeError, match="same has no backward pass"):
+            out.sum().backward()
+
+
+def test_an_export_has_one_identity_wherever_it_is_made():
+    it = winner("tvm by head", "cpu")
+    again = packages.read_package(dict(reversed(it.files.items())), "elsewhere")
+    assert export_files(it.package, "torch", "it") == export_files(again, "torch", "it")
+
+
+@with_nvcc
+def test_the_readme_names_the_cuda_that_builds_tritons_ptx(tmp_path):
+    write_files(tmp_path, export_files(winner("triton own", "sm_90").package, "c", "it"))
+    readme, said = (tmp_path / "README.md").read_text(), run("nvcc", "--version", cwd=tmp_path)
+    *_, needed, installed = (
+        tuple(map(int, version))
+        for version in re.findall(r"(?:of CUDA|release) (\d+)\.(\d+)", readme + said)
+    )
+    made = subprocess.run(["make", "cubins"], cwd=tmp_path, capture_output=True)
+    assert (made.returncode == 0) == (installed >= needed)
+    assert "driver 580" in readme
 
 
 @pytest.mark.gpu

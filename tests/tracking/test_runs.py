@@ -70,6 +70,17 @@ def test_a_direct_run_is_what_mlflow_would_have_written(project):
     assert not Client(project.folder, "kernelsweep")._direct
 
 
+def test_a_call_is_done_when_it_returns_whatever_mlflow_is_set_to(project, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ENABLE_ASYNC_LOGGING", "true")
+    monkeypatch.setenv("MLFLOW_ASYNC_LOGGING_BUFFERING_SECONDS", "5")
+    client = slow_client(project.folder)
+    client.tag(run_id := client.add(letter("", "RUNNING", {"n": 1})), "said", "this")
+    data = project.mlflow().get_run(run_id).data
+    assert (data.params, data.tags["said"]) == ({"n": "1"}, "this")
+    with pytest.raises(Exception, match="Changing param values is not allowed"):
+        client.amend(run_id, letter("", "RUNNING", {"n": 2}))
+
+
 class KilledError(BaseException):
     pass
 

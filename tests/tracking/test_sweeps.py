@@ -1,7 +1,9 @@
 """Finding sweeps in real MLflow and in files, and the report's command."""
 
+import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 
@@ -57,6 +59,18 @@ def test_sweeps_by_every_name_and_past_a_page(tmp_path):
     (tmp_path / "other/mlflow.db").write_text("no database" * 99)
     with pytest.raises(ValueError, match="cannot read MLflow at sqlite"):
         orchestrator.results(workdir=tmp_path / "other")
+
+
+def test_a_sweep_is_found_past_a_page_of_experiments(tmp_path):
+    (tmp_path / "mlflow.db").write_bytes(empty_database())
+    parent, _ = logged(Client(tmp_path, "oldest"), "it", "KILLED", ROWS)
+    with contextlib.closing(sqlite3.connect(tmp_path / "mlflow.db")) as database, database:
+        database.executemany(
+            "INSERT INTO experiments (name, lifecycle_stage, creation_time, last_update_time) "
+            "VALUES (?, 'active', 9e15, 9e15)",
+            ([f"later {number}"] for number in range(1100)),
+        )
+    assert orchestrator.results("latest", tmp_path).attrs["run_id"] == parent
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,0 +1,65 @@
+"""Hydra's variables and time, under -m."""
+
+import os
+from contextlib import contextmanager
+
+import hydra
+import pytest
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+
+from orchestrator import cli
+from orchestrator.config.compose import Composer
+from orchestrator.config.job import whole_sweep
+from orchestrator.errors import UsageError
+from tests.e2e.project import ROOT
+
+
+@contextmanager
+def sweep(*arguments):
+    """Its master config, and each point's."""
+    with hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        loader = GlobalHydra.instance().config_loader()
+        master = loader.load_configuration("config", list(arguments), RunMode.MULTIRUN)
+        try:
+            space = cli.space_of(loader, master, [[]], [a for a in arguments if not a.lstrip("+").startswith("hydra.")])
+            with whole_sweep(master):
+                composer = Composer(loader, master, space)
+                yield master, [composer.compose(job).config for job in space]
+        finally:
+            HydraConfig.instance().cfg = None
+
+
+def test_now_is_one_moment_in_every_point_and_pattern():
+    times = "+a=${now:%f}", "+b=x${now:%S.%f}", "hydra.sweep.dir=${now:%f}-out"
+    with sweep("mask=fixed,causal", "seq_len=32,64", *times) as (master, configs):
+        moments = {text[-6:] for config in configs for text in (config["a"], config["b"])}
+        assert moments == {master.hydra.sweep.dir[:6]}
+
+
+def test_variables_hold_while_the_sweep_runs(monkeypatch):
+    monkeypatch.setenv("GROWN", "a")
+    monkeypatch.setenv("COPIED", "c")
+    variables = "GROWN:'${oc.env:GROWN}:b',HEADS:'${heads}',JOB:'${hydra.job.name}',ONE:1"
+    keys = f"+hydra.job.env_set={{{variables}}}", "hydra.job.env_copy=[COPIED]"
+    with sweep("mask=fixed,causal", "heads=5", "+seen=${oc.env:ONE}", *keys) as (_, configs):
+        found = [os.environ[name] for name in ("GROWN", "HEADS", "JOB", "COPIED")]
+        assert found == ["a:b", "5", "kernelsweep", "c"]
+        assert [config["seen"] for config in configs] == ["1", "1"]
+        assert not any("env" in key for key in configs[0])
+    assert (os.environ["GROWN"], "ONE" in os.environ) == ("a", False)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("seq_len=32,64", "+hydra.job.env_set.X=${op.m}"),
+        ("+hydra.job.env_set.X=${hydra:job.num}",),
+        ("+hydra.job.env_set.X=${hydra.job.num}",),
+        ("sweep.named={case:{a:{hydra:{job:{env_set:{X:2}}}}}}", "+hydra.job.env_set.X=1"),
+    ],
+)
+def test_a_variable_cannot_differ_by_point(keys):
+    with pytest.raises(UsageError, match=r"env_set.X .* the whole sweep"), sweep(*keys):
+        pass
