@@ -44,7 +44,8 @@ class _Owner(Supervisor):
         """`gpus` are the UUIDs of the node's GPUs, in Ray's order."""
         super().__init__()
         # `ray.get_gpu_ids` would translate these indices by the variable of the vendor it found.
-        given = ray._private.worker.global_worker.core_worker.resource_ids().get("GPU", ())
+        worker: Any = ray._private.worker.global_worker
+        given = worker.core_worker.resource_ids().get("GPU", ())
         self._visible = ",".join(gpus[index] for index, _ in given if index < len(gpus))
 
     def stream(self, job: Job, device: str | None) -> Iterator[Reply | None]:

@@ -34,7 +34,9 @@ def environment_of(master: DictConfig) -> dict[str, str]:
             value = master.hydra.job.env_set[name]
         except OmegaConfBaseException as error:
             cause = str(error).splitlines()[0]
-            raise UsageError(f"hydra.job.env_set.{name} holds for the whole sweep: {cause}") from error
+            raise UsageError(
+                f"hydra.job.env_set.{name} holds for the whole sweep: {cause}"
+            ) from error
         if value is None:  # As ${hydra:job.num} is, since points are no jobs.
             raise UsageError(f"hydra.job.env_set.{name} has no value for the whole sweep")
         variables[name] = value

@@ -2,7 +2,6 @@
 
 import functools
 import pkgutil
-import runpy
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,7 @@ from orchestrator.masks.base import MaskSource
 from orchestrator.masks.build import from_layout
 from orchestrator.masks.mask import Mask, Pair, grid_shape
 from orchestrator.masks.rules import Rule, evaluate
+from orchestrator.sources import run_file
 
 
 class Function(MaskSource):
@@ -52,10 +52,8 @@ def _load(name: str) -> Callable[..., Any]:
     place, colon, attribute = name.rpartition(":")
     if not colon:
         raise UsageError("expected FILE.py:NAME or MODULE:NAME")
-    if place.endswith(".py"):
-        found = runpy.run_path(str(Path(place).expanduser())).get(attribute)
-    else:
-        found = pkgutil.resolve_name(name)
+    is_file = place.endswith(".py")
+    found = run_file(place).get(attribute) if is_file else pkgutil.resolve_name(name)
     if not callable(found):
         raise UsageError(f"{place} has no function {attribute}")
     return found  # type: ignore[no-any-return]

@@ -158,8 +158,8 @@ def _migrated_copy(file: Path) -> Path:
     parts = (path.stat() for path in (file, Path(f"{file}-wal")) if path.exists())
     state = [(part.st_ino, part.st_size, part.st_mtime_ns) for part in parts]
     if file not in _copies:
-        folder, process = tempfile.mkdtemp(prefix="kernelsweep-"), os.getpid()
-        atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, True))
+        folder = tempfile.mkdtemp(prefix="kernelsweep-")
+        atexit.register(_remove, folder, os.getpid())
         _copies[file] = None, Path(folder, location.DATABASE)
     copied, copy = _copies[file]
     if copied != state:
@@ -168,3 +168,9 @@ def _migrated_copy(file: Path) -> Path:
         _migrate(copy)
         _copies[file] = state, copy
     return copy
+
+
+def _remove(folder: str, owner: int) -> None:
+    """A forked child runs its parent's exit handlers, and must leave the folder."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -23,7 +23,12 @@ def sweep(*arguments):
         loader = GlobalHydra.instance().config_loader()
         master = loader.load_configuration("config", list(arguments), RunMode.MULTIRUN)
         try:
-            space = cli.space_of(loader, master, [[]], [a for a in arguments if not a.lstrip("+").startswith("hydra.")])
+            space = cli.space_of(
+                loader,
+                master,
+                [[]],
+                [a for a in arguments if not a.lstrip("+").startswith("hydra.")],
+            )
             with whole_sweep(master):
                 composer = Composer(loader, master, space)
                 yield master, [composer.compose(job).config for job in space]

@@ -128,7 +128,9 @@ def test_torch_passes_the_check_eagerly_compiled_and_captured(tmp_path, name, ki
     assert torch.equal(op.to_dense(out), dense)
     if "static" in name:
         check(op.run_prepared(op.prepare(inputs[0]), *inputs))
-        layer = torch.compile(lambda w, i: op.run_prepared(op.prepare(w), w, i), backend="aot_eager")
+        layer = torch.compile(
+            lambda w, i: op.run_prepared(op.prepare(w), w, i), backend="aot_eager"
+        )
         check(layer(torch.nn.Parameter(inputs[0]), inputs[1]).detach())
     # Inductor takes half a minute to start on a CPU. The example has it.
     how = {"mode": "reduce-overhead"} if kind == "cuda" else {"backend": "aot_eager"}
@@ -212,7 +214,8 @@ def test_torch_keeps_an_edited_copy_apart(namesakes, torch, tmp_path):
 def test_torch_takes_a_parameter_and_refuses_its_gradient(namesakes, torch):
     op, weight = imported(namesakes[0], "same"), torch.nn.Parameter(torch.ones(4, 8))
     for call in (op.run, torch.compile(lambda x: op.run(x), fullgraph=True, backend="aot_eager")):
-        assert torch.equal(out := call(weight), 2 * weight)
+        out = call(weight)
+        assert torch.equal(out, 2 * weight)
         with pytest.raises(RuntimeError, match="same has no backward pass"):
             out.sum().backward()
 

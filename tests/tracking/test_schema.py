@@ -91,7 +91,8 @@ MADE_LONG_BEFORE = "UPDATE experiments SET creation_time = 0 WHERE experiment_id
 @pytest.mark.parametrize("change", [UNMARKED, MADE_LONG_BEFORE], ids=["by 0.1.0", "marked"])
 def test_a_sweep_migrates_the_database_that_kernelsweep_made(workdir, change):
     execute(workdir, change)
-    assert (client := Client(workdir, "kernelsweep")).migrated
+    client = Client(workdir, "kernelsweep")
+    assert client.migrated
     logged(client, "second", "KILLED", ROWS)
     assert not Client(workdir, "kernelsweep").migrated
     names = [orchestrator.results(name).attrs["name"] for name in ("latest", "latest~1")]
