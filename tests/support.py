@@ -15,7 +15,7 @@ from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.cluster.sandbox import Job, Sandbox
 from orchestrator.errors import Failure, Status, failure_of
 from orchestrator.masks.stride import Stride
-from orchestrator.measure import contention, harness
+from orchestrator.measure import contention, harness, nvml
 from orchestrator.measure.buffers import Output, Workspace
 from orchestrator.measure.records import Contender, MeasureSettings
 from orchestrator.measure.sitting import Sitting
@@ -32,8 +32,9 @@ QUICK = MeasureSettings(
     threads=None,
     seed=0,
 )
-# Tests run side by side, and would drop each other's times. One that wants this puts it back.
+# Tests run side by side, and would drop each other's times. One that wants these puts them back.
 DISTURBANCE, contention.disturbance = contention.disturbance, lambda *evidence: ""
+GPU_PROCESSES, nvml.Gpu.processes = nvml.Gpu.processes, lambda gpu: 1
 STRIDE = Stride(**{"local": 2, "global": 1, "stride": 4})
 
 

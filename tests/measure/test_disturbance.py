@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from orchestrator.measure import contention, harness, stopping
+from orchestrator.measure import contention, harness, nvml, stopping
 from orchestrator.measure.bench import Sample
 from orchestrator.measure.contention import Counters, Thread
 from orchestrator.measure.records import Timing, Untimed
@@ -115,7 +115,8 @@ def test_a_busy_loop_on_the_same_cpu_is_noticed(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_another_process_on_the_gpu_counts_only_while_it_runs_kernels():
+def test_another_process_on_the_gpu_counts_only_while_it_runs_kernels(monkeypatch):
+    monkeypatch.setattr(nvml.Gpu, "processes", support.GPU_PROCESSES)
     problem, device = support.problem(dtype="float16"), support.gpu()
     entry = support.library(problem, device)
 

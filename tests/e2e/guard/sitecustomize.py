@@ -1,9 +1,11 @@
 """Loaded by every Python process of a tested command: it keeps them all on loopback.
 
 A look-up or a connection that would leave is refused before it happens, and written down.
-The scheduler's statistics are hidden, or tests that run side by side would drop each other's times.
+The scheduler's statistics and a GPU's other processes are hidden, or tests that run side by side
+would drop each other's times.
 """
 
+import contextlib
 import gc
 import os
 import sys
@@ -35,4 +37,10 @@ def audit(event, args):
 sys.addaudithook(audit)
 if "SIMULATED_GPUS" in os.environ:
     import simulated_devices  # noqa: F401
+elif os.path.exists("/dev/nvidiactl"):
+    with contextlib.suppress(ImportError):
+        import pynvml
+
+        pynvml.nvmlDeviceGetComputeRunningProcesses = lambda gpu: [os.getpid()]
+        pynvml.nvmlDeviceGetGraphicsRunningProcesses = lambda gpu: []
 gc.set_threshold(100_000)  # These processes mostly import, and collecting takes a tenth of that.
