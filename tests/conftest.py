@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -10,6 +12,12 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"
 for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "FORCE_COLOR"):
     os.environ.pop(name, None)
+
+# Every Python process that a test starts loads the guard. Some get their path from `sys.path`.
+GUARD = str(Path(__file__).parent / "e2e/guard")
+sys.path.append(GUARD)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [GUARD, os.environ.get("PYTHONPATH")]))
+os.environ["GUARD_LOG"] = os.devnull
 
 gc.set_threshold(100_000)  # With TVM, torch and MLflow loaded, a collection takes long.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -17,6 +17,7 @@ from orchestrator.errors import Failure, Status, failure_of
 from orchestrator.masks.stride import Stride
 from orchestrator.measure import contention, harness, nvml
 from orchestrator.measure.buffers import Output, Workspace
+from orchestrator.measure.cpu import environment
 from orchestrator.measure.records import Contender, MeasureSettings
 from orchestrator.measure.sitting import Sitting
 from orchestrator.ops.sddmm import Sddmm
@@ -121,8 +122,9 @@ def with_triton(device, function, *args, **options):
     if device.kind == "cuda":
         return function(*args, **options)
     work = pickle.dumps(functools.partial(function, *args, **options))
-    reply = pickle.loads(SANDBOX.run(Job("measure", work, 300, {"TRITON_INTERPRET": "1"})))
-    assert not isinstance(reply, Failure), reply.log
+    variables = environment(device.units) | {"TRITON_INTERPRET": "1"}
+    reply = pickle.loads(SANDBOX.run(Job("measure", work, 300, variables)))
+    assert not isinstance(reply, Failure), f"{reply.message}\n{reply.log}"
     return reply
 
 

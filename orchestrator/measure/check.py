@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.errors import StageError, Status
-from orchestrator.masks.mask import Mask
 from orchestrator.measure.bench import Bench
 from orchestrator.ops.base import Array, Lines, Problem
 from orchestrator.planning.base import Layout
@@ -17,7 +16,7 @@ from orchestrator.planning.base import Layout
 # A few elements can be near zero by cancellation, so an error is held against at least this
 # share of their typical size.
 _SMALLEST_NORM = 0.25
-_STRIP_ROWS = 256
+_STRIP_ROWS, _MOST_STRIP_ROWS = 256, 4096
 _PIECE_ELEMENTS = 2**22
 _KEPT_SHARE = 0.25  # Of the free memory, for a reference that is kept.
 
@@ -117,12 +116,13 @@ class Check:
         matrices, m, n = problem.op.output_shape()
         (bm, bn), layouts = problem.op.output_block(problem), problem.layouts
         if packed:
-            grid, mask = self._layout.stored(problem), problem.masks["output"]
+            grid = self._layout.stored(problem)
         else:
             grid = np.broadcast_to(True, (layouts, -(-m // bm), -(-n // bn)))
-            mask = Mask((m, n), (bm, bn), grid)
         floor = (_SMALLEST_NORM * self._reference.scale * self._gain) ** 2
-        step, slot = max(1, _STRIP_ROWS // bm), 0
+        # A GPU's time goes to launches, so strips are taller where no mask narrows them.
+        height = _STRIP_ROWS if problem.masks else min(_MOST_STRIP_ROWS, _PIECE_ELEMENTS // n)
+        step, slot = max(1, max(_STRIP_ROWS, height) // bm), 0
         for head, top in itertools.product(range(layouts), range(0, grid.shape[1], step)):
             strip = grid[head, top : top + step]
             used = np.flatnonzero(strip.any(axis=0))
@@ -132,21 +132,25 @@ class Check:
             rows = np.arange(top * bm, min(m, (top + len(strip)) * bm))
             columns = (used[:, None] * bn + np.arange(bn)).ravel()
             columns = columns[columns < n]
-            elements = mask.at(
-                np.ravel_multi_index((head % mask.heads, top + i, used[j]), grid.shape)
-            )
-            # Only the kept elements count. The others must be zero.
-            kept, areas = map(bench.upload, (elements, np.count_nonzero(elements, axis=(1, 2))))
+            if packed:  # Only the kept elements count. The others must be zero.
+                mask = problem.masks["output"]
+                elements = mask.at(
+                    np.ravel_multi_index((head % mask.heads, top + i, used[j]), grid.shape)
+                )
+                kept, counts = bench.upload(elements), np.count_nonzero(elements, axis=(1, 2))
+            else:
+                counts = np.minimum(bm, m - (top + i) * bm) * np.minimum(bn, n - j * bn)
+            areas = bench.upload(counts)
             cut = (len(strip), bm, len(used), bn), bench.upload(i), bench.upload(j)
             batch = max(1, _PIECE_ELEMENTS // math.prod(cut[0]))
             for first in range(0, problem.repeats, batch):
                 some = slice(first * layouts + head, (first + batch) * layouts, layouts)
                 expected = _blocks(bench, self._reference.at(some, rows, columns), *cut)
-                expected *= kept
-                norms = (expected**2).sum((2, 3)).clip(min=floor * areas)
                 place = some, slice(top * bm, top * bm + len(rows))
                 if packed:
+                    expected *= kept
                     place = slice(first, first + batch), slice(slot, slot + len(i))
+                norms = (expected**2).sum((2, 3)).clip(min=floor * areas)
                 yield _Piece(range(matrices)[some], top + i, used[j], expected, norms, place, cut)
             slot += len(i)
 

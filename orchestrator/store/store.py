@@ -38,8 +38,8 @@ _RECORDS: dict[str, TypeAdapter[Any]] = {
     "verdicts": TypeAdapter(Verdict),
 }
 KINDS = tuple(_RECORDS)
-# A refresh makes these again. It keeps the costs, so that it measures the same plans.
-_REFRESHED = "builds", "measurements", "screenings", "logbooks", "verdicts"
+# A refresh measures these again. It keeps the costs, so that it measures the same plans.
+_TIMED = "measurements", "screenings", "logbooks", "verdicts"
 _REPORTED = "measurements", "verdicts"  # A retry measures the noisy ones of these again.
 
 
@@ -148,7 +148,7 @@ class Store:
             self._warn(f"{self._path(kind, key)} is damaged, and will be made again")
             return None, {}
         poor = _failed(record) or (kind in _REPORTED and _is_noisy(record))
-        if (kind in _REFRESHED or poor) and self.epoch.doubts(written, poor):
+        if (kind in _TIMED or poor) and self.epoch.doubts(written, poor):
             return None, {}
         if kind == "logbooks" and self.epoch.doubts(written, poor=True):
             return [page for page in record if not _failed(page.trial.outcome)], {}

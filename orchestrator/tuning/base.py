@@ -36,7 +36,6 @@ class Trial:
     generate_ms: float = 0.0
     candidate_key: str = ""
     build_key: str = ""
-    dependencies_key: str = ""  # Of the files that its compiler read, where they are known.
     measurement_id: str = ""
     host: str = ""
     taken_at: str = ""
@@ -44,6 +43,7 @@ class Trial:
     pictures: dict[str, str] = field(default_factory=dict)
     screened: bool = False  # Its time is a short one, taken alone, that only guides a search.
     seconds: float = 0.0  # Its share of a search's time.
+    dependencies_key: str = ""  # Of the files that its compiler read, where they are known.
 
     @property
     def us(self) -> float:

@@ -13,6 +13,7 @@ def test_all_back_ends_in_one_sweep_and_what_cannot_run_does_not_end_it(tmp_path
     project = Project(tmp_path, lean=True)
     outcome = project.run("-m", *axes, "mask=causal", "op.kv_heads=1", device=device.kind)
     runs = {"tvm", "torch", "numpy"} if device.kind == "cpu" else {"triton", "torch"}
+    runs |= {"tvm"} if device.arch == "sm_90" else set()
     assert (outcome.code, outcome.stderr) == (0, "")
     for row in outcome.rows:
         if row["backend"] in runs and row["plan"] == "dense":

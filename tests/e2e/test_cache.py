@@ -35,13 +35,13 @@ def test_sharing_refreshing_editing_and_damage(tmp_path):
     # Equal candidates are built and measured once: the dense plan is also the baseline.
     assert (len(project.events("compile")), len(project.events("timed"))) == (2, 2)
     cache = tmp_path / "kernelsweep-cache" / "v1"
-    builds = list(cache.glob("builds/*/*"))
+    builds = {path: path.stat().st_ino for path in cache.glob("builds/*/*")}
     assert len(builds) == 2
 
     refreshed = project.run(*command, "cache=refresh")
     assert refreshed.column("cached") == [False] * 4
     assert len(project.events("timed")) == 4
-    assert len(project.events("compile")) == 4
+    assert {path: path.stat().st_ino for path in builds} == builds
 
     # What was built can be built again, and the measurements still stand.
     for path in builds:

@@ -32,12 +32,12 @@ def test_all_plans_on_three_masks_with_a_file(tmp_path, device):
         project.artifacts(project.parent_of(first).info.run_id) / "plots/plan_vs_point.png"
     ).exists()
 
-    # A refresh measures the same plans again: it leaves the costs as they are.
+    # A refresh measures the same plans again: it builds nothing and leaves the costs as they are.
     cache = tmp_path / "kernelsweep-cache/v1"
-    kept = {path: path.stat().st_ino for path in cache.glob("costs/*/*")}
+    kept = {p: p.stat().st_ino for kind in ("builds", "costs") for p in cache.glob(f"{kind}/*/*")}
     again = project.run(*command[:-1], "plan=merged", "cache=refresh", device=device.kind)
-    assert kept
-    assert kept == {path: path.stat().st_ino for path in cache.glob("costs/*/*")}
+    assert any("costs" in path.parts for path in kept)
+    assert kept == {p: p.stat().st_ino for k in ("builds", "costs") for p in cache.glob(f"{k}/*/*")}
     assert (again.rows[0]["boxes"], again.rows[0]["cached"]) == (merged["boxes"], False)
 
 

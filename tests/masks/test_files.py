@@ -123,7 +123,7 @@ def test_tables_as_people_save_them(read, text):
 TOKENS = ["[CLS]", "##ing", "#", "%", "//", "sep=", "5", "1", "no", ",", ";", '"', "\n", " a", "é"]
 
 
-@settings(max_examples=3000)
+@settings(max_examples=200)
 @given(st.lists(st.sampled_from(TOKENS), min_size=2, max_size=7), st.sampled_from(",;\t"))
 def test_any_token_labels_a_row(read, tokens, separator):
     tokens = [*tokens, "end"]

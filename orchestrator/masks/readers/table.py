@@ -18,8 +18,9 @@ MOST_CHARACTERS = 2**27
 _WORDS = {"true": 1.0, "t": 1.0, "yes": 1.0, "wahr": 1.0, "vrai": 1.0}
 _WORDS |= {"false": 0.0, "f": 0.0, "no": 0.0, "falsch": 0.0, "faux": 0.0}
 _SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")
-# What starts a comment. A row's label may start so too, as the token ##ing does.
-_MARK = re.compile(rf"\s*(?!{_SPREADSHEET_ERROR.pattern})(#|%|//|sep=)")
+# What starts a comment. A row's label may start so too, as the token ##ing does, and so may the
+# first label of a header that begins with a tab.
+_MARK = re.compile(rf"(?!\t.*\t)\s*(?!{_SPREADSHEET_ERROR.pattern})(#|%|//|sep=)")
 _QUOTED = re.compile(r'(?<![^\n\t;|,])"(?:[^"]|""){0,80}"(?![^\n\t;|,])')
 _Line = tuple[int, list[str]]  # Its number, and its cells.
 
@@ -81,9 +82,11 @@ def _cells(text: str) -> list[_Line]:
     numbered = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     plain = [line for line in numbered if not _MARK.match(line[1])]
     marked = [line for line in numbered if _MARK.match(line[1])]
-    split = _split_all(plain, separator := _separator(plain))
-    if not any(_is_data(cells) for _, cells in split):
-        split = _split_all(plain, separator := _separator(numbered))
+    # Labels may hold a separator too, and every row may start as a comment does.
+    for separator in (*_separators(plain), _separators(numbered)[0]):
+        split = _split_all(plain, separator)
+        if any(_is_data(cells) for _, cells in split):
+            break
     split = sorted(split + _labelled_rows(_split_all(marked, separator), split))
     if not split:
         return []
@@ -115,9 +118,9 @@ def _labelled_rows(marked: list[_Line], plain: list[_Line]) -> list[_Line]:
     return [line for line in marked if is_row(line[1])]
 
 
-def _separator(lines: list[tuple[int, str]]) -> str | None:
-    """None stands for spaces."""
-    return next((s for s in "\t;|," if 2 * sum(s in line for _, line in lines) > len(lines)), None)
+def _separators(lines: list[tuple[int, str]]) -> list[str | None]:
+    """Those that most lines have, or else None, which stands for spaces."""
+    return [s for s in "\t;|," if 2 * sum(s in line for _, line in lines) > len(lines)] or [None]
 
 
 def _split_all(lines: list[tuple[int, str]], separator: str | None) -> list[_Line]:
