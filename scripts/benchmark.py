@@ -1,18 +1,19 @@
 """Measures the figures of docs/performance.md, through the command that users run.
 
-    .venv/bin/python scripts/benchmark.py main-job | gpu | cpu-plans | gpu-plans
+    .venv/bin/python scripts/benchmark.py main-job | busy | gpu | cpu-plans | gpu-plans
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
 
 import argparse
+import contextlib
 import json
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,49 @@ def main_job() -> dict[str, bool]:
     runs = {"empty cache": first, "second time": second}
     table(["run", "seconds"], ([k, ", ".join(f"{t:.1f}" for t in v)] for k, v in runs.items()))
     return {"empty cache: at most 30 s": max(first) <= 30, "again: at most 6 s": max(second) <= 6}
+
+
+@contextlib.contextmanager
+def busy_loops(count: int) -> Iterator[None]:
+    loops = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
+
+
+def busy() -> dict[str, bool]:
+    """20 points beside busy loops, each against its idle speedup on as many threads."""
+    sizes = "seq_len=256,384,512,768,1024"
+    points = "device=cpu", "plan=tiles", "op=sddmm,spmm", "mask=stride,fixed", sizes
+    loaded = {}
+    for loops in (1, 4):
+        with busy_loops(loops):
+            loaded[loops] = [row for row in fresh_sweep(*points) if row["speedup"]]
+    threads = {row["threads"] for rows in loaded.values() for row in rows}
+    idle = {count: fresh_sweep(*points, f"measure.threads={count}") for count in threads}
+    changes = {
+        loops: [row["speedup"] / idle[row["threads"]][row["point"]]["speedup"] - 1 for row in rows]
+        for loops, rows in loaded.items()
+    }
+    table(
+        ["busy loops", "points with a speedup", "their threads", "against the idle speedup"],
+        (
+            [
+                loops,
+                f"{len(own)} of 20",
+                ", ".join(map(str, sorted({row["threads"] for row in loaded[loops]}))),
+                f"{min(own):+.0%} to {max(own):+.0%}" if own else "",
+            ]
+            for loops, own in changes.items()
+        ),
+    )
+    return {
+        "every speedup within 25%": all(abs(c) <= 0.25 for own in changes.values() for c in own),
+        "beside one loop, all have one": len(changes[1]) == 20,
+    }
 
 
 def gpu() -> dict[str, bool]:
@@ -189,6 +233,5 @@ def finish(targets: dict[str, bool]) -> None:
 
 
 if __name__ == "__main__":
-    run_suite(
-        __doc__, {"main-job": main_job, "gpu": gpu, "cpu-plans": cpu_plans, "gpu-plans": gpu_plans}
-    )
+    on_cpu = {"main-job": main_job, "busy": busy, "cpu-plans": cpu_plans}
+    run_suite(__doc__, on_cpu | {"gpu": gpu, "gpu-plans": gpu_plans})
