@@ -1,6 +1,8 @@
 import contextlib
 import gzip
 import pickle
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import UsageError
+from orchestrator.keys import PACKAGE
 from orchestrator.masks.readers import content, suitesparse
 from tests.masks.saving import saved, tar_gz
 
@@ -153,6 +156,18 @@ def test_of_a_large_checkpoint_only_the_chosen_tensor_counts(read, monkeypatch):
     assert (read(checkpoint, array="w") == MASK).all()
     with pytest.raises(UsageError, match="its large is over 1 MiB"):
         read(checkpoint, array="large")
+
+
+def test_narrow_floats_are_read_by_a_process_that_has_not_loaded_their_types(tmp_path):
+    file = tmp_path / "mask.safetensors"
+    safetensors.numpy.save_file({"w": MASK.astype(ml_dtypes.bfloat16)}, file)
+    code = (
+        "import sys; import orchestrator.sweep; from orchestrator.masks.readers import tensors;"
+        "print('ml_dtypes' in sys.modules);"
+        "print(tensors.read_checkpoint(sys.argv[1], None, None).sum())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code, file], cwd=PACKAGE.parent)
+    assert output.decode().split() == ["False", str(float(MASK.sum()))]
 
 
 def test_matrix_market_mirrors_a_triangle_and_drops_stored_zeros(read):

@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, deserialize, safe_open
@@ -16,12 +15,8 @@ from orchestrator.masks.readers.named import pick
 from orchestrator.masks.readers.sparse import Sparse
 
 # NumPy lacks these. They become float32, which holds them exactly.
-_NARROW = {
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-}
-_DTYPES: dict[str, Any] = {
+_NARROW = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_DTYPES = {
     **_NARROW,
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
     **{"F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8", "BOOL": "?"},
@@ -73,8 +68,9 @@ def _damaged(error: Exception) -> UsageError:
 def _dtype(name: str, code: str) -> np.dtype[Any]:
     if code not in _DTYPES:
         raise UsageError(f"its {name} holds {code}, and a mask may hold {', '.join(_DTYPES)}")
-    dtype: np.dtype[Any] = np.dtype(_DTYPES[code])
-    return dtype
+    if code in _NARROW:
+        import ml_dtypes  # noqa: F401  # It teaches NumPy these names, and takes 0.8 s to load.
+    return np.dtype(_DTYPES[code])
 
 
 def _widened(array: NDArray[Any], code: str) -> NDArray[Any]:
