@@ -10,6 +10,7 @@ from tests import support
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"
+os.environ["TVM_BIND_THREADS"] = "0"  # Or this process and its children keep only half the CPUs.
 for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "FORCE_COLOR"):
     os.environ.pop(name, None)
 

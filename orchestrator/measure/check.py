@@ -18,6 +18,7 @@ from orchestrator.planning.base import Layout
 _SMALLEST_NORM = 0.25
 _STRIP_ROWS, _MOST_STRIP_ROWS = 256, 4096
 _PIECE_ELEMENTS = 2**22
+_MOST_STRIP_ELEMENTS = 2**26  # Past this, a matrix's strip is cut into ranges of columns.
 _KEPT_SHARE = 0.25  # Of the free memory, for a reference that is kept.
 
 
@@ -30,7 +31,7 @@ class _Piece:
     columns: Lines
     expected: Array
     norms: Array  # What each block's squared error is held against.
-    place: tuple[slice, slice]  # In the output.
+    place: tuple[slice, ...]  # In the output.
     cut: tuple[tuple[int, ...], Array, Array]  # How its blocks are taken from whole rows.
 
     def errors(self, actual: Array) -> Array:
@@ -123,12 +124,16 @@ class Check:
         # A GPU's time goes to launches, so strips are taller where no mask narrows them.
         height = _STRIP_ROWS if problem.masks else min(_MOST_STRIP_ROWS, _PIECE_ELEMENTS // n)
         step, slot = max(1, max(_STRIP_ROWS, height) // bm), 0
-        for head, top in itertools.product(range(layouts), range(0, grid.shape[1], step)):
-            strip = grid[head, top : top + step]
+        _, down, across = grid.shape
+        width = across if packed else max(1, _MOST_STRIP_ELEMENTS // (min(step, down) * bm * bn))
+        corners = itertools.product(range(layouts), range(0, down, step), range(0, across, width))
+        for head, top, left in corners:
+            strip = grid[head, top : top + step, left : left + width]
             used = np.flatnonzero(strip.any(axis=0))
             if not used.size:
                 continue
             i, j = np.nonzero(strip[:, used])
+            used += left
             rows = np.arange(top * bm, min(m, (top + len(strip)) * bm))
             columns = (used[:, None] * bn + np.arange(bn)).ravel()
             columns = columns[columns < n]
@@ -139,17 +144,19 @@ class Check:
                 )
                 kept, counts = bench.upload(elements), np.count_nonzero(elements, axis=(1, 2))
             else:
-                counts = np.minimum(bm, m - (top + i) * bm) * np.minimum(bn, n - j * bn)
+                counts = np.minimum(bm, m - (top + i) * bm) * np.minimum(bn, n - used[j] * bn)
             areas = bench.upload(counts)
             cut = (len(strip), bm, len(used), bn), bench.upload(i), bench.upload(j)
             batch = max(1, _PIECE_ELEMENTS // math.prod(cut[0]))
             for first in range(0, problem.repeats, batch):
                 some = slice(first * layouts + head, (first + batch) * layouts, layouts)
                 expected = _blocks(bench, self._reference.at(some, rows, columns), *cut)
-                place = some, slice(top * bm, top * bm + len(rows))
+                place: tuple[slice, ...]
                 if packed:
                     expected *= kept
                     place = slice(first, first + batch), slice(slot, slot + len(i))
+                else:
+                    place = some, slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
                 norms = (expected**2).sum((2, 3)).clip(min=floor * areas)
                 yield _Piece(range(matrices)[some], top + i, used[j], expected, norms, place, cut)
             slot += len(i)

@@ -106,7 +106,7 @@ class MaskedMatmul(Op):
             stack = inputs[name].reshape(-1, *inputs[name].shape[-2:])
             if shared:
                 count = len(range(*matrices.indices(self.batch * self.heads)))
-                return stack[[matrices.start % len(stack)]][:, upload(which)][[0] * count]
+                return stack[matrices.start % len(stack), upload(which)][None][[0] * count]
             return stack[matrices, upload(which)]
 
         def at(matrices: slice, rows: Lines, columns: Lines) -> Array:

@@ -5,13 +5,16 @@ import numpy as np
 import pytest
 
 from orchestrator.backends.library.backend import Library
-from orchestrator.errors import Failure, Status
+from orchestrator.errors import Failure, StageError, Status
+from orchestrator.masks.absent import Absent
 from orchestrator.masks.causal import Causal
 from orchestrator.masks.dense import Dense
 from orchestrator.masks.window import Window
+from orchestrator.measure import check, harness
 from orchestrator.measure.records import Contender, Timing
+from orchestrator.measure.sitting import Sitting
 from orchestrator.planning import planners
-from tests import products, support
+from tests import dense, products, support
 from tests.faulty import Faulty
 
 
@@ -84,6 +87,37 @@ def test_a_dense_plan_must_be_zero_outside_the_mask(device):
     assert not problem.masks["output"].blocks[0, 0, 2]
     entry = support.contender(problem, device, Faulty(fault="dropped_block"), planners.Dense())
     assert "block (0, 2) of matrix 1 should be zero" in rejection(problem, device, entry)
+
+
+WIDE = {
+    "sddmm": support.problem(m=40, n=100),
+    "operands' masks": products.CASES["three exact masks, 12"].problem(),
+} | {
+    name: dense.CASES[name].problem(Absent(), "float32")
+    for name in ("TN, ragged", "3 x 3", "layernorm, ragged", "softmax, ragged")
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_a_wide_output_is_judged_alike_in_ranges_of_columns(name, monkeypatch):
+    problem, device = WIDE[name], support.cpu()
+    bench = harness.open_bench(device, support.QUICK)
+    sitting = Sitting(bench, problem, device, support.QUICK, long=False)
+    entrant = sitting.admit(support.library(problem, device))
+    right, wrong = entrant.output.array, entrant.output.array.copy()
+    wrong[-1, -1, -1] += 1000
+
+    def verdicts():
+        own = check.Check(bench, problem, entrant.layout, sitting.inputs.values.masked, keep=True)
+        with pytest.raises(StageError) as refusal:
+            own.relative_error(wrong)
+        return len(own._kept), own.relative_error(right), str(refusal.value)
+
+    pieces, error, message = verdicts()
+    monkeypatch.setattr(check, "_MOST_STRIP_ELEMENTS", 1)
+    more, *same = verdicts()
+    assert more > pieces
+    assert same == [pytest.approx(error), message]
 
 
 class Careless(Library):
