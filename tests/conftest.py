@@ -14,12 +14,6 @@ os.environ["TVM_BIND_THREADS"] = "0"  # Or this process and its children keep on
 for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "FORCE_COLOR"):
     os.environ.pop(name, None)
 
-# Every Python process that a test starts loads the guard. Some get their path from `sys.path`.
-GUARD = str(Path(__file__).parent / "e2e/guard")
-sys.path.append(GUARD)
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [GUARD, os.environ.get("PYTHONPATH")]))
-os.environ["GUARD_LOG"] = os.devnull
-
 gc.set_threshold(100_000)  # With TVM, torch and MLflow loaded, a collection takes long.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -35,6 +29,14 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
     if item.get_closest_marker("hopper") and getattr(support.gpu(), "arch", "") != "sm_90":
         pytest.skip("no sm_90 GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def guarded_children():
+    """Every Python process that a test starts loads the guard, and pytest's own workers don't."""
+    guard = str(Path(__file__).parent / "e2e/guard")
+    sys.path.append(guard)  # Some get their path from this.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [guard, os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

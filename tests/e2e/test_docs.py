@@ -116,9 +116,10 @@ def test_the_ui_and_the_report_in_a_browser(told):
         report = page.frame_locator("iframe").first
         report.locator("body[data-ready]").wait_for()
         curves = report.locator("#speedup_vs_sparsity")
-        assert curves.locator(".point").count() >= 12
+        assert frame.speedup.count() == 10  # Two masks of four blocks keep none of them.
+        assert curves.locator(".point").count() >= 10
         curves.get_by_role("button", name="block=16").click()
-        assert 6 <= curves.locator(".point").count() < 12
+        assert 4 <= curves.locator(".point").count() < 10
         report.locator("#points input").fill("block=64")
         assert report.locator("#points tbody tr").count() == 6
 

@@ -15,7 +15,7 @@ LOOPBACK += tuple(os.environ.get("GUARD_OWN_NETWORK", "").split())  # In a test'
 
 
 def note(line):
-    with open(os.environ["GUARD_LOG"], "a") as log:
+    with open(os.environ.get("GUARD_LOG", os.devnull), "a") as log:
         log.write(line + "\n")
 
 
