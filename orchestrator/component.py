@@ -27,14 +27,12 @@ class Component(Settings):
 
     def files(self) -> list[Path]:
         """The files and folders that decide what it does. Extend this if it reads others."""
-        classes = [cls for cls in type(self).__mro__ if issubclass(cls, Component)]
-        own = [Path(inspect.getfile(cls)) for cls in classes if cls is not Component]
+        own = [Path(inspect.getfile(cls)) for cls in _classes(self)]
         return own + [module.file for module in self.user_modules() if module.file]
 
     def user_modules(self) -> list[UserModule]:
         """Those that define its class, and the user's modules that they import."""
-        classes = [cls for cls in type(self).__mro__ if issubclass(cls, Component)]
-        return [module for cls in classes for module in imported_by(cls.__module__)]
+        return [module for cls in _classes(self) for module in imported_by(cls.__module__)]
 
     @property
     def key(self) -> str:
@@ -47,6 +45,12 @@ class Component(Settings):
     def essence(self) -> dict[str, object]:
         """What its fields stand for."""
         return self.model_dump(mode="json")
+
+
+def _classes(component: Component) -> list[type]:
+    """Its class, and its bases below Component."""
+    bases = type(component).__mro__
+    return [cls for cls in bases if issubclass(cls, Component) and cls is not Component]
 
 
 def of_validation(error: ValidationError, prefix: str = "") -> str:

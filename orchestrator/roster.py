@@ -79,10 +79,9 @@ def _pack(requests: list[Request], warn: Callable[[str], None], into: Path) -> N
         for component in (r.op, r.backend, r.plan, r.tuning, *r.masks.values())
         for part in _parts(component)
     ]
-    paths = {path: needed for r in requests for path, needed in r.backend.paths().items()}
-    classes = (cls for part in components for cls in type(part).__mro__)
-    modules = {cls.__module__ for cls in classes if issubclass(cls, Component)}
-    modules |= {module.name for part in components for module in part.user_modules()}
+    backends = dict.fromkeys(r.backend for r in requests)  # Each walks its headers for its paths.
+    paths = {path: needed for backend in backends for path, needed in backend.paths().items()}
+    modules = {module.name for part in components for module in part.user_modules()}
     parcel.pack(into, modules, paths, warn)
 
 

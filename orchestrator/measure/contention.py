@@ -4,7 +4,7 @@ import contextlib
 import os
 import statistics
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
 
 class Thread(NamedTuple):
-    is_running: bool
     cpu: int  # The last one that it ran on.
     ran_s: float
     waited_s: float  # Ready to run, in a CPU's run queue.
@@ -35,7 +34,7 @@ def counters() -> Counters:
 def others_running() -> bool:
     """Whether any thread of this process is, beside the calling one."""
     own = threading.get_native_id()
-    return any(thread.is_running for id_, thread in _threads().items() if id_ != own)
+    return any(status[0] == "R" for task, status in _tasks() if int(task.name) != own)
 
 
 def disturbance(
@@ -48,7 +47,7 @@ def disturbance(
     undisturbed = sum(min(call, median_s) for call in calls_s)
     waited, cpus = 0.0, set()
     for id_, thread in after.threads.items():
-        earlier = before.threads.get(id_, Thread(False, 0, 0, 0))
+        earlier = before.threads.get(id_, Thread(0, 0, 0))
         waited += max(0, thread.waited_s - earlier.waited_s - _WAKING * undisturbed)
         if thread.ran_s - earlier.ran_s > _WAKING * undisturbed:
             cpus.add(thread.cpu)
@@ -61,12 +60,17 @@ def disturbance(
 
 def _threads() -> dict[int, Thread]:
     threads = {}
-    for task in Path("/proc/self/task").iterdir():
+    for task, status in _tasks():
         with contextlib.suppress(OSError):  # The thread has ended.
-            status = (task / "stat").read_text().rpartition(")")[2].split()
             ran_ns = waited_ns = 0
             with contextlib.suppress(FileNotFoundError):  # Not every kernel keeps these.
                 ran_ns, waited_ns = map(int, (task / "schedstat").read_text().split()[:2])
-            thread = Thread(status[0] == "R", int(status[36]), ran_ns / 1e9, waited_ns / 1e9)
-            threads[int(task.name)] = thread
+            threads[int(task.name)] = Thread(int(status[36]), ran_ns / 1e9, waited_ns / 1e9)
     return threads
+
+
+def _tasks() -> Iterator[tuple[Path, list[str]]]:
+    """Each thread's folder, and the fields of its `stat` from the state on."""
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # The thread has ended.
+            yield task, (task / "stat").read_text().rpartition(")")[2].split()

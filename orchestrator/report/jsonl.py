@@ -9,8 +9,11 @@ from orchestrator.result import FIGURES, ROW_FORMAT, Row
 
 RESULTS_FILE = "results.jsonl"
 _NEEDED = "point", "name", "op", "backend", "status", "time_us"
-_OPTIONAL = *FIGURES, "error", "note", "noisy", "disturbed", "run_id"
-_SETTINGS = "device_model", "threads", "baseline", "baseline_name"  # These are optional too.
+_OPTIONAL = (
+    *FIGURES,
+    *("error", "note", "noisy", "disturbed", "run_id"),
+    *("device_model", "threads", "baseline", "baseline_name"),
+)
 
 
 def line_of(row: Row) -> bytes:
@@ -43,4 +46,4 @@ def _row(line: str, place: str) -> Row:
             raise UsageError(f"{place}: {key} should be a text, and is {row[key]!r}")
     if (row.get("format_version") or 0) > ROW_FORMAT:
         raise UsageError(f"{place}: format {row['format_version']} needs a later kernelsweep")
-    return row | {key: None for key in (*_OPTIONAL, *_SETTINGS) if key not in row}
+    return row | {key: None for key in _OPTIONAL if key not in row}

@@ -46,8 +46,8 @@ while not select.select([sys.stdin], [], [], 0)[0]:
 def test_lost_time_counts_unless_a_few_long_calls_account_for_it(
     calls_ms, waits_ms, stolen_ms, cause
 ):
-    before = Counters({n: Thread(False, 0, 5, 7) for n in range(len(waits_ms))}, {0: 3, 1: 3})
-    threads = {n: Thread(False, 0, 6, 7 + ms / 1e3) for n, ms in enumerate(waits_ms)}
+    before = Counters({n: Thread(0, 5, 7) for n in range(len(waits_ms))}, {0: 3, 1: 3})
+    threads = {n: Thread(0, 6, 7 + ms / 1e3) for n, ms in enumerate(waits_ms)}
     after = Counters(threads, {0: 3 + stolen_ms / 1e3, 1: 9})  # No thread ran on the second CPU.
     calls = [ms / 1e3 for ms in calls_ms]
     found = support.DISTURBANCE(before, after, calls, sorted(calls)[len(calls) // 2])
