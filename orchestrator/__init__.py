@@ -9,11 +9,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from orchestrator.api import KernelLaunch, TunedKernel, tune_expression
-    from orchestrator.export.dispatch import Dispatcher, tuned
-    from orchestrator.export.kernel import Kernel
-    from orchestrator.frame import results
-    from orchestrator.loading import load
+    from orchestrator.api.dispatcher import Dispatcher, tuned
+    from orchestrator.api.expressions import KernelLaunch, TunedKernel, tune_expression
+    from orchestrator.api.frame import results
+    from orchestrator.api.loading import load
+    from orchestrator.api.sweeping import sweep
+    from orchestrator.runtime.kernel import Kernel
 
 __all__ = [
     "Dispatcher",
@@ -22,15 +23,17 @@ __all__ = [
     "TunedKernel",
     "load",
     "results",
+    "sweep",
     "tune_expression",
     "tuned",
 ]
 _HOMES = {
-    "api": ("KernelLaunch", "TunedKernel", "tune_expression"),
-    "export.dispatch": ("Dispatcher", "tuned"),
-    "export.kernel": ("Kernel",),
-    "frame": ("results",),
-    "loading": ("load",),
+    "api.dispatcher": ("Dispatcher", "tuned"),
+    "api.expressions": ("KernelLaunch", "TunedKernel", "tune_expression"),
+    "api.frame": ("results",),
+    "api.loading": ("load",),
+    "api.sweeping": ("sweep",),
+    "runtime.kernel": ("Kernel",),
 }
 
 

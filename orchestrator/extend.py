@@ -1,19 +1,23 @@
 """The public names for an op, mask or back end of your own. docs/extending.md describes them."""
 
-from orchestrator.backends.base import Backend, Build, Candidate, Space
-from orchestrator.devices import Device
-from orchestrator.errors import StageError, Status
+from orchestrator.backends.base import Backend, Candidate
+from orchestrator.kernels.common.space import Space
 from orchestrator.masks.base import Pattern
-from orchestrator.ops.base import Problem
-from orchestrator.ops.unmasked import Unmasked, whole_reference
+from orchestrator.ops.base import Operand, Problem
+from orchestrator.ops.unmasked import Declared, Unmasked, whole_reference
 from orchestrator.planning.base import Layout, Plan
+from orchestrator.runtime.build import Build
+from orchestrator.util.devices import Device
+from orchestrator.util.errors import StageError, Status
 
 __all__ = [
     "Backend",
     "Build",
     "Candidate",
+    "Declared",
     "Device",
     "Layout",
+    "Operand",
     "Pattern",
     "Plan",
     "Problem",

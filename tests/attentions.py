@@ -81,7 +81,7 @@ cases = st.builds(
 
 def agrees(case, device, backend, dtype="float32", planner=None, scale=1, **params):
     problem = case.problem(dtype)
-    entry = support.contender(problem, device, backend, planner or Tiles(), **params)
+    entry = support.runnable(problem, device, backend, planner or Tiles(), **params)
     *inputs, actual = support.arrays_after_a_call(problem, device, entry, scale)
     limit = {"float32": 2e-5 * scale**3, "float16": 3e-3, "bfloat16": 3e-2}[dtype]
     np.testing.assert_allclose(actual, case.reference(*inputs), rtol=0, atol=limit)

@@ -87,7 +87,7 @@ def oracle(op, *arrays):
 def agrees(op, device, dtype="float32", backend=None, **params):
     """It passes the check, and is right on values that would overflow a careless exponential."""
     problem = op.problem(Absent(), dtype)
-    entry = support.contender(problem, device, backend, **params)
+    entry = support.runnable(problem, device, backend, **params)
     assert entry.backend.unsupported(problem, device) is None
     assert isinstance(checked := support.checked(problem, device, entry), float), checked
     scale = 60 if op.family == "rows" else 1

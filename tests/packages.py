@@ -12,19 +12,19 @@ import numpy as np
 import pytest
 import yaml
 
-from orchestrator import archive
 from orchestrator.backends.template.backend import Template
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.export.folder import export_files
-from orchestrator.export.kernel import Kernel
-from orchestrator.export.package import build_files, package_files, read_package
-from orchestrator.files import write_files
 from orchestrator.masks.absent import Absent
 from orchestrator.measure import harness
 from orchestrator.measure.buffers import Inputs
 from orchestrator.measure.check import Check
 from orchestrator.ops.custom import Custom
+from orchestrator.runtime.kernel import Kernel
+from orchestrator.runtime.package import build_files, package_files, read_package
+from orchestrator.util import archive
+from orchestrator.util.files import write_files
 from tests import attentions, dense, expressions, products, support
 
 ROOT = Path(__file__).parents[1]
@@ -174,7 +174,7 @@ def run(*command, cwd, **env):
 
 def packed(problem, device, backend, plan="tiles"):
     planner = products.planner(plan, problem, 6)
-    entry = support.contender(problem, device, backend, planner)
+    entry = support.runnable(problem, device, backend, planner)
     tables = archive.npz(entry.plan.tables)
     described = package_files(problem, device, backend.runtime(device), entry.plan.layout, tables)
     return Winner(problem, device, build_files(entry.build) | described)

@@ -80,7 +80,7 @@ def planner(name, problem, most=12):
     if name in ("dense", "tiles"):
         return Dense() if name == "dense" else Tiles()
     work = Work.of(problem)
-    splits = (boxes.split(work, granularity, most) for granularity in boxes.ladder(work))
+    splits = (boxes.split(work, granularity, most) for granularity in boxes.granularities(work))
     found = next(split for split in splits if split is not None)
     if name == "merged" and len(found):
         overhead = np.prod(work.shape) / most
@@ -170,7 +170,7 @@ def computed(problem, device, entry):
 def agrees(case, plan, device, dtype="float32", backend=None, **params):
     problem = case.problem(dtype)
     chosen = planner(plan, problem, 4) if isinstance(plan, str) else plan
-    entry = support.contender(problem, device, backend, chosen, **params)
+    entry = support.runnable(problem, device, backend, chosen, **params)
     w, i, actual = computed(problem, device, entry)
     rounding = {"float32": 0, "float16": 2**-10, "bfloat16": 2**-7}[dtype]
     np.testing.assert_allclose(actual, case.reference(w, i), rtol=rounding, atol=2e-4)

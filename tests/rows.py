@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from orchestrator.result import FIGURES
+from orchestrator.engine.result import FIGURES
 
 BASE = dict.fromkeys(FIGURES) | {"op": "sddmm", "mask": "random", "seq_len": 64, "block": 16}
 BASE |= {"backend": "tvm", "dtype": "float32", "device": "cuda", "device_model": "a $ chip"}

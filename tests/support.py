@@ -7,21 +7,22 @@ import time
 import numpy as np
 import psutil
 
-from orchestrator import devices
-from orchestrator.backends.base import Returning
 from orchestrator.backends.library.backend import Library
 from orchestrator.backends.link import link
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.cluster.sandbox import Job, Sandbox
-from orchestrator.errors import Failure, Status, failure_of
+from orchestrator.engine.jobs import Job
+from orchestrator.executors.sandbox import Sandbox
 from orchestrator.masks.stride import Stride
 from orchestrator.measure import contention, harness, nvml
 from orchestrator.measure.buffers import Output, Workspace
 from orchestrator.measure.cpu import environment
-from orchestrator.measure.records import Contender, MeasureSettings
-from orchestrator.measure.sitting import Sitting
+from orchestrator.measure.records import MeasureSettings, Runnable
+from orchestrator.measure.workload import Workload
 from orchestrator.ops.sddmm import Sddmm
 from orchestrator.planning.planners import Tiles
+from orchestrator.runtime.calls import Returning
+from orchestrator.util import devices
+from orchestrator.util.errors import Failure, Status, failure_of
 
 QUICK = MeasureSettings(
     precision=0.5,
@@ -75,25 +76,25 @@ def built(candidate):
     return link(candidate.assembly, {name: BUILDS[part.build_key] for name, part in parts.items()})
 
 
-def contender(problem, device, backend=None, planner=None, **params):
+def runnable(problem, device, backend=None, planner=None, **params):
     backend = backend or Tvm()
     candidate = backend.generate(problem, device, planner or Tiles(), params)
-    return Contender(backend, candidate.plan, built(candidate))
+    return Runnable(backend, candidate.plan, built(candidate))
 
 
-def outcomes(problem, device, *contenders, settings=QUICK):
-    return harness.measure(problem, device, settings, contenders).outcomes
+def outcomes(problem, device, *runnables, settings=QUICK):
+    return harness.measure(problem, device, settings, runnables).outcomes
 
 
 def checked(problem, device, entry):
     """The relative error or the failure, with the hard inputs and without any timing."""
-    sitting = Sitting(harness.open_bench(device, QUICK), problem, device, QUICK, long=False)
+    workload = Workload(harness.open_bench(device, QUICK), problem, device, QUICK, long=False)
     try:
-        entrant = sitting.admit(entry)
+        loaded = workload.admit(entry)
         for hard in problem.op.hard_inputs(problem):
-            sitting.renew_inputs(hard)
-            sitting.check_hard(entrant, hard)
-        return float(entrant.rel_error)
+            workload.renew_inputs(hard)
+            workload.check_hard(loaded, hard)
+        return float(loaded.rel_error)
     except Exception as error:
         return failure_of(error, Status.RUNTIME_ERROR)
 
@@ -113,7 +114,7 @@ def arrays_after_a_call(problem, device, entry, scale=1):
     call = entry.backend.prepare(entry.build, problem, device, buffers)
     for name in sorted(shapes.keys() - problem.op.static_operands):
         inputs[name][...] = bench.normal(shapes[name], problem.dtype) * scale
-    bench.run(call.copied_into(output) if isinstance(call, Returning) else call)
+    bench.run(call.copied_into({"O": output}) if isinstance(call, Returning) else call)
     return [np.array(array.tolist()).reshape(array.shape) for array in (*inputs.values(), output)]
 
 
@@ -141,7 +142,7 @@ def assert_runs_wgmma_freely(build):
 
 
 def library(problem, device):
-    return contender(problem, device, Library())
+    return runnable(problem, device, Library())
 
 
 def wait_for(condition, seconds=120):

@@ -9,6 +9,7 @@ op:
   eps: 1.0e-5
   gamma: true
   beta: true
+  stats: false
   batch: ${batch}
   seq_len: ${seq_len}
   heads: ${heads}

@@ -1,3 +1,3 @@
-_target_: orchestrator.strategies.auto.Auto
+_target_: orchestrator.search.plans.auto.Auto
 boxes: auto
 max_boxes: 64

@@ -1,3 +1,3 @@
-_target_: orchestrator.strategies.cubes.Cubes
+_target_: orchestrator.search.plans.cubes.Cubes
 granularity: auto
 max_boxes: 512

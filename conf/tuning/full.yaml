@@ -1,4 +1,4 @@
-_target_: orchestrator.tuning.full.Full
+_target_: orchestrator.search.full.Full
 strategy: auto
 trials: null
 seconds: null

@@ -1,2 +1,2 @@
-_target_: orchestrator.tuning.shortlist.Shortlist
+_target_: orchestrator.search.shortlist.Shortlist
 finalists: 3

@@ -22,10 +22,7 @@ class KernelSweeper(Sweeper):
     def __init__(
         self, params: dict[str, str] | None = None, grids: list[dict[str, str]] | None = None
     ) -> None:
-        self._grids = [
-            [f"{key}={value}" for key, value in {**(params or {}), **grid}.items()]
-            for grid in grids or [{}]
-        ]
+        """Both are read from the config, as for a sweep from Python."""
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
@@ -36,9 +33,10 @@ class KernelSweeper(Sweeper):
         )
 
     def sweep(self, arguments: list[str]) -> None:
-        from orchestrator.cli import launch, space_of
+        from orchestrator.cli import launch
+        from orchestrator.config.launch import space_of
 
-        space = space_of(self._loader, self._config, self._grids, arguments)
+        space = space_of(self._loader, self._config, arguments)
         if isinstance(self._launcher, KernelLauncher):
             return launch(self._loader, self._config, space)
         for job in self._launcher.launch(list(space), initial_job_idx=0):
@@ -57,6 +55,7 @@ class KernelLauncher(Launcher):
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
         from orchestrator.cli import launch
+        from orchestrator.sweeps.axes import Space
 
-        launch(self._loader, self._config, job_overrides)
+        launch(self._loader, self._config, Space.of_jobs(job_overrides))
         return []

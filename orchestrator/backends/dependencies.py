@@ -6,7 +6,7 @@ import os
 import stat
 from dataclasses import dataclass
 
-from orchestrator.keys import digest
+from orchestrator.util.keys import digest
 
 ABSENT = ""
 _LARGE_BYTES = 2**22

@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
-from orchestrator.backends.base import Assembly, Build, Launch, Manifest
+from orchestrator.backends.base import Assembly
+from orchestrator.runtime.build import Build, Launch, Manifest
 
 # With more parts than this, each brings only its binary and its source.
 _FEW_PARTS = 4

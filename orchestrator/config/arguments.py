@@ -1,14 +1,19 @@
 """Respells what users would type, where Hydra wants it otherwise."""
 
 import contextlib
+import json
+import os
 import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from orchestrator.masks.groups import MASK_KEYS
-from orchestrator.space.axes import filled_key
+from orchestrator.sweeps.axes import filled_key
+from orchestrator.util.errors import UsageError
 
 
 def _as_override(argument: str) -> str:
@@ -39,3 +44,23 @@ def respelt(arguments: list[str]) -> list[str]:
         else argument
         for argument in arguments
     ]
+
+
+def spelt(value: Any, literal: bool = False) -> str:
+    """In Hydra's grammar. In a `literal` text, ${...} is not interpolated."""
+    if isinstance(value, str | os.PathLike):
+        text = escaped(str(value)) if literal else str(value)
+        return QuotedString(text, Quote.single).with_quotes()
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{spelt(part, literal)}" for key, part in value.items()) + "}"
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays.
+        return spelt(value.tolist(), literal)
+    if isinstance(value, Sequence):
+        return f"[{','.join(spelt(part, literal) for part in value)}]"
+    if value is None or isinstance(value, int | float):
+        return json.dumps(value)
+    raise UsageError(f"a config cannot hold {value!r}: give a number, a text, a tuple or a dict")
+
+
+def escaped(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", lambda found: 2 * found[1] + "\\${", text)

@@ -3,8 +3,8 @@
 import copy
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, cast
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -14,21 +14,35 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandat
 
 from orchestrator.config import job as hydra_job
 from orchestrator.config.messages import unknown_key
-from orchestrator.config.plain import PlainConfig
-from orchestrator.errors import UsageError
-from orchestrator.space.axes import Job, Space, filled_key
+from orchestrator.sweeps.axes import Job, Space, filled_key
+from orchestrator.util.errors import UsageError
 
 _ENV_SET = "_env_set"  # Where a base has `hydra.job.env_set`, so that each job resolves it.
 
 
 @dataclass(frozen=True)
 class Composed:
-    config: dict[str, Any]  # Jobs share the sections in which they agree, so nobody may edit it.
+    """The resolved config of one job."""
+
+    config: dict[str, Any]
     choices: dict[str, str]
     swept: dict[str, Any]
+    callables: dict[str, object] = field(default_factory=dict)  # By config group.
+
+
+class PythonValue(NamedTuple):
+    """An array or a callable that a config group is set to, under a name that no option has."""
+
+    overrides: Job  # They take the place of the one that names it.
+    callable: object = None
+
+
+PythonValues = Mapping[tuple[str, str], PythonValue]  # By group and name.
 
 
 class Source(Protocol):
+    """Gives the configs of a sweep's jobs."""
+
     def given(self, job: Job) -> dict[str, object]:
         """The keys that the job sets. They are known without composing it."""
 
@@ -66,7 +80,7 @@ def by_key(choices: Mapping[str, str | None]) -> dict[str, str]:
 class _Base:
     config: DictConfig
     choices: dict[str, str]
-    plain: PlainConfig
+    copies: dict[tuple[str, ...], DictConfig] = field(default_factory=dict)  # By the keys set.
 
 
 class Composer:
@@ -75,8 +89,10 @@ class Composer:
     Plain values are then set on a copy.
     """
 
-    def __init__(self, loader: ConfigLoader, master: DictConfig, space: Space) -> None:
-        self._loader, self._master = loader, master
+    def __init__(
+        self, loader: ConfigLoader, master: DictConfig, space: Space, values: PythonValues
+    ) -> None:
+        self._loader, self._master, self._values = loader, master, values
         self._parse = functools.cache(OverridesParser.create(config_loader=loader).parse_override)
         self._is_group = functools.cache(lambda key: bool(loader.get_group_options(key)))
         self._bases: dict[tuple[str, ...], _Base] = {}
@@ -94,27 +110,34 @@ class Composer:
         return {_key(o): o.value() for o in overrides if not isinstance(o.value(), dict)}
 
     def compose(self, job: Job) -> Composed | str:
-        overrides = list(map(self._parse, job))
+        typed = list(map(self._parse, job))
+        named = [self._values.get((_key(o), str(o.value()))) for o in typed]
+        texts = (
+            value.overrides if value else [text] for text, value in zip(job, named, strict=True)
+        )
+        overrides = [self._parse(text) for some in texts for text in some]
         base = self._base(overrides)
         values: list[tuple[str, object]]
         values = [(o.key_or_group, o.value()) for o in overrides if self._is_plain(o)]
         masked = any(key.startswith("mask.") for key, _ in values)
         if "op" in self._globbed and masked and base.choices.get("mask") == "none":
             return f"op={base.choices['op']} (has no mask)"
-        own = zip(job, overrides, strict=True)
+        own = zip(job, typed, strict=True)
         given = {_key(o): _scalar(o) for text, o in own if text not in self._constants}
         try:
-            config = base.plain.updated(values) or resolved(_updated(base, values))
+            config = resolved(_updated(base, values))
         except MissingMandatoryValue as error:
             group = str(error.full_key).partition(".")[0]
             if group not in self._globbed or group not in given:
                 raise
             return f"{group}={given[group]} (needs {error.full_key})"
-        config = dict(config)
         hydra_job.require_same(config.pop(_ENV_SET, {}), self._environment)
         # A key that only other grids sweep has its default here, or else no value.
         swept = {k: given[k] if k in given else _default(config, base, k) for k in self._axes}
-        return Composed(config, base.choices, swept)
+        python = [(o, value) for o, value in zip(typed, named, strict=True) if value]
+        choices = base.choices | {_key(o): str(o.value()) for o, _ in python}
+        callables = {_key(o): value.callable for o, value in python if value.callable}
+        return Composed(config, choices, swept, callables)
 
     def _is_plain(self, override: Override) -> bool:
         if override.package is not None or override.type is OverrideType.DEL:
@@ -143,12 +166,17 @@ class Composer:
                     config[_ENV_SET] = variables
                 for section in {"hydra", "sweep"} & config.keys():
                     del config[section]
-            self._bases[key] = _Base(config, choices, PlainConfig(config))
+            self._bases[key] = _Base(config, choices)
         return self._bases[key]
 
 
 def _updated(base: _Base, values: list[tuple[str, object]]) -> DictConfig:
-    config = copy.deepcopy(base.config)
+    """Copying takes longer than all the rest, so jobs that set the same keys share one copy."""
+    keys, merges = tuple(key for key, _ in values), any(isinstance(v, dict) for _, v in values)
+    config = None if merges else base.copies.get(keys)
+    config = copy.deepcopy(base.config) if config is None else config
+    if not merges:
+        base.copies[keys] = config
     for key, value in values:
         try:
             OmegaConf.update(config, key, value, merge=True)

@@ -1,6 +1,5 @@
 """Reads a sweep's overrides, its paired keys and its named cases into axes."""
 
-import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -11,16 +10,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import (
     IntervalSweep,
     Override,
-    Quote,
-    QuotedString,
     RangeSweep,
 )
 
-from orchestrator.config.arguments import respelt
-from orchestrator.errors import UsageError
-from orchestrator.result import flattened
-from orchestrator.space.axes import Axis, Grid, Interval, Job, Space, filled_key, job_of
-from orchestrator.space.settings import SpaceSettings
+from orchestrator.config.arguments import respelt, spelt
+from orchestrator.engine.result import flattened
+from orchestrator.sweeps.axes import Axis, Grid, Interval, Job, Space, filled_key, job_of
+from orchestrator.sweeps.settings import SpaceSettings
+from orchestrator.util.errors import UsageError
 
 
 def expand(
@@ -30,9 +27,12 @@ def expand(
     settings: SpaceSettings,
 ) -> Space:
     """`arguments` are the command line's, and win over all that a file says."""
+    reader, callers_state = _Reader(loader, settings), random.getstate()
     random.seed(0)  # Hydra's shuffle() must give the same command the same order.
-    reader = _Reader(loader, settings)
-    space = Space([reader.grid(grid, arguments) for grid in grids])
+    try:
+        space = Space([reader.grid(grid, arguments) for grid in grids])
+    finally:
+        random.setstate(callers_state)
     for key in (key for keys in settings.zip for key in keys if key not in reader.paired):
         raise UsageError(f"sweep.zip has {key}, which is not swept")
     points = settings.search.trials or space.size
@@ -107,13 +107,13 @@ class _Reader:
         for label in [label for label in labels if label not in cases] or [""] * (not labels):
             raise UsageError(f"{name}={label}: sweep.named.{name} has {', '.join(cases) or 'none'}")
         values = [
-            (f"++{name}={_spelt(label)}", *self._overrides(cases[label], typed)) for label in labels
+            (f"++{name}={spelt(label)}", *self._overrides(cases[label], typed)) for label in labels
         ]
         return Axis(values, groups=True)
 
     def _overrides(self, keys: Mapping[str, Any], typed: Mapping[str, Override]) -> Iterator[str]:
         for key, value in flattened(keys):
-            (text,) = respelt([f"{key}={value if self._chooses(key) else _spelt(value)}"])
+            (text,) = respelt([f"{key}={value if self._chooses(key) else spelt(value)}"])
             if _name(self._parser.parse_override(text)) not in typed:
                 yield text
 
@@ -158,15 +158,6 @@ def _name(override: Override) -> str:
 def _is_own(override: Override) -> bool:
     """The keys under `sweep` have been read, and are no part of a point."""
     return override.key_or_group.partition(".")[0] == "sweep"
-
-
-def _spelt(value: object) -> str:
-    """In Hydra's grammar."""
-    if isinstance(value, str):
-        return QuotedString(value, Quote.single).with_quotes()
-    if isinstance(value, list):
-        return f"[{','.join(map(_spelt, value))}]"
-    return json.dumps(value)
 
 
 def _is_ordered(values: list[str]) -> bool:

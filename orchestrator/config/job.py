@@ -1,6 +1,5 @@
 """What Hydra sets up around one job, set up around a whole sweep: its variables and its time."""
 
-import functools
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,22 +7,29 @@ from datetime import datetime
 from typing import cast
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import env_override
+from hydra.core.utils import env_override, setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from orchestrator.errors import UsageError
+from orchestrator.util.caches import per_sweep
+from orchestrator.util.errors import UsageError
 
-_start = functools.cache(datetime.now)
+_start = per_sweep(datetime.now)
 
 
 @contextmanager
 def whole_sweep(master: DictConfig) -> Iterator[None]:
+    """A caller that is a Hydra app gets its own config back afterwards."""
+    callers_config = HydraConfig.instance().cfg
     HydraConfig.instance().set_config(master)  # For ${hydra:...} in configs.
     # Hydra's own reads the clock again for each copy of the config, and for each pattern.
     OmegaConf.register_new_resolver("now", _start().strftime, use_cache=True, replace=True)
-    with env_override(environment_of(master)):
-        yield
+    try:
+        with env_override(environment_of(master)):
+            yield
+    finally:
+        HydraConfig.instance().cfg = callers_config
+        setup_globals()
 
 
 def environment_of(master: DictConfig) -> dict[str, str]:

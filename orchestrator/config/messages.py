@@ -1,13 +1,21 @@
 """Turns the complaints of Hydra into one line in the user's terms."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-from hydra.errors import MissingConfigException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
+from omegaconf.errors import (
+    ConfigAttributeError,
+    ConfigKeyError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+)
+from yaml import YAMLError
 
 from orchestrator.masks.groups import MASK_KEYS
+from orchestrator.util.errors import UsageError
 
 
 def unknown_key(key: str, config: DictConfig, choices: Mapping[str, str]) -> str:
@@ -44,3 +52,11 @@ def of_hydra(error: Exception) -> str:
         if isinstance(root, DictConfig):
             return unknown_key(str(cause.full_key), root, {})
     return str(error).strip() or str(cause).strip()
+
+
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, YAMLError, OSError) as error:
+        raise UsageError(of_hydra(error)) from error

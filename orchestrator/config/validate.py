@@ -4,6 +4,7 @@ import functools
 import inspect
 import pkgutil
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
@@ -11,23 +12,23 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from orchestrator.backends.base import Backend
-from orchestrator.component import Component, Settings, of_validation
 from orchestrator.config.compose import Composed, Source, value_at
-from orchestrator.errors import UsageError
+from orchestrator.engine.point import Options, Request
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.groups import MASK_KEYS
 from orchestrator.ops.base import Op
 from orchestrator.planning.base import Planner
-from orchestrator.point import Options, Request
-from orchestrator.settings import SweepSettings
-from orchestrator.space.axes import Job
-from orchestrator.space.constraints import Constraint
-from orchestrator.space.settings import SpaceSettings
-from orchestrator.strategies.base import Strategy
-from orchestrator.tuning.base import Tuner
+from orchestrator.search.base import Tuner
+from orchestrator.search.plans.base import Strategy
+from orchestrator.sweeps.axes import Job
+from orchestrator.sweeps.constraints import Constraint
+from orchestrator.sweeps.settings import SpaceSettings, SweepSettings
+from orchestrator.util.caches import per_sweep
+from orchestrator.util.component import Component, Settings, of_validation
+from orchestrator.util.errors import UsageError
 
 S = TypeVar("S", bound=Settings)
-_COMPONENTS: dict[tuple[str, str], Component] = {}
+_components: Callable[[], dict[tuple[str, str], Component]] = per_sweep(dict)
 
 
 class Validator:
@@ -115,7 +116,9 @@ def space_settings(config: DictConfig) -> SpaceSettings:
 
 def _request(job: Composed) -> Request:
     # Top-level keys of the user's own, added with +, are variables to interpolate.
-    config = job.config
+    config = job.config | {
+        group: job.config[group] | {"callable": value} for group, value in job.callables.items()
+    }
     options, op = _pick(Options, config), _component((Op,), "op", config.get("op"))
     groups = ["mask", *(group for group in MASK_KEYS if group in config)]
     masks = {group: _component((MaskSource,), group, config.get(group)) for group in groups}
@@ -130,7 +133,7 @@ def _request(job: Composed) -> Request:
         tuning=_component((Tuner,), "tuning", config.get("tuning")),
         choices=job.choices,
         swept=job.swept,
-        config=config,
+        config=job.config,
     )
 
 
@@ -151,9 +154,9 @@ def _component(kinds: tuple[type[Component], ...], group: str, section: object) 
         raise UsageError(f"{group} needs a config with a _target_")
     # Points share what they have in common, which saves memory and reading users' files again.
     known = group, repr(section)
-    if known not in _COMPONENTS:
-        _COMPONENTS[known] = _made(kinds, group, section)
-    return _COMPONENTS[known]
+    if known not in _components():
+        _components()[known] = _made(kinds, group, section)
+    return _components()[known]
 
 
 def _made(kinds: tuple[type[Component], ...], group: str, section: dict[str, Any]) -> Component:

@@ -7,19 +7,19 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
-from orchestrator.backends.cuda import hopper
-from orchestrator.backends.template.library import CALL_FILE
 from orchestrator.backends.template.rendering import headers_in
-from orchestrator.errors import UsageError
 from orchestrator.export import toolkit
-from orchestrator.export import wiring as bases
 from orchestrator.export.assembly import standalone
 from orchestrator.export.interface import functions_of
-from orchestrator.export.package import Package
-from orchestrator.keys import digest
+from orchestrator.export.rendering import rendered
+from orchestrator.kernels.common import hopper
+from orchestrator.runtime import buffers as bases
+from orchestrator.runtime.package import Package
+from orchestrator.runtime.template import CALL_FILE
+from orchestrator.util.errors import UsageError
+from orchestrator.util.keys import digest
 
 FORMAT = 1
 # Each target's own templates, with the names of their files.
@@ -35,19 +35,17 @@ _CPU_FEATURES = {
     "x86-64-v3": ("avx2", "fma"),
     "x86-64-v4": ("avx512f", "avx512bw", "avx512dq", "avx512vl"),
 }
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
 
 
 def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
-    signature, build, wiring = package.signature, package.build, bases.wiring_of(package)
+    signature, build, buffers = package.signature, package.build, bases.buffer_layout(package)
     kind, manifest = signature.runtime.kind, build.manifest
     if kind == "interpreter":
         raise UsageError("this run used Triton's interpreter, and has no binary: run it on a GPU")
+    if target == "tensorflow" and (updated := set(signature.inputs) & set(signature.outputs)):
+        raise UsageError(
+            f"the kernel updates {updated.pop().name}, and TensorFlow's tensors can't be"
+        )
     launches = *manifest.setup, *manifest.launches
     binaries = list(dict.fromkeys(launch.binary or manifest.binary for launch in launches))
     sources = (text.decode() for path, text in build.files.items() if path.endswith(".cu"))
@@ -59,9 +57,9 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
         "kind": kind,
         "on_gpu": signature.device.kind == "cuda",
         "features": _CPU_FEATURES.get(signature.device.arch, ()),
-        "functions": functions_of(package, wiring),
+        "functions": functions_of(package, buffers),
         "manifest": manifest,
-        "wiring": wiring,
+        "buffers": buffers,
         "bases": bases,
         "toolkit": toolkit,
         "binaries": binaries,
@@ -72,7 +70,7 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
         "blocks": None if package.blocks is None else len(package.blocks),
     }
     files = {f"kernel/{path}": content for path, content in build.files.items()}
-    files["tables.bin"] = wiring.tables
+    files["tables.bin"] = buffers.tables
     if package.blocks is not None:
         files["blocks.bin"] = package.blocks.astype(np.int32).tobytes()
     if kind == "tvm":
@@ -89,7 +87,7 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
 
 def _rendered(target: str, name: str, values: dict[str, Any]) -> dict[str, bytes]:
     return {
-        file.format(name): _TEMPLATES.get_template(f"{template}.j2").render(values).encode()
+        file.format(name): rendered(template, values)
         for template, file in (_SHARED | TARGETS[target]).items()
     }
 

@@ -1,12 +1,13 @@
 """The functions of an export, which each target wraps."""
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass
 
-from orchestrator.export.package import Package
-from orchestrator.export.wiring import OPERANDS, PREPARED, Wiring
 from orchestrator.ops.base import ITEM_BYTES, Shape
+from orchestrator.runtime.buffers import OPERANDS, PREPARED, BufferLayout
+from orchestrator.runtime.package import Package
 
 _C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t"}
 _TF_TYPES = {"float32": "float", "float64": "double", "float16": "half"}
@@ -14,11 +15,14 @@ _TF_TYPES = {"float32": "float", "float64": "double", "float16": "half"}
 
 @dataclass(frozen=True)
 class Argument:
+    """An array that an exported function takes."""
+
     identifier: str  # It is no keyword and no macro in any of the languages.
     label: str
     shape: Shape
     dtype: str
     base: int
+    is_written: bool = False
 
     @property
     def count(self) -> int:
@@ -39,31 +43,37 @@ class Argument:
 
 @dataclass(frozen=True)
 class Function:
+    """A function of the C library. It takes its inputs, and then the outputs that it fills."""
+
     name: str
     inputs: tuple[Argument, ...]
-    output: Argument
+    outputs: tuple[Argument, ...]  # Without those that it updates, which are inputs.
     has_workspace: bool = True
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
-        return *self.inputs, self.output
+        return *self.inputs, *self.outputs
 
 
-def functions_of(package: Package, wiring: Wiring) -> list[Function]:
+def functions_of(package: Package, buffers: BufferLayout) -> list[Function]:
     """`run` comes first."""
-    signature, inputs = package.signature, list[Argument]()
-    for index, operand in enumerate(signature.inputs):
-        label = re.sub("[^A-Za-z0-9_]", "_", operand.name)
-        identifier = f"in_{label.lower()}"
-        while any(identifier == other.identifier for other in inputs):
+    signature, arguments = package.signature, list[Argument]()
+    for index, operand in enumerate(signature.operands):
+        label, is_input = re.sub("[^A-Za-z0-9_]", "_", operand.name), operand in signature.inputs
+        identifier = f"{'in' if is_input else 'out'}_{label.lower()}"
+        if not is_input and operand == signature.output:
+            identifier = label = "out"
+        while any(identifier == other.identifier for other in arguments):
             identifier += str(index)
-        inputs.append(Argument(identifier, label, operand.shape, operand.dtype, OPERANDS + index))
-    shape, dtype = signature.output.shape, signature.output.dtype
-    output = Argument("out", "out", shape, dtype, OPERANDS + len(inputs))
-    functions = [Function("run", tuple(inputs), output)]
+        described = operand.shape, operand.dtype, OPERANDS + index, operand in signature.outputs
+        arguments.append(Argument(identifier, label, *described))
+    count = len(signature.inputs)
+    inputs, outputs = tuple(arguments[:count]), tuple(arguments[count:])
+    functions = [Function("run", inputs, outputs)]
     if package.build.manifest.setup:
         static = tuple(a for a, o in zip(inputs, signature.inputs, strict=True) if o.static)
-        prepared = Argument("prepared", "prepared", (wiring.prepared_bytes,), "uint8", PREPARED)
-        functions.append(Function("prepare", static, prepared, has_workspace=False))
-        functions.append(Function("run_prepared", (prepared, *inputs), output))
+        prepared = Argument("prepared", "prepared", (buffers.prepared_bytes,), "uint8", PREPARED)
+        made = dataclasses.replace(prepared, is_written=True)
+        functions.append(Function("prepare", static, (made,), has_workspace=False))
+        functions.append(Function("run_prepared", (prepared, *inputs), outputs))
     return functions

@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
+from orchestrator.util.errors import UsageError
 
 _LONGEST_SIDE = 2**30
 _REPEAT_THE_ROW = "repeat one sequence's row for each query, to the shape (queries, keys)"

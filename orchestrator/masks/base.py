@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from orchestrator.component import Component
 from orchestrator.masks.build import rows_from
 from orchestrator.masks.formula import spelt_out
 from orchestrator.masks.mask import MOST_BLOCKS, Grid, Mask, Pair, grid_shape
+from orchestrator.util.component import Component
 
 Indices = NDArray[np.int32]
 

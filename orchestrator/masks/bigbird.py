@@ -1,8 +1,8 @@
 from pydantic import Field
 
 from orchestrator.masks.base import Indices, Reach
-from orchestrator.masks.chance import SeededPattern, some_of_each_row
 from orchestrator.masks.mask import Grid
+from orchestrator.masks.seeded import SeededPattern, some_of_each_row
 
 
 class BigBird(SeededPattern):

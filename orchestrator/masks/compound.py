@@ -6,10 +6,10 @@ from typing import Self
 import numpy as np
 from pydantic import ConfigDict, Field, SerializeAsAny, model_validator
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.base import Extent, MaskSource
 from orchestrator.masks.build import by_head, combined
 from orchestrator.masks.mask import Mask, Pair
+from orchestrator.util.errors import UsageError
 
 
 class _Compound(MaskSource):

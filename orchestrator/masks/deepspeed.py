@@ -3,20 +3,20 @@
 Names and defaults are those of DeepSpeed's JSON config, which differ in places from its classes'.
 """
 
-import functools
 from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from orchestrator.component import Settings, of_validation
-from orchestrator.errors import UsageError
 from orchestrator.masks.base import Indices, MaskSource, Reach, Seed
 from orchestrator.masks.build import from_layout
-from orchestrator.masks.chance import some_of_each_row
 from orchestrator.masks.mask import MOST_BLOCKS, Grid, Mask, Pair, grid_shape
 from orchestrator.masks.readers.content import about
 from orchestrator.masks.readers.deepspeed import read_section
+from orchestrator.masks.seeded import some_of_each_row
+from orchestrator.util.caches import per_sweep
+from orchestrator.util.component import Settings, of_validation
+from orchestrator.util.errors import UsageError
 
 
 class DeepSpeed(MaskSource):
@@ -129,7 +129,7 @@ class _Section(Settings):
         return np.searchsorted(ends, np.arange(side), side="right").astype(np.int32)
 
 
-@functools.cache  # A sweep keeps what it read first.
+@per_sweep  # A sweep keeps what it read first.
 def _section(path: str) -> _Section:
     with about(path):
         try:

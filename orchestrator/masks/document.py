@@ -5,8 +5,8 @@ from pydantic import Field
 
 from orchestrator.masks.base import MaskSource, Seed
 from orchestrator.masks.build import Integers, from_intervals
-from orchestrator.masks.chance import ranks
 from orchestrator.masks.mask import Mask, Pair
+from orchestrator.masks.seeded import ranks
 
 Length = Annotated[int, Field(gt=0, le=2**30)]
 

@@ -1,13 +1,11 @@
 """A mask from a file, which also sets the problem's shape."""
 
-import functools
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.axes import by_heads, matrix_shape
 from orchestrator.masks.base import Extent, MaskSource
 from orchestrator.masks.build import from_entries, from_layout, from_strips, inverted
@@ -16,6 +14,8 @@ from orchestrator.masks.readers.content import about
 from orchestrator.masks.readers.detect import read_matrix
 from orchestrator.masks.readers.sparse import Sparse
 from orchestrator.masks.values import HOW_TO_SETTLE, Reading, differ, reading_of
+from orchestrator.util.caches import per_sweep
+from orchestrator.util.errors import UsageError
 
 
 class File(MaskSource):
@@ -71,7 +71,7 @@ class _Content(NamedTuple):
     could_be_added: bool = False
 
 
-@functools.cache  # A sweep keeps what it read first.
+@per_sweep  # A sweep keeps what it read first.
 def _content(file: File, block: Pair) -> _Content:
     cell = block if file.unit == "element" else (1, 1)
     with about(file.path):

@@ -15,7 +15,7 @@ def joint_density(masks: Mapping[str, Mask]) -> float:
     """The share of (m, n, k) that all masks keep, which are keyed by their axes, such as "mk"."""
     if len(masks) < 2:
         return next((mask.density for mask in masks.values()), 1.0)
-    # An axis is walked element by element only where both of its masks vary inside blocks.
+    # An axis is visited element by element only where both of its masks vary inside blocks.
     fine = {
         a: sum(a in axes and m.partial.size > 0 for axes, m in masks.items()) > 1 for a in "mnk"
     }

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
-from orchestrator.keys import digest
+from orchestrator.util.errors import UsageError
+from orchestrator.util.keys import digest
 
 Grid = NDArray[np.bool_]
 Places = NDArray[np.int64]  # Of blocks, as flat indices into a mask's `blocks`.

@@ -4,8 +4,8 @@ import numpy as np
 from pydantic import Field
 
 from orchestrator.masks.base import Indices
-from orchestrator.masks.chance import SeededPattern, ranks
 from orchestrator.masks.mask import Grid
+from orchestrator.masks.seeded import SeededPattern, ranks
 
 
 class Random(SeededPattern):

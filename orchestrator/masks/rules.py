@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.build import from_strips
 from orchestrator.masks.mask import Grid, Mask, Pair, grid_shape
+from orchestrator.util.errors import UsageError
 
 _MOST_VALUES = 2**35
 _MOST_SCALAR_CALLS = 2**25
 # How many single elements are held against the answers for arrays, over all heads and at least.
 _SPOT_CHECKS, _SPOT_CHECKS_PER_HEAD = 1024, 96
 _RUN = 8  # Rows in a trial call.
-_REPEATS = 256  # The side of a grid that has one element over and over, to show a rule's chance.
+_REPEATS = 256  # The side of a grid that has one element over and over, to show a rule's rng.
 _ONE_ANSWER = "it gave one answer for a whole grid: return an array with an answer for each i and j"
 
 Positions = NDArray[np.int64]
@@ -124,7 +124,7 @@ def _ignores_head(rule: Rule, rows: Positions, columns: Positions) -> bool:
 
 
 def _style(rule: Rule, head: int, rows: Positions, columns: Positions, checks: int) -> _Style:
-    runs, chance = _trial_runs(rows), np.random.default_rng(head)
+    runs, rng = _trial_runs(rows), np.random.default_rng(head)
     for run in runs:
         try:
             kept = rule.on_arrays(head, run, columns)
@@ -141,7 +141,7 @@ def _style(rule: Rule, head: int, rows: Positions, columns: Positions, checks: i
             if not _takes_integers(rule, head, run[:1], columns[:1]):
                 raise UsageError(_ONE_ANSWER)
             return _Style.INTEGERS
-        if spot := _unlike_alone(rule, head, run, kept, checks // len(runs), chance):
+        if spot := _unlike_alone(rule, head, run, kept, checks // len(runs), rng):
             return _explained(rule, head, *spot)
     return _Style.ARRAYS
 
@@ -155,14 +155,14 @@ def _takes_integers(rule: Rule, head: int, rows: Positions, columns: Positions) 
 
 
 def _unlike_alone(
-    rule: Rule, head: int, run: Positions, kept: Grid, count: int, chance: np.random.Generator
+    rule: Rule, head: int, run: Positions, kept: Grid, count: int, rng: np.random.Generator
 ) -> Pair | None:
     """An element that gets another answer alone than it has in `kept`, the answer for the run."""
     width = kept.shape[1]
-    lines = chance.integers(len(run), size=count)
+    lines = rng.integers(len(run), size=count)
     # Masks have most of their detail near the diagonal and in the first columns.
-    steps = (width ** chance.random(count)).astype(np.int64) - 1
-    places = [run[lines] - steps, run[lines] + steps, steps, chance.integers(width, size=count)]
+    steps = (width ** rng.random(count)).astype(np.int64) - 1
+    places = [run[lines] - steps, run[lines] + steps, steps, rng.integers(width, size=count)]
     across = np.choose(np.arange(count) % len(places), places) % width
     for line, j in zip(lines, across, strict=True):
         try:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.mask import Grid
+from orchestrator.util.errors import UsageError
 
 # Swin drops with -100. Other models take -1e4, -1e9, the lowest finite value or -inf.
 LARGE_NEGATIVE = -100

@@ -7,8 +7,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from orchestrator.backends.base import Call
 from orchestrator.ops.base import Array, Shape
+from orchestrator.runtime.calls import Call
 
 
 @dataclass(frozen=True)

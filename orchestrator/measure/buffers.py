@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from orchestrator.backends.base import Span
-from orchestrator.errors import StageError, Status
 from orchestrator.measure.bench import Bench
-from orchestrator.ops.base import ITEM_BYTES, Array, Problem, Shape, Values
+from orchestrator.ops.base import ITEM_BYTES, Array, Problem, Shape
 from orchestrator.ops.hard_inputs import HardInputs
+from orchestrator.ops.unmasked import Declared
+from orchestrator.planning.base import Layout
+from orchestrator.runtime.build import Span
+from orchestrator.util.errors import StageError, Status, UsageError
 
 _GUARD_ELEMENTS = 1024
 _GUARD_VALUE = -12288.0  # Exact in every type of float.
@@ -38,7 +42,7 @@ class _Guarded:
 
 @dataclass(frozen=True, eq=False)
 class InputValues:
-    """Copies in float64 of what the inputs hold, which no kernel sees."""
+    """Copies of what the inputs hold, which no kernel sees. Those of floats are float64."""
 
     exact: dict[str, Array]
     masked: dict[str, Array]
@@ -51,34 +55,25 @@ class Inputs:
     """
 
     def __init__(self, bench: Bench, problem: Problem, seed: int) -> None:
-        self._bench, self._problem = bench, problem
+        self._bench, self._problem, self._operands = bench, problem, problem.inputs
         self._random = np.random.default_rng(seed)
-        shapes = problem.op.input_shapes()
         self._masks = problem.op.input_masks(problem)
         copied = sum(
-            max(math.prod(shapes[n]), m.heads * math.prod(m.shape)) for n, m in self._masks.items()
+            max(math.prod(self._operands[name].shape), mask.heads * math.prod(mask.shape))
+            for name, mask in self._masks.items()
         )
         self.bytes = _input_bytes(problem) + copied * 12
         require_memory(bench, "the inputs", self.bytes)
         self._guarded = {
-            name: _Guarded(bench, shape, self._kind(name).dtype, math.nan)
-            for name, shape in shapes.items()
+            name: _Guarded(bench, operand.shape, operand.dtype, math.nan)
+            for name, operand in self._operands.items()
         }
         self.arrays = {name: guarded.array for name, guarded in self._guarded.items()}
-        for name in problem.op.static_operands:
-            self._fill(name)
-        self.draw()
+        self._fill(list(self.arrays), None)
 
     def draw(self, hard: HardInputs | None = None) -> None:
         """Put new values into the same arrays. Static operands keep theirs."""
-        self.values = InputValues({}, {})  # The old copies go before the new ones are made.
-        for name in self.arrays:
-            if name not in self._problem.op.static_operands:
-                self._fill(name)
-        if hard:
-            hard.make(self.arrays)
-        exact = {name: self._bench.float64(array) for name, array in self.arrays.items()}
-        self.values = InputValues(exact, self.masked(exact))
+        self._fill([name for name, one in self._operands.items() if one.role != "static"], hard)
 
     def restore(self, values: InputValues) -> None:
         self.values = values
@@ -103,22 +98,36 @@ class Inputs:
                 fault = "changed"
             else:
                 continue
-            self.restore(self.values)  # The next contender needs them whole.
+            self.restore(self.values)  # The next runnable needs them whole.
             raise StageError(Status.WRONG_RESULT, f"the kernel {fault} its input {name}")
 
-    def _kind(self, name: str) -> Values:
-        return self._problem.op.input_values(name, self._problem.dtype)
+    def _fill(self, names: list[str], hard: HardInputs | None) -> None:
+        self.values = InputValues({}, {})  # The old copies go before the new ones are made.
+        bench, made = self._bench, self._made()
+        for name in (name for name in names if name not in made):
+            self.arrays[name][...] = bench.normal(self._operands[name].shape, self._dtype(name))
+        if hard:
+            hard.make(self.arrays)
+        for name in made.keys() & names:
+            self.arrays[name][...] = bench.upload(made[name])
+        exact = {
+            name: array + 0 if "int" in self._dtype(name) else bench.float64(array)
+            for name, array in self.arrays.items()
+        }
+        self.values = InputValues(exact, self.masked(exact))
 
-    def _fill(self, name: str) -> None:
-        array, (dtype, span) = self.arrays[name], self._kind(name)
-        shape = tuple(array.shape)
-        if span is None:
-            array[...] = self._bench.normal(shape, dtype)
-        elif "int" in dtype:
-            low, high = map(math.ceil, span)
-            array[...] = self._bench.upload(self._random.integers(low, high, shape))
-        else:
-            array[...] = self._bench.upload(self._random.uniform(*span, shape))
+    def _made(self) -> dict[str, NDArray[Any]]:
+        made = self._problem.op.make_inputs(self._problem, self._random)
+        shapes = {name: tuple(operand.shape) for name, operand in self._operands.items()}
+        for name in (name for name in made if np.shape(made[name]) != shapes.get(name)):
+            given = f"make_inputs gave {name} as {np.shape(made[name])}"
+            raise UsageError(f"{given}, and the inputs are {shapes}")
+        for name in (name for name in shapes if "int" in self._dtype(name) and name not in made):
+            raise UsageError(f"{name} holds integers, so make_inputs must give its values")
+        return {name: np.asarray(values) for name, values in made.items()}
+
+    def _dtype(self, name: str) -> str:
+        return self._operands[name].dtype
 
 
 class Output(_Guarded):
@@ -150,16 +159,22 @@ class Workspace(Output):
         self.spans: dict[str, Array] = {name: self.array[span] for name, span in words.items()}
 
 
+def outputs_of(bench: Bench, problem: Problem, layout: Layout) -> dict[str, Output]:
+    """The first lies as its plan says, unless the op has declared a shape of its own."""
+    shapes = {name: operand.shape for name, operand in problem.outputs.items()}
+    if not isinstance(problem.op, Declared):
+        shapes[next(iter(shapes))] = layout.shape(problem)
+    return {name: Output(bench, shapes[name], problem.operands[name].dtype) for name in shapes}
+
+
 def least_bytes(problem: Problem) -> int:
     """What measuring takes with any plan: the inputs, and what the mask keeps of the output."""
     kept = problem.masks["output"].density if "output" in problem.masks else 1
-    output = math.prod(problem.op.output_shape()) * kept * ITEM_BYTES[problem.output_dtype]
-    return _input_bytes(problem) + int(output)
+    return _input_bytes(problem) + int(kept * sum(one.nbytes for one in problem.outputs.values()))
 
 
 def _input_bytes(problem: Problem) -> int:
-    elements = sum(math.prod(shape) for shape in problem.op.input_shapes().values())
-    return elements * (ITEM_BYTES[problem.dtype] + 8)
+    return sum(one.nbytes + 8 * math.prod(one.shape) for one in problem.inputs.values())
 
 
 def require_memory(bench: Bench, what: str, size: int) -> None:

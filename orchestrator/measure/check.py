@@ -1,17 +1,18 @@
-"""Compares a whole output with the op's float64 reference."""
+"""Compares each whole output with the op's float64 reference."""
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import StageError, Status
 from orchestrator.measure.bench import Bench
-from orchestrator.ops.base import Array, Lines, Problem
+from orchestrator.ops.base import Array, Lines, Problem, Reference
+from orchestrator.ops.unmasked import as_matrix, unmasked_block, whole_reference
 from orchestrator.planning.base import Layout
+from orchestrator.util.errors import StageError, Status, UsageError
 
 # A few elements can be near zero by cancellation, so an error is held against at least this
 # share of their typical size.
@@ -43,27 +44,59 @@ class _Piece:
         return errors <= (2 * tolerance) ** 2 * self.norms  # False for NaN.
 
 
+def checks_of(
+    bench: Bench,
+    problem: Problem,
+    layout: Layout,
+    inputs: dict[str, Array],
+    keep: bool = False,
+    gain: float = 1,
+) -> dict[str, "Check"]:
+    """One for each output. With these inputs an output is `gain` times as large as usual."""
+    given, names = problem.op.reference(problem, inputs, bench.upload), list(problem.outputs)
+    given = given if isinstance(given, Mapping) else {names[0]: given}
+    if given.keys() != set(names):
+        raise UsageError(f"the reference gives {', '.join(given)}, not {', '.join(names)}")
+    return {name: Check(bench, problem, name, layout, given[name], keep, gain) for name in names}
+
+
 class Check:
-    """For any number of outputs in one layout. With `keep`, they share one reference if it fits."""
+    """Judges what any number of kernels give for one output.
+
+    With `keep`, they share one copy of the reference's values, if that fits.
+    """
 
     def __init__(
         self,
         bench: Bench,
         problem: Problem,
+        name: str,
         layout: Layout,
-        inputs: dict[str, Array],
+        reference: Reference | Array,
         keep: bool,
-        gain: float = 1,
+        gain: float,
     ) -> None:
-        """With these inputs a typical output is `gain` times as large as with ordinary ones."""
-        self._bench, self._problem, self._layout, self._gain = bench, problem, layout, gain
-        self._reference = problem.op.reference(problem, inputs, bench.upload)
-        fits = keep and 8 * math.prod(layout.shape(problem)) <= _KEPT_SHARE * bench.free_bytes()
+        op, operand = problem.op, problem.operands[name]
+        self._bench, self._problem, self._gain, self.dtype = bench, problem, gain, operand.dtype
+        self._prefix = f"{name}: " if len(problem.outputs) > 1 else ""
+        self._layout, self._layouts = layout, problem.layouts
+        self._shape, self._block = op.output_shape(), op.output_block(problem)
+        if name != next(iter(problem.outputs)):  # Neither a mask nor a plan reaches it.
+            self._layout, self._layouts, self._shape = Layout.MATRIX, 1, as_matrix(operand.shape)
+            self._block = unmasked_block(self._shape[1])
+        if not isinstance(reference, Reference):
+            whole = bench.float64(reference).reshape(self._shape)
+            reference = whole_reference(whole, bench.upload)
+        self._reference, self.tolerance = reference, op.tolerance(operand.dtype)
+        if "float" in operand.dtype:  # A wide output of narrow inputs may be computed narrowly.
+            self.tolerance = max(self.tolerance, op.tolerance(problem.dtype))
+        size = math.prod(self._shape if self._layout is Layout.MATRIX else layout.shape(problem))
+        fits = keep and 8 * size <= _KEPT_SHARE * bench.free_bytes()
         self._kept = list(self._made()) if fits else None
 
     def relative_error(self, output: Array, tolerance: float | None = None) -> float:
         """The relative norm error. Raises `wrong_result` if it, or any block's, is too large."""
-        tolerance = tolerance or self._problem.op.tolerance(self._problem.dtype)
+        tolerance = tolerance or self.tolerance
         total_error = total_norm = 0.0
         for piece in self._pieces():
             errors = piece.errors(self._part(output, piece))
@@ -81,13 +114,13 @@ class Check:
                 )
                 place = f"({piece.rows[block]}, {piece.columns[block]})"
                 message = f"block {place} of matrix {piece.matrices[matrix]} {fault}"
-                raise StageError(Status.WRONG_RESULT, message)
+                raise StageError(Status.WRONG_RESULT, self._prefix + message)
             total_error += errors.sum()  # These stay on the device, which saves waiting for it.
             total_norm += piece.norms.sum()
         error = math.sqrt(total_error / total_norm) if total_norm else 0.0
         if error > tolerance:
             message = f"a relative error of {error:.2g}, over the limit of {tolerance}"
-            raise StageError(Status.WRONG_RESULT, f"the output has {message}")
+            raise StageError(Status.WRONG_RESULT, f"{self._prefix}the output has {message}")
         return error
 
     def right_blocks(self, output: "Array | Check", tolerance: float) -> NDArray[np.bool_]:
@@ -104,18 +137,18 @@ class Check:
         return _flags((abs(piece.expected) < limit).all(3).all(2) for piece in self._pieces())
 
     def _part(self, output: Array, piece: _Piece) -> Array:
-        actual = self._bench.float64(output[piece.place])
         is_packed = self._layout is not Layout.MATRIX
+        whole = output if is_packed else output.reshape(self._shape)
+        actual = self._bench.float64(whole[piece.place])
         return actual if is_packed else _blocks(self._bench, actual, *piece.cut)
 
     def _pieces(self) -> Iterable[_Piece]:
         return self._made() if self._kept is None else self._kept
 
     def _made(self) -> Iterator[_Piece]:
-        """Walk strips of rows, with only the columns that they use, so memory stays bounded."""
+        """Strips of rows, with only the columns that they use, so that memory stays bounded."""
         bench, problem, packed = self._bench, self._problem, self._layout is not Layout.MATRIX
-        matrices, m, n = problem.op.output_shape()
-        (bm, bn), layouts = problem.op.output_block(problem), problem.layouts
+        (matrices, m, n), (bm, bn), layouts = self._shape, self._block, self._layouts
         if packed:
             grid = self._layout.stored(problem)
         else:
@@ -148,7 +181,7 @@ class Check:
             areas = bench.upload(counts)
             cut = (len(strip), bm, len(used), bn), bench.upload(i), bench.upload(j)
             batch = max(1, _PIECE_ELEMENTS // math.prod(cut[0]))
-            for first in range(0, problem.repeats, batch):
+            for first in range(0, matrices // layouts, batch):
                 some = slice(first * layouts + head, (first + batch) * layouts, layouts)
                 expected = _blocks(bench, self._reference.at(some, rows, columns), *cut)
                 place: tuple[slice, ...]

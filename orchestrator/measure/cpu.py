@@ -1,6 +1,5 @@
 """Memory and timer of a CPU."""
 
-import itertools
 import statistics
 import time
 from collections.abc import Sequence
@@ -9,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator import aligned, memory
-from orchestrator.backends.base import Call
-from orchestrator.devices import Device, numpy_blas
-from orchestrator.errors import StageError, Status
 from orchestrator.measure import contention
 from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.ops.base import Array, Shape
+from orchestrator.runtime.calls import Call, Restoring
+from orchestrator.util import aligned, memory
+from orchestrator.util.devices import Device, numpy_blas
+from orchestrator.util.errors import StageError, Status
 
 _WARM_UP_S = 0.05
 _LEAD_IN_S = 0.004
@@ -25,7 +24,7 @@ _LONGEST_SPIN_S = 0.5
 
 
 def environment(threads: int) -> dict[str, str]:
-    """What a measuring process must start with, so that all contenders get the same threads."""
+    """What a measuring process must start with, so that all runnables get the same threads."""
     pools = ("OMP", "OPENBLAS", "MKL", "BLIS", "TVM")
     return {f"{pool}_NUM_THREADS": str(threads) for pool in pools} | {
         # TVM would pin its threads to the machine's first cores, which may not be ours.
@@ -86,7 +85,7 @@ def _turn(call: Call) -> Sample:
     """The median call of one turn. Calls in a row aren't independent, but turns nearly are."""
     _wait_for_idle_threads()
     before = contention.counters()  # After the lead-in, reading them would let threads fall asleep.
-    lead_in = _repeat(call, _LEAD_IN_S)  # Wakes the contender's threads and refills the caches.
+    lead_in = _repeat(call, _LEAD_IN_S)  # Wakes the runnable's threads and refills the caches.
     timed = _repeat(call, _TURN_S)
     after, median = contention.counters(), statistics.median(timed)
     return Sample(median * 1e6, contention.disturbance(before, after, lead_in + timed, median))
@@ -94,17 +93,20 @@ def _turn(call: Call) -> Sample:
 
 def _repeat(call: Call, seconds: float) -> list[float]:
     """The duration of each call, calling until the time is up."""
-    clock = time.perf_counter
-    stamps = [clock()]
-    end = stamps[0] + seconds
-    while stamps[-1] < end:
+    clock, durations = time.perf_counter, []
+    call, restore = (call.call, call.restore) if isinstance(call, Restoring) else (call, None)
+    end = (now := clock()) + seconds
+    while now < end:
+        if restore:
+            restore()
+        start = clock()
         call()
-        stamps.append(clock())
-    return [after - before for before, after in itertools.pairwise(stamps)]
+        durations.append((now := clock()) - start)
+    return durations
 
 
 def _wait_for_idle_threads() -> None:
-    """Thread pools spin for a while after their work, which would slow the next contender.
+    """Thread pools spin for a while after their work, which would slow the next runnable.
 
     This sleeps on purpose. A hypervisor then places the virtual CPUs anew, so the samples show
     how much their placement matters. Busy waiting gives narrow intervals that don't reproduce.

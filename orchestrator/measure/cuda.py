@@ -8,9 +8,6 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from orchestrator.backends.base import Call
-from orchestrator.devices import Device
-from orchestrator.errors import StageError, Status
 from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.clocks import Clocks
 from orchestrator.measure.nvml import Gpu
@@ -18,6 +15,9 @@ from orchestrator.measure.preemption import Neighbours
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.measure.trace import Activity, spans_between_markers
 from orchestrator.ops.base import Array, Shape
+from orchestrator.runtime.calls import Call, Restoring
+from orchestrator.util.devices import Device
+from orchestrator.util.errors import StageError, Status
 
 _FIRST_HOLD_CYCLES = 2**18
 _LONGEST_HOLD_CYCLES = 2**26  # Enough to queue a thousand launches.
@@ -123,10 +123,12 @@ class CudaBench(Bench):
         return samples
 
     def _once(self, call: Call) -> Sample:
+        if not self._cold:
+            call()
+        if isinstance(call, Restoring):
+            call.restore()
         if self._cold:
             self._flush.zero_()
-        else:
-            call()
         # The GPU spins while the host queues the call, so it never waits for a launch. This
         # spin and the short one after the call also mark the call in a trace.
         torch.cuda._sleep(self._hold_cycles)

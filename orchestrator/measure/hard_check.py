@@ -1,14 +1,16 @@
 """Judges a kernel's output on hard inputs. It looks for overflow and cancellation, not rounding."""
 
+import functools
+
 import numpy as np
 
-from orchestrator.errors import StageError, Status, UsageError
 from orchestrator.measure.bench import Bench
 from orchestrator.measure.buffers import Inputs
-from orchestrator.measure.check import Check
+from orchestrator.measure.check import checks_of
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.hard_inputs import LOWEST, HardInputs
 from orchestrator.planning.base import Layout
+from orchestrator.util.errors import StageError, Status, UsageError
 
 _TOLERANCE = 0.05
 _REFERENCE_TOLERANCE = 0.005  # A reference that only just passes says little.
@@ -18,29 +20,37 @@ _LUCKY_SHARE = 0.25
 
 
 def verify_hard(
-    bench: Bench, problem: Problem, layout: Layout, inputs: Inputs, hard: HardInputs, output: Array
+    bench: Bench,
+    problem: Problem,
+    layout: Layout,
+    inputs: Inputs,
+    hard: HardInputs,
+    outputs: dict[str, Array],
 ) -> None:
-    """Raises `wrong_result` if the output fails."""
-    usual = problem.op.tolerance(problem.dtype)
+    """Raises `wrong_result` if an output fails."""
+    checks = functools.partial(checks_of, bench, problem, layout)
     if hard.always_computable:
-        check = Check(bench, problem, layout, inputs.values.masked, keep=False, gain=hard.gain)
-        check.relative_error(output, max(usual, _TOLERANCE))
+        for name, check in checks(inputs.values.masked, gain=hard.gain).items():
+            check.relative_error(outputs[name], max(check.tolerance, _TOLERANCE))
         return
     with np.errstate(all="ignore"):
         try:
-            exact = Check(bench, problem, layout, inputs.values.masked, keep=True)
+            exact = checks(inputs.values.masked, keep=True)
         except UsageError:  # The user's reference refuses such inputs.
             return
-        fit = exact.blocks_within(-LOWEST.get(problem.output_dtype, -np.inf))
-        wrong = fit & ~exact.right_blocks(output, max(usual, _TOLERANCE))
-        if not wrong.any():  # In 16 bits a reference can be slow, so it runs only if it must.
-            return
-        try:
-            rounded = Check(bench, problem, layout, inputs.masked(inputs.arrays), keep=False)
-            right = fit & exact.right_blocks(rounded, max(usual, _REFERENCE_TOLERANCE))
-        except Exception:  # It was written for float64, and may fail in any way without.
-            return
-    missed, judged = (wrong & right).sum(), right.sum()
-    if missed > (_LUCKY_SHARE + 1 - judged / fit.sum()) * judged:
-        message = f"the kernel is wrong in {missed} of the {judged} blocks in which the reference"
-        raise StageError(Status.WRONG_RESULT, f"{message} is right in {problem.dtype}")
+        for name, check in exact.items():
+            fit = check.blocks_within(-LOWEST.get(check.dtype, -np.inf))
+            wrong = fit & ~check.right_blocks(outputs[name], max(check.tolerance, _TOLERANCE))
+            if not wrong.any():  # In 16 bits a reference can be slow, so it runs only if it must.
+                continue
+            try:
+                rounded = checks(inputs.masked(inputs.arrays))[name]
+                limit = max(check.tolerance, _REFERENCE_TOLERANCE)
+                right = fit & check.right_blocks(rounded, limit)
+            except Exception:  # It was written for float64, and may fail in any way without.
+                return
+            missed, judged = (wrong & right).sum(), right.sum()
+            if missed > (_LUCKY_SHARE + 1 - judged / fit.sum()) * judged:
+                blocks = f"{missed} of the {judged} blocks in which the reference is right"
+                message = f"the kernel is wrong in {blocks} in {problem.dtype}"
+                raise StageError(Status.WRONG_RESULT, message)

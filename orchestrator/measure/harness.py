@@ -1,36 +1,37 @@
-"""Checks each contender, times those that pass in turns, and checks them again."""
+"""Checks each runnable, times those that pass in turns, and checks them again."""
 
 import contextlib
 import dataclasses
+import gc
 import importlib
 import math
 import platform
+import sys
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 
-from orchestrator import blame
 from orchestrator.backends.base import Backend, Candidate
-from orchestrator.devices import Device
-from orchestrator.errors import Failure, StageError, Status, failure_of
-from orchestrator.keys import code_digest, digest
 from orchestrator.measure.bench import Bench
 from orchestrator.measure.cpu import CpuBench
-from orchestrator.measure.records import Contender, Measurement, MeasureSettings, Outcome
+from orchestrator.measure.records import Measurement, MeasureSettings, Outcome, Runnable
 from orchestrator.measure.sampling import time_in_turns
-from orchestrator.measure.sitting import Entrant, Sitting
+from orchestrator.measure.workload import LoadedKernel, Workload, import_runtime
 from orchestrator.ops.base import Problem
 from orchestrator.ops.hard_inputs import HardInputs
+from orchestrator.util import crashes
+from orchestrator.util.devices import Device
+from orchestrator.util.errors import Failure, StageError, Status, failure_of
+from orchestrator.util.keys import PACKAGE, code_digest, digest
 
-# The last screening's sitting, by its conditions. Inputs, reference and warm-up would otherwise
+# The last screening's workload, by its conditions. Inputs, reference and warm-up would otherwise
 # cost many times what timing a candidate does.
-_OPEN: dict[str, Sitting] = {}
+_OPEN: dict[str, Workload] = {}
 
 
 def version() -> str:
-    return code_digest([Path(__file__).parent])
+    return code_digest([PACKAGE / "measure", PACKAGE / "ops" / "hard_inputs.py"])
 
 
 def conditions_key(problem: Problem, device: Device, settings: MeasureSettings) -> str:
@@ -47,12 +48,12 @@ def measurement_key(
 
 
 def measure(
-    problem: Problem, device: Device, settings: MeasureSettings, contenders: Sequence[Contender]
+    problem: Problem, device: Device, settings: MeasureSettings, runnables: Sequence[Runnable]
 ) -> Measurement:
     started = time.perf_counter()
     _OPEN.clear()
-    sitting = Sitting(open_bench(device, settings), problem, device, settings, long=False)
-    outcomes = _outcomes(sitting, settings, contenders, problem.op.hard_inputs(problem))
+    workload = Workload(open_bench(device, settings), problem, device, settings, long=False)
+    outcomes = _outcomes(workload, settings, runnables, problem.op.hard_inputs(problem))
     return record(outcomes, started)
 
 
@@ -60,84 +61,92 @@ def screen(
     problem: Problem,
     device: Device,
     settings: MeasureSettings,
-    contender: Contender,
+    runnable: Runnable,
     best_us: float,
 ) -> Measurement:
     """One candidate of a search, whose fastest so far took `best_us`. It gets no hard inputs."""
     started, key = time.perf_counter(), conditions_key(problem, device, settings)
     if key not in _OPEN:
         _OPEN.clear()
-        _OPEN[key] = Sitting(open_bench(device, settings), problem, device, settings, long=True)
+        _OPEN[key] = Workload(open_bench(device, settings), problem, device, settings, long=True)
     try:
-        return record(_outcomes(_OPEN[key], settings, [contender], [], best_us), started)
+        return record(_outcomes(_OPEN[key], settings, [runnable], [], best_us), started)
     except Exception as error:
         return record([failure_of(error, Status.RUNTIME_ERROR)], started)
 
 
 def _outcomes(
-    sitting: Sitting,
+    workload: Workload,
     settings: MeasureSettings,
-    contenders: Sequence[Contender],
+    runnables: Sequence[Runnable],
     hard_inputs: Sequence[HardInputs],
     best_us: float = math.inf,
 ) -> list[Outcome]:
-    entrants: dict[int, Entrant] = {}  # Those that have passed so far, by their places.
+    passed: dict[int, LoadedKernel] = {}  # Those that have passed so far, by their places.
     outcomes: dict[int, Outcome] = {}
 
     @contextlib.contextmanager
-    def blaming(place: int, when: str = "") -> Iterator[None]:
-        blame.suspect(place)
+    def running(place: int, when: str = "") -> Iterator[None]:
+        crashes.running(place)
         try:
             yield
         except Exception as error:
-            if not sitting.is_sound():  # The others would get the blame.
+            if not workload.is_sound():  # The others would fail for it too.
                 raise
             failure = failure_of(error, Status.RUNTIME_ERROR)
             outcomes[place] = dataclasses.replace(failure, message=when + failure.message)
-            entrants.pop(place, None)
-        blame.suspect(None)
+            passed.pop(place, None)
+        crashes.running(None)
 
-    for place, contender in enumerate(contenders):
-        with blaming(place):
-            entrants[place] = sitting.admit(contender)
-    if entrants:
-        calls = [entrant.call for entrant in entrants.values()]
-        timings = time_in_turns(sitting.bench, calls, settings, best_us)
-        for (place, entrant), timing in zip(entrants.items(), timings, strict=True):
+    for place, runnable in enumerate(runnables):
+        with running(place):
+            passed[place] = workload.admit(runnable)
+    if passed:
+        calls = list(map(workload.timed_call, passed.values()))
+        timings = time_in_turns(workload.bench, calls, settings, best_us)
+        for (place, loaded), timing in zip(passed.items(), timings, strict=True):
             outcomes[place] = dataclasses.replace(
-                timing, rel_error=entrant.rel_error, prepare_ms=entrant.prepare_ms
+                timing, rel_error=loaded.rel_error, prepare_ms=loaded.prepare_ms
             )
-        damage = _damage(sitting)
-        sitting.renew_inputs()
-        for place, entrant in list(entrants.items()):
-            with blaming(place, "after timing, with new inputs: "):
-                sitting.check(entrant)
-        if damage and len(entrants) == len(calls):  # It could have been any of them.
-            outcomes |= dict.fromkeys(entrants, damage)
-            entrants.clear()
+        damage = _damage(workload)
+        workload.renew_inputs()
+        for place, loaded in list(passed.items()):
+            with running(place, "after timing, with new inputs: "):
+                workload.check(loaded)
+        if damage and len(passed) == len(calls):  # It could have been any of them.
+            outcomes |= dict.fromkeys(passed, damage)
+            passed.clear()
     for hard in hard_inputs:
-        if kernels := {place: own for place, own in entrants.items() if not own.is_baseline}:
-            sitting.renew_inputs(hard)
-        for place, entrant in kernels.items():
-            with blaming(place, f"with {hard.name}: "):
-                sitting.check_hard(entrant, hard)
-    return [outcomes[place] for place in range(len(contenders))]
+        if kernels := {place: own for place, own in passed.items() if not own.is_baseline}:
+            workload.renew_inputs(hard)
+        for place, loaded in kernels.items():
+            with running(place, f"with {hard.name}: "):
+                workload.check_hard(loaded, hard)
+    return [outcomes[place] for place in range(len(runnables))]
 
 
-def _damage(sitting: Sitting) -> Failure | None:
+def _damage(workload: Workload) -> Failure | None:
     """That the timed calls have done to the inputs."""
     try:
-        sitting.inputs.verify_unchanged()
+        workload.inputs.verify_unchanged()
     except StageError as error:
         return dataclasses.replace(error.failure, message=f"during timing: {error}")
     return None
 
 
-def import_runtime(backend: Backend, device: Device) -> None:
+def preload(backend: Backend, device: Device) -> None:
     """All that a first measurement would import. It is here so that the harness comes too."""
-    backend.import_runtime(device)
+    import_runtime(backend, device)
     if device.kind == "cuda":
         importlib.import_module("orchestrator.measure.cuda")
+
+
+def release() -> None:
+    """Give the memory back to a caller that goes on using the device."""
+    _OPEN.clear()
+    if "orchestrator.measure.cuda" in sys.modules:
+        gc.collect()
+        sys.modules["torch"].cuda.empty_cache()
 
 
 def open_bench(device: Device, settings: MeasureSettings) -> Bench:

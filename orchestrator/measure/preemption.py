@@ -9,8 +9,10 @@ import time
 
 import torch
 
-from orchestrator.backends.base import Call, Launch
 from orchestrator.measure.nvml import Gpu
+from orchestrator.runtime.build import Build, Launch, Manifest
+from orchestrator.runtime.calls import Call
+from orchestrator.runtime.launcher import bound_call
 
 _PROBE = """
 extern "C" __global__ void probe(long long* times) {
@@ -53,8 +55,9 @@ class Neighbours:
 
 @functools.cache
 def _probe(arch: str) -> tuple[torch.Tensor, Call]:
-    from orchestrator.backends.cuda import launch, nvrtc
+    from orchestrator.backends.cuda.nvrtc import compile_cuda
 
     times = torch.zeros(2, dtype=torch.int64, device="cuda")
-    binary = launch.Binary("probe", nvrtc.compile_cuda(_PROBE, arch).files["kernel.cubin"])
-    return times, binary.bind(Launch("probe", ("times",), (1, 1, 1), (1, 1, 1)), {"times": times})
+    manifest = Manifest("kernel.cubin", (Launch("probe", ("times",), (1, 1, 1), (1, 1, 1)),))
+    build = Build(manifest, compile_cuda(_PROBE, arch).files)
+    return times, bound_call("cubin", build, "cuda", {"times": times})

@@ -6,10 +6,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from orchestrator.backends.base import Backend, Build
-from orchestrator.component import Settings
-from orchestrator.errors import Failure, Status
+from orchestrator.backends.base import Backend
 from orchestrator.planning.base import Plan
+from orchestrator.runtime.build import Build
+from orchestrator.util.component import Settings
+from orchestrator.util.errors import Failure, Status
 
 
 class MeasureSettings(Settings):
@@ -24,7 +25,7 @@ class MeasureSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Contender:
+class Runnable:
     backend: Backend
     plan: Plan
     build: Build
@@ -79,7 +80,7 @@ def is_lasting(outcome: object) -> bool:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Contenders that took turns on one device, in the order in which they were given."""
+    """Kernels that took turns on one device, in the order in which they were given."""
 
     id: str
     host: str

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.devices import Device
 from orchestrator.measure.buffers import require_memory
 from orchestrator.measure.harness import open_bench, record
 from orchestrator.measure.records import Measurement, MeasureSettings, Timing
 from orchestrator.measure.sampling import time_in_turns
 from orchestrator.ops.base import ITEM_BYTES, DType
+from orchestrator.util.devices import Device
 
 # Whatever patience a sweep has, so that all its points and all sweeps share one roofline.
 _SETTINGS = MeasureSettings(

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.backends.base import Call
 from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.records import MeasureSettings, Timing, Untimed
 from orchestrator.measure.stopping import (
@@ -16,6 +15,7 @@ from orchestrator.measure.stopping import (
     should_give_up,
     should_stop,
 )
+from orchestrator.runtime.calls import Call
 
 
 @dataclass

@@ -55,7 +55,7 @@ def longest_s(settings: MeasureSettings) -> float:
 def should_stop(
     series: Sequence[Sequence[float]], rounds: int, elapsed: float, settings: MeasureSettings
 ) -> bool:
-    """`series` has each contender's clean samples. Disturbed rounds and their time don't count."""
+    """`series` has each runnable's clean samples. Disturbed rounds and their time don't count."""
     if elapsed >= settings.max_time:
         return rounds >= FEWEST_SAMPLES
     return elapsed >= settings.min_time and all(is_precise(s, settings) for s in series)

@@ -6,13 +6,11 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.axes import refuse_key_padding
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.formula import shifted
 from orchestrator.masks.mask import Pair
 from orchestrator.ops.base import (
-    ITEM_BYTES,
     Array,
     BlockSide,
     DType,
@@ -27,6 +25,7 @@ from orchestrator.ops.base import (
     fixed_sizes,
 )
 from orchestrator.ops.hard_inputs import Arrays, HardInputs
+from orchestrator.util.errors import UsageError
 
 _FIELDS = {"heads": "heads", "m": "q_len", "n": "kv_len"}
 _SCORES_AT_ONCE = 2**23
@@ -136,5 +135,4 @@ class Attention(Op):
         return 4 * math.prod(self.output_shape()) * self.kv_len * problem.density
 
     def bytes_moved(self, problem: Problem) -> float:
-        shapes = [*self.input_shapes().values(), self.output_shape()]
-        return sum(map(math.prod, shapes)) * ITEM_BYTES[problem.dtype]
+        return sum(operand.nbytes for operand in problem.operands.values())

@@ -11,19 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from orchestrator.component import Component
-from orchestrator.errors import UsageError
-from orchestrator.keys import digest
 from orchestrator.masks.absent import Absent
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.joint import joint_density
 from orchestrator.masks.mask import Mask, Pair
 from orchestrator.ops.hard_inputs import HardInputs, scaled_and_shifted
+from orchestrator.util.component import Component
+from orchestrator.util.errors import UsageError
+from orchestrator.util.keys import digest
 
 Array = Any  # A NumPy array or a torch tensor; ops use only what the two have in common.
 Shape = tuple[int, ...]
 DType = Literal["float32", "float16", "bfloat16"]
-# Only an expression has operands of the types beyond DType.
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float64": 8}
 ITEM_BYTES |= {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8}
 
@@ -32,6 +31,7 @@ Upload = Callable[[NDArray[Any]], Array]  # Copies to the device.
 # Of the relative norm error overall; one block may have twice as much. Rounding the output costs
 # at most half of this in the 16-bit types. TF32 errs by 3e-4, so it fails as float32.
 TOLERANCE = {"float32": 3e-5, "float16": 1e-3, "bfloat16": 8e-3}
+FLOAT64_TOLERANCE = 1e-12
 
 Role = Literal["weight", "input", "output"]
 AXES: dict[Role, str] = {"weight": "mk", "input": "kn", "output": "mn"}
@@ -41,20 +41,41 @@ BlockSide = Annotated[int, Field(gt=0, le=4096)]
 
 
 class Reference(NamedTuple):
+    """The right values of one output, computed a part at a time so that memory stays bounded."""
+
     # The dense output at a run of rows and any columns, for some matrices of one layout.
     at: Callable[[slice, Lines, Lines], Array]
     scale: float  # The typical magnitude of an output element, for inputs of unit variance.
 
 
-class Values(NamedTuple):
-    """What an input is filled with."""
+@dataclass(frozen=True)
+class Operand:
+    """An array that an op reads or writes.
 
+    A `static` input stays the same from call to call, so a kernel may prepare it untimed. An
+    `inout` is an output that a call reads too: it is accumulated into, or updated in place.
+    """
+
+    shape: Shape
     dtype: str
-    range: tuple[float, float] | None = None  # Uniform, without its end. Or else standard normal.
+    role: Literal["input", "static", "output", "inout"] = "input"
+    label: str = ""  # What a caller calls it, where that is not its name among the buffers.
+
+    def __post_init__(self) -> None:
+        if self.dtype not in ITEM_BYTES:
+            raise UsageError(f"an operand is {self.dtype}: choose from {', '.join(ITEM_BYTES)}")
+        if self.role not in ("input", "static", "output", "inout"):
+            raise UsageError(f"an operand is {self.role}: choose input, static, output or inout")
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """An op at one size and dtype, with its masks. It is all that a kernel must compute."""
+
     op: "Op"
     dtype: DType
     sizes: dict[str, int]  # By axis. Queries and keys are the axes m and n.
@@ -66,9 +87,24 @@ class Problem:
     def key(self) -> str:
         return digest(self.op, self.dtype, self.sizes, self.block, self.masks, self.formula)
 
+    @functools.cached_property
+    def operands(self) -> dict[str, Operand]:
+        return self.op.operands(self.dtype)
+
+    @property
+    def inputs(self) -> dict[str, Operand]:
+        """The operands that a call reads."""
+        return {name: one for name, one in self.operands.items() if one.role != "output"}
+
+    @property
+    def outputs(self) -> dict[str, Operand]:
+        """The operands that a call writes. A plan's layout and an output mask are the first's."""
+        return {name: one for name, one in self.operands.items() if "out" in one.role}
+
     @property
     def output_dtype(self) -> str:
-        return self.op.output_dtype(self.dtype)
+        """Of the first output."""
+        return next(iter(self.outputs.values())).dtype
 
     @property
     def layouts(self) -> int:
@@ -110,7 +146,7 @@ class Problem:
 
 
 class Op(Component):
-    """An op at one size. Its output is a stack of matrices."""
+    """An op at one size. Planners see its first output as a stack of matrices."""
 
     # Its kernels bear its name, and back ends find them by its family.
     name: ClassVar[str]
@@ -149,13 +185,22 @@ class Op(Component):
     @abstractmethod
     def input_shapes(self) -> dict[str, Shape]: ...
 
-    def input_values(self, name: str, dtype: DType) -> Values:
-        return Values(dtype)
+    def operands(self, dtype: DType) -> dict[str, Operand]:
+        """In the order of a call. By default they are `input_shapes` and one output, `O`."""
+        inputs = {
+            name: Operand(shape, dtype, "static" if name in self.static_operands else "input")
+            for name, shape in self.input_shapes().items()
+        }
+        return inputs | {"O": Operand(self.result_shape(), dtype, "output")}
+
+    def make_inputs(self, problem: Problem, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+        """New values for the inputs that standard normal ones don't suit, such as indices."""
+        return {}
 
     def hard_inputs(self, problem: Problem) -> list[HardInputs]:
-        """Further inputs for the check. An input that has a range of its own keeps to it."""
-        free = [n for n in self.input_shapes() if not self.input_values(n, problem.dtype).range]
-        names = [name for name in free if name not in self.static_operands]
+        """Further inputs for the check. Those of `make_inputs` stay as the op made them."""
+        varying = {name: one for name, one in problem.inputs.items() if one.role != "static"}
+        names = [name for name, operand in varying.items() if "float" in operand.dtype]
         return scaled_and_shifted(names, problem.dtype)
 
     def input_masks(self, problem: Problem) -> dict[str, Mask]:
@@ -164,18 +209,11 @@ class Op(Component):
 
     @abstractmethod
     def output_shape(self) -> tuple[int, int, int]:
-        """Matrices, rows and columns of the output, were it dense."""
+        """Matrices, rows and columns of the first output, were it dense."""
 
     def result_shape(self) -> Shape:
         """The same elements in the shape that a caller expects."""
         return self.output_shape()
-
-    def argument_names(self) -> dict[str, str]:
-        """What a caller calls each input, in the order of a call."""
-        return {name: name for name in self.input_shapes()}
-
-    def output_dtype(self, dtype: DType) -> str:
-        return dtype
 
     def note(self) -> str | None:
         """What a reader of its results must know."""
@@ -185,14 +223,18 @@ class Op(Component):
         """What the check judges by itself."""
         return problem.block["m"], problem.block["n"]
 
-    def tolerance(self, dtype: DType) -> float:
-        return TOLERANCE[dtype]
+    def tolerance(self, dtype: str) -> float:
+        """The relative error that an output of this type may have. Integers must be exact."""
+        return 0 if "int" in dtype else TOLERANCE.get(dtype, FLOAT64_TOLERANCE)
 
     @abstractmethod
-    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
-        """The inputs are masked. One that the batch shares has a matrix for each mask layout.
+    def reference(
+        self, problem: Problem, inputs: dict[str, Array], upload: Upload
+    ) -> Reference | Mapping[str, Reference | Array]:
+        """The right value of the only output, or of each output by its name.
 
-        They are float64, except where hard inputs ask whether it is right in their own dtypes.
+        The inputs are masked. One that the batch shares has a matrix for each mask layout. Floats
+        are float64, except where hard inputs ask whether it is right in their own dtypes.
         """
 
     @abstractmethod

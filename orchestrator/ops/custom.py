@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.absent import Absent
 from orchestrator.masks.base import MaskSource
-from orchestrator.ops.base import Array, DType, Problem, Reference, Shape, Upload
+from orchestrator.ops.base import Array, DType, Operand, Problem, Reference, Shape, Upload
 from orchestrator.ops.kernel_file import KernelFile, is_shape
-from orchestrator.ops.unmasked import as_matrix, whole_reference
+from orchestrator.ops.unmasked import whole_reference
 from orchestrator.ops.user import UserOp
+from orchestrator.util.errors import UsageError
 
 
 class Custom(UserOp):
@@ -25,8 +25,8 @@ class Custom(UserOp):
         self._file = KernelFile.read(self.path).with_modules()
         self._take_sizes(self._file.get("SIZES", {}))
 
-    def essence(self) -> dict[str, object]:
-        return super().essence() | {"path": self._file.source}  # Where it lies doesn't count.
+    def key_fields(self) -> dict[str, object]:
+        return super().key_fields() | {"path": self._file.source}  # Where it lies doesn't count.
 
     @property
     def kind(self) -> str:
@@ -69,17 +69,12 @@ class Custom(UserOp):
         self.flops(self.problem(Absent(), "float32"))
         return {}
 
-    def input_shapes(self) -> dict[str, Shape]:
-        output = self.output
-        return {name: shape for name, shape in self.shapes().items() if name != output}
+    def operands(self, dtype: DType) -> dict[str, Operand]:
+        inputs = {name: Operand(shape, dtype) for name, shape in self.shapes().items()}
+        output = Operand(inputs.pop(self.output).shape, dtype, "output")
+        return inputs | {"O": output}
 
-    def output_shape(self) -> tuple[int, int, int]:
-        return as_matrix(self.result_shape())
-
-    def result_shape(self) -> Shape:
-        return self.shapes()[self.output]
-
-    def tolerance(self, dtype: DType) -> float:
+    def tolerance(self, dtype: str) -> float:
         return self._file.tolerance() or super().tolerance(dtype)
 
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:

@@ -1,5 +1,6 @@
 import ast
 import json
+import math
 import re
 import textwrap
 from collections.abc import Callable
@@ -10,25 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PrivateAttr, field_validator
 
-from orchestrator.component import Settings
-from orchestrator.errors import UsageError
-from orchestrator.imports import with_tvm
 from orchestrator.masks.base import MaskSource
 from orchestrator.ops.base import (
     ITEM_BYTES,
     Array,
     DType,
+    Operand,
     Problem,
     Reference,
-    Shape,
     Upload,
-    Values,
 )
 from orchestrator.ops.expression import Expression, Input, Script
 from orchestrator.ops.kernel_file import KernelFile, is_shape
-from orchestrator.ops.unmasked import as_matrix, whole_reference
+from orchestrator.ops.unmasked import whole_reference
 from orchestrator.ops.user import UserOp
-from orchestrator.sources import bundle
+from orchestrator.util.component import Settings
+from orchestrator.util.errors import UsageError
+from orchestrator.util.imports import with_tvm
+from orchestrator.util.sources import bundle
 
 
 class InputKeys(Settings):
@@ -73,10 +73,10 @@ class Expr(UserOp):
         own = (Path(__file__).with_stem(name) for name in ("expression", "tracing", "functions"))
         return [*super().files(), *own]
 
-    def essence(self) -> dict[str, object]:
+    def key_fields(self) -> dict[str, object]:
         """Equal expressions are one op, however they are written."""
         expression = self._expression
-        essence: dict[str, object] = {
+        key_fields: dict[str, object] = {
             "structure": expression.structural_hash,
             "ranges": [tensor.range for tensor in expression.inputs.values()],
             "tolerance": expression.tolerance,
@@ -84,9 +84,9 @@ class Expr(UserOp):
         if expression.has_reference or expression.has_baseline:
             others = (s for s in self._tree().body if getattr(s, "name", "") != "expression")
             names = [tensor.name for tensor in expression.inputs.values()]
-            essence["code"] = [ast.dump(statement) for statement in others], names, self.sizes
-            essence["modules"] = bundle.split(self._file.source)[1]
-        return essence
+            key_fields["code"] = [ast.dump(statement) for statement in others], names, self.sizes
+            key_fields["modules"] = bundle.split(self._file.source)[1]
+        return key_fields
 
     @property
     def expression(self) -> Expression:
@@ -115,26 +115,23 @@ class Expr(UserOp):
         # The code may have types of its own, whatever the key `dtype` says.
         return super(Expr, traced).problem(mask, cast(DType, traced._expression.dtype or dtype))
 
-    def input_shapes(self) -> dict[str, Shape]:
-        return {name: tensor.shape or () for name, tensor in self._expression.inputs.items()}
+    def operands(self, dtype: DType) -> dict[str, Operand]:
+        expression = self._expression
+        tensors = {key: expression.inputs[key] for key in expression.user_order}
+        inputs = {key: Operand(t.shape or (), t.dtype, label=t.name) for key, t in tensors.items()}
+        return inputs | {"O": expression.output}
 
-    def input_values(self, name: str, dtype: DType) -> Values:
-        tensor = self._expression.inputs[name]
-        return Values(tensor.dtype, tensor.range)
+    def make_inputs(self, problem: Problem, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+        """An input that has a range is uniform in it, without its end."""
+        made: dict[str, NDArray[Any]] = {}
+        for key, (_, shape, dtype, span) in self._expression.inputs.items():
+            if span and "int" in dtype:
+                made[key] = rng.integers(math.ceil(span[0]), math.ceil(span[1]), shape or ())
+            elif span:
+                made[key] = rng.uniform(*span, shape or ())
+        return made
 
-    def output_shape(self) -> tuple[int, int, int]:
-        return as_matrix(self._expression.output_shape)
-
-    def result_shape(self) -> Shape:
-        return self._expression.output_shape
-
-    def argument_names(self) -> dict[str, str]:
-        return {key: self._expression.inputs[key].name for key in self._expression.user_order}
-
-    def output_dtype(self, dtype: DType) -> str:
-        return self._expression.output_dtype
-
-    def tolerance(self, dtype: DType) -> float:
+    def tolerance(self, dtype: str) -> float:
         return self._expression.tolerance
 
     def note(self) -> str | None:
@@ -146,18 +143,15 @@ class Expr(UserOp):
 
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
         expression, file = self._expression, self._file
-        arrays = {name: _on_host(array) for name, array in inputs.items()}
-        widened = all(array.dtype == "float64" for array in arrays.values())
-        for name, tensor in expression.inputs.items():
-            if "float" not in tensor.dtype:
-                arrays[name] = arrays[name].astype(tensor.dtype)
+        arrays = {name: _on_host(inputs[name]) for name in expression.inputs}
+        widened = all(a.dtype == "float64" or a.dtype.kind in "iu" for a in arrays.values())
         if expression.has_reference:
             call = self.bound("reference", arrays)
             with file.running():
                 whole = np.asarray(call(), dtype=np.float64)
-            if whole.shape != expression.output_shape:
-                wish = f"reference should give an array of {expression.output_shape}"
-                raise file.error(f"{wish}, and gave {whole.shape}")
+            if whole.shape != expression.output.shape:
+                expected = f"reference should give an array of {expression.output.shape}"
+                raise file.error(f"{expected}, and gave {whole.shape}")
         else:
             functions = with_tvm(f"{__package__}.functions")
             whole = functions.evaluate(expression.function, list(arrays.values()), widened)
@@ -211,5 +205,5 @@ def _on_host(array: Array) -> NDArray[Any]:
     """A copy. NumPy has bfloat16 from TVM's ml_dtypes, which torch doesn't convert to."""
     if isinstance(array, np.ndarray):
         return array.copy()
-    copy: NDArray[Any] = array.cpu().double().numpy()
+    copy: NDArray[Any] = (array.double() if array.is_floating_point() else array).cpu().numpy()
     return copy.astype(str(array.dtype).removeprefix("torch."))

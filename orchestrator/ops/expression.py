@@ -4,10 +4,11 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from orchestrator.imports import with_tvm
-from orchestrator.ops.base import Shape
+from orchestrator.ops.base import Operand, Shape
 from orchestrator.ops.kernel_file import KernelFile
-from orchestrator.sources import run_script
+from orchestrator.util.caches import per_sweep
+from orchestrator.util.imports import with_tvm
+from orchestrator.util.sources import run_script
 
 
 def input_name(index: int) -> str:
@@ -16,6 +17,8 @@ def input_name(index: int) -> str:
 
 
 class Input(NamedTuple):
+    """An input of an expression, with the range of its values if it has one."""
+
     name: str  # The user's.
     shape: Shape | None  # A config may leave it to the code.
     dtype: str
@@ -41,9 +44,7 @@ class Expression:
     structural_hash: int
     inputs: dict[str, Input]  # By the function's names for them, in its order.
     user_order: tuple[str, ...]  # The same names as the user listed them.
-    output_name: str
-    output_shape: Shape
-    output_dtype: str
+    output: Operand
     dtype: str | None  # Of its first operand that has a type of the key `dtype`.
     flops: float | None
     tolerance: float
@@ -52,7 +53,7 @@ class Expression:
     has_baseline: bool
 
 
-@functools.lru_cache(maxsize=8)
+@functools.partial(per_sweep, most=8)
 def run(script: Script) -> tuple[dict[str, Any], list[object]]:
     """Its globals, and the values of its statements."""
     names = with_tvm(f"{__package__}.tracing").at_hand(script)

@@ -13,9 +13,9 @@ import tvm_ffi
 from numpy.typing import NDArray
 from tvm import s_tir, tirx
 
-from orchestrator.devices import usable_cpus
-from orchestrator.errors import UsageError
 from orchestrator.ops.expression import input_name
+from orchestrator.util.devices import usable_cpus
+from orchestrator.util.errors import UsageError
 
 _NARROW = "float16", "bfloat16", "float32"
 _MOST_VARIABLES = 8  # Of an index whose corners are tried.

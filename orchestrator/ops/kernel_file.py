@@ -11,9 +11,10 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.errors import UsageError
-from orchestrator.sources import bundled, importer_of, line_of, place_in_module
-from orchestrator.sources.importer import Importer
+from orchestrator.util.caches import per_sweep
+from orchestrator.util.errors import UsageError
+from orchestrator.util.sources import bundled, importer_of, line_of, place_in_module
+from orchestrator.util.sources.importer import Importer
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class KernelFile:
     reader: Importer | None = field(default=None, kw_only=True)
 
     @staticmethod
-    @functools.cache  # A sweep keeps one text, even if the file is edited meanwhile.
+    @per_sweep  # A sweep keeps one text, even if the file is edited meanwhile.
     def read(path: str) -> "KernelFile":
         file = Path(path).expanduser()
         try:
@@ -39,7 +40,7 @@ class KernelFile:
         return KernelFile(path, source, reader=Importer(source, file.resolve()))
 
     @staticmethod
-    @functools.cache
+    @per_sweep
     def of_text(name: str, source: str) -> "KernelFile":
         """It imports as a file in the current folder would."""
         return KernelFile(name, source, reader=Importer(source, Path.cwd() / name))
@@ -82,13 +83,13 @@ class KernelFile:
         with self.running():
             return call()
 
-    def table(self, what: str, value: object, fits: Callable[[Any], bool], wish: str) -> Any:
+    def table(self, what: str, value: object, fits: Callable[[Any], bool], expected: str) -> Any:
         """`value`, if it is a dict of names with values that fit."""
         if not isinstance(value, dict):
             raise self.error(f"{what} should be a dict, and is {value!r}")
         for name, entry in value.items():
             if not isinstance(name, str) or not fits(entry):
-                raise self.error(f"{what} has {name!r}: {entry!r}, which should be {wish}")
+                raise self.error(f"{what} has {name!r}: {entry!r}, which should be {expected}")
         return value
 
     def tolerance(self) -> float | None:

@@ -14,6 +14,7 @@ from orchestrator.ops.base import (
     DType,
     Lines,
     Op,
+    Operand,
     Problem,
     Reference,
     Role,
@@ -135,5 +136,6 @@ class BoxProduct(MaskedMatmul):
     # It is one of several terms of a sum, and rounding each of them would show in the total.
     partial: bool
 
-    def output_dtype(self, dtype: DType) -> DType:
-        return "float32" if self.partial else dtype
+    def operands(self, dtype: DType) -> dict[str, Operand]:
+        output = Operand(self.output_shape(), "float32" if self.partial else dtype, "output")
+        return super().operands(dtype) | {"O": output}

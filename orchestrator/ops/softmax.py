@@ -1,7 +1,7 @@
 import math
 from typing import ClassVar
 
-from orchestrator.ops.base import Array, DType, Lines, Problem, Reference, Upload
+from orchestrator.ops.base import Array, Lines, Problem, Reference, Upload
 from orchestrator.ops.hard_inputs import LARGE_MEAN, LOWEST, Arrays, HardInputs
 from orchestrator.ops.rows import RowOp
 
@@ -16,7 +16,7 @@ class Softmax(RowOp):
     def usual_shape(self) -> list[int]:
         return [self.batch, self.heads, self.seq_len, self.seq_len]
 
-    def tolerance(self, dtype: DType) -> float:
+    def tolerance(self, dtype: str) -> float:
         """The values of a long row are subnormal in float16, and rounding them costs more."""
         rounding = _SMALLEST_FLOAT16 * self.dims[-1] / 4 if dtype == "float16" else 0
         return min(0.25, max(super().tolerance(dtype), rounding))

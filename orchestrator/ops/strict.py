@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.causal import Causal
 from orchestrator.masks.file import File
 from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import Op
+from orchestrator.util.errors import UsageError
 
 
 def check_masks(

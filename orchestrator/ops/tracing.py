@@ -1,11 +1,12 @@
 """Turns a user's code into a PrimFunc, or says what is wrong with it."""
 
-import functools
 import json
 import math
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ import tvm_ffi
 from tvm import te, topi
 
 from orchestrator.ops import functions
-from orchestrator.ops.base import ITEM_BYTES, TOLERANCE
+from orchestrator.ops.base import FLOAT64_TOLERANCE, ITEM_BYTES, TOLERANCE, Operand
 from orchestrator.ops.expression import Expression, Input, Script, input_name, run
-from orchestrator.sources import last_line
+from orchestrator.util.caches import per_sweep
+from orchestrator.util.sources import last_line
 
-_EXACT = 1e-12  # The tolerance where nothing is narrower than float64.
 _LOOSEST = 0.1
 _SMALL_INTEGERS = 8  # Without a range, integers are under this, and from its negative if signed.
 
@@ -35,7 +36,7 @@ def at_hand(script: Script) -> dict[str, Any]:
     return {**names, **json.loads(script.values), **inputs}
 
 
-@functools.cache  # A point asks for its problem again and again.
+@per_sweep  # A point asks for its problem again and again.
 def trace(script: Script) -> Expression:
     with _noting_lines(script) as lines:
         *listed, output = _result(script)
@@ -66,9 +67,9 @@ def trace(script: Script) -> Expression:
         structural_hash=int(tvm_ffi.structural_hash(function)),
         inputs=inputs,
         user_order=tuple(sorted(inputs, key=rank.__getitem__)),
-        output_name=_name(script, output),
-        output_shape=tuple(map(int, output.shape)),
-        output_dtype=str(output.dtype),
+        output=Operand(
+            tuple(map(int, output.shape)), str(output.dtype), "output", _name(script, output)
+        ),
         dtype=next((dtype for dtype in dtypes if dtype in TOLERANCE), None),
         flops=functions.flops(function),
         tolerance=script.tolerance() or tolerance,
@@ -101,22 +102,18 @@ def _result(script: Script) -> list[te.Tensor]:
 def _noting_lines(script: Script) -> Iterator[Lines]:
     """TVM keeps no places, and finds some faults only once the code has ended."""
     lines: Lines = {}
-    originals = {name: getattr(te, name) for name in ("compute", "placeholder")}
+    makers, earlier = (te.compute.__code__, te.placeholder.__code__), sys.getprofile()
 
-    def noting(make: Any) -> Any:
-        def noted(*args: object, **options: object) -> Any:
-            made = make(*args, **options)
+    def note(frame: FrameType, event: str, made: Any) -> None:
+        if event == "return" and frame.f_code in makers and made is not None:
             op = (made[0] if isinstance(made, tuple) else made).op
-            lines[op] = last_line(traceback.extract_stack(), script.source)
-            return made
+            lines[op] = last_line(traceback.extract_stack(frame), script.source)
 
-        return noted
-
-    vars(te).update({name: noting(make) for name, make in originals.items()})
+    sys.setprofile(note)
     try:
         yield lines
     finally:
-        vars(te).update(originals)
+        sys.setprofile(earlier)
 
 
 def _graph(output: te.Tensor) -> list[te.Tensor]:
@@ -177,7 +174,10 @@ def _inputs(script: Script, placeholders: list[te.Tensor]) -> dict[str, Input]:
 
 def _tolerance(tensors: list[te.Tensor]) -> tuple[float, str | None]:
     """That of the narrowest type. A sum in 16 bits loses more, by the root of its length."""
-    limit, note = max(TOLERANCE.get(str(tensor.dtype), _EXACT) for tensor in tensors), None
+    limit, note = (
+        max(TOLERANCE.get(str(tensor.dtype), FLOAT64_TOLERANCE) for tensor in tensors),
+        None,
+    )
     for tensor in tensors:
         dtype, axes = str(tensor.dtype), getattr(tensor.op, "reduce_axis", ())
         if dtype in ("float16", "bfloat16") and axes:

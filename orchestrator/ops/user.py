@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, PrivateAttr
 
-from orchestrator.errors import UsageError
 from orchestrator.ops.base import Array, Size
 from orchestrator.ops.kernel_file import KernelFile, is_value
-from orchestrator.ops.unmasked import Unmasked
+from orchestrator.ops.unmasked import Declared
+from orchestrator.util.errors import UsageError
 
 
-class UserOp(Unmasked):
+class UserOp(Declared):
     """Its further keys are sizes of the code's own."""
 
     model_config = ConfigDict(extra="allow")

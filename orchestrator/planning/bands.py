@@ -29,7 +29,7 @@ _LOOK_AHEAD = 8  # It reads so many steps' records at once.
 
 @dataclass(frozen=True, eq=False)
 class Bands:
-    """A group is the rows of a tile. It walks the grains that one of its bands keeps."""
+    """A group is the rows of a tile. It visits the grains that one of its bands keeps."""
 
     tiler: Tiler
     height: int  # The block rows that were grouped together.
@@ -49,7 +49,7 @@ class Bands:
 
     @functools.cached_property
     def grains(self) -> NDArray[np.int64]:
-        """That each group walks."""
+        """That each group visits."""
         return np.count_nonzero(self.kept.any(axis=1), axis=1)  # type: ignore[no-any-return]
 
     @functools.cached_property

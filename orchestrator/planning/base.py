@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.component import Component
-from orchestrator.keys import digest
 from orchestrator.ops.base import Problem, Role, Shape
-from orchestrator.planning.faces import Face
+from orchestrator.planning.projections import Projection
+from orchestrator.util.component import Component
+from orchestrator.util.keys import digest
 
 Tables = dict[str, NDArray[Any]]
 
@@ -47,7 +47,7 @@ class Plan:
     layout: Layout
     tables: Tables = field(default_factory=dict)
     stats: dict[str, float] = field(default_factory=dict)
-    faces: dict[Role, Face] = field(default_factory=dict)
+    projections: dict[Role, Projection] = field(default_factory=dict)
 
     @functools.cached_property
     def key(self) -> str:

@@ -22,7 +22,7 @@ def volumes(boxes: BoxArray) -> NDArray[np.int64]:
     return (boxes[..., 1, :] - boxes[..., 0, :]).prod(axis=-1)  # type: ignore[no-any-return]
 
 
-def ladder(work: Work) -> Iterator[Granularity]:
+def granularities(work: Work) -> Iterator[Granularity]:
     """Doubling from the mask's own block, up to one that spans everything."""
     for power in range((max(work.shape[1:]) - 1).bit_length() + 1):
         yield 2**power, 2**power, 2**power

@@ -49,7 +49,7 @@ def mask_to_apply(problem: Problem, tiling: Tiling, operand: str) -> Mask | None
     mask, work = problem.op.input_masks(problem).get(operand), tiling.work
     one_block = (tiling.height if operand == "W" else tiling.width) == 1
     if mask and one_block and work.skips_k and work.block[2] == mask.block[1]:
-        return mask if mask.partial.size else None  # A tile walks only the blocks that are kept.
+        return mask if mask.partial.size else None  # A tile visits only the blocks that are kept.
     return mask
 
 
@@ -140,8 +140,8 @@ def sums(problem: Problem, boxes: BoxArray, stored: Grid) -> Sums:
         strides.append((origin, layouts * m * n, m * n, n))
         parts.append((size, problem.repeats * layouts * m * n))
         size += padded(parts[-1][1], _ALIGNMENT)
-        face = tuple(map(slice, box[0, :3], box[1, :3]))
-        owners.append(slots[face][stored[face]])
+        region = tuple(map(slice, box[0, :3], box[1, :3]))
+        owners.append(slots[region][stored[region]])
     terms = np.repeat(np.arange(len(boxes)), [len(own) for own in owners[1:]])
     owner = np.concatenate(owners)
     counts = np.bincount(owner, minlength=np.count_nonzero(stored))

@@ -23,10 +23,10 @@ class Node:
     box: BoxArray  # (2, 4)
     parts: tuple["Node", ...] = ()
 
-    def walk(self) -> Iterator["Node"]:
+    def descendants(self) -> Iterator["Node"]:
         yield self
         for part in self.parts:
-            yield from part.walk()
+            yield from part.descendants()
 
 
 class _Cover(NamedTuple):
@@ -74,7 +74,7 @@ class Merger:
 
     def __init__(self, root: Node, margin: float) -> None:
         self._root, self._margin = root, margin
-        self._open = list(root.walk())
+        self._open = list(root.descendants())
         self._asked: list[Node] = []
         self._covers: dict[Node, _Cover] = {}
 

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from orchestrator.ops.base import Problem
-from orchestrator.planning import faces
+from orchestrator.planning import projections
 from orchestrator.planning.base import Layout, Plan, Planner, Tables
 from orchestrator.planning.boxes import BoxArray, volumes
 from orchestrator.planning.tiles import Tiling
@@ -42,7 +42,7 @@ class Tiles(Planner):
     ) -> Plan:
         """`computed` counts blocks of M x N x K, for a kernel that skips some inside its tiles."""
         work, covered = Work.of(problem), int(tiling.widths.sum()) * tiling.height
-        if computed is None:  # A back end may walk K in steps of several blocks.
+        if computed is None:  # A back end may visit K in steps of several blocks.
             computed = tiling.computed * (tiling.work.block[2] // work.block[2])
         stats = {
             "tiles": len(tiling),
@@ -51,7 +51,7 @@ class Tiles(Planner):
             "split_ms": split_ms,
         }
         layout = layout or self.layout(problem)
-        return Plan(self.name, layout, tables, stats, faces.of_tiles(problem, tiling))
+        return Plan(self.name, layout, tables, stats, projections.of_tiles(problem, tiling))
 
 
 class Dense(Tiles):
@@ -83,7 +83,9 @@ class Boxes(Planner):
     def plan(self, problem: Problem, tables: Tables) -> Plan:
         boxes = self.boxes
         stats = {"boxes": len(boxes), "padding": _padding(Work.of(problem), volumes(boxes).sum())}
-        return Plan(self.name, self.layout(problem), tables, stats, faces.of_boxes(problem, boxes))
+        return Plan(
+            self.name, self.layout(problem), tables, stats, projections.of_boxes(problem, boxes)
+        )
 
 
 def _padding(work: Work, computed: float) -> float:

@@ -38,13 +38,15 @@ def chain(bits: Bits) -> Order:
     _, firsts, kinds = np.unique(whole_rows, return_index=True, return_inverse=True)
     size = int(np.clip(_COMPARISONS // (len(firsts) * bits.shape[1]), *_SECTION))
     # np.unique has sorted the rows by content, so a section has rows that start alike.
-    walks = [_walk(bits, np.sort(firsts[at : at + size])) for at in range(0, len(firsts), size)]
+    orders = [
+        _nearest_first(bits, np.sort(firsts[at : at + size])) for at in range(0, len(firsts), size)
+    ]
     rank = np.empty(len(bits), dtype=np.intp)
-    rank[np.concatenate(walks)] = np.arange(len(firsts))
+    rank[np.concatenate(orders)] = np.arange(len(firsts))
     return np.argsort(rank[firsts[kinds]], kind="stable")
 
 
-def _walk(bits: Bits, rows: Order) -> Order:
+def _nearest_first(bits: Bits, rows: Order) -> Order:
     """Start at the first row, and always step to the nearest. Ties go to the lowest index."""
     words, rows = np.ascontiguousarray(bits[rows].T), rows.copy()
     for done in range(1, len(rows) - 1):

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import StageError, Status
 from orchestrator.masks.base import Indices
 from orchestrator.masks.mask import Grid
 from orchestrator.planning import similarity
 from orchestrator.planning.similarity import Bits, Order
 from orchestrator.planning.work import Work
+from orchestrator.util.errors import StageError, Status
 
 _MOST_TABLE_ENTRIES = 2**28
 _TILES_AT_ONCE = 2**12
@@ -31,7 +31,7 @@ class Tiling:
     layouts: Indices
     rows: Indices  # (tiles, height)
     cols: Indices  # (tiles, width)
-    depths: Indices  # How many blocks of K it walks.
+    depths: Indices  # How many blocks of K it visits.
 
     def __len__(self) -> int:
         return len(self.layouts)
@@ -53,11 +53,11 @@ class Tiling:
         """Blocks of M x N x K. A kernel stops at a tile's last column, but not at its last row."""
         return int(self.widths @ self.depths) * self.height
 
-    def walks(self, tiles: NDArray[np.integer]) -> Grid:
-        """For some tiles, whether they walk each block of K."""
+    def k_blocks(self, tiles: NDArray[np.integer]) -> Grid:
+        """For some tiles, whether they visit each block of K."""
         if not self.work.skips_k:
             return np.ones((len(tiles), self.work.depth), dtype=bool)
-        bits = _walked(self.work, self.layouts[tiles], self.rows[tiles], self.cols[tiles])
+        bits = _k_bits(self.work, self.layouts[tiles], self.rows[tiles], self.cols[tiles])
         return similarity.unpacked(bits, self.work.depth)
 
     def ordered(self, order: Order) -> "Tiling":
@@ -99,10 +99,10 @@ class Tiling:
         within_limit(int(lengths.sum()))
         lists = [np.zeros(0, dtype=np.int32)]
         for at in range(0, len(owners), _TILES_AT_ONCE):
-            walks = self.walks(owners[at : at + _TILES_AT_ONCE])
-            lists.append(np.nonzero(walks)[1].astype(np.int32))
+            blocks = self.k_blocks(owners[at : at + _TILES_AT_ONCE])
+            lists.append(np.nonzero(blocks)[1].astype(np.int32))
         starts = np.cumsum(lengths) - lengths
-        # The last entry is for a tile that walks nothing, and still looks at its list.
+        # The last entry is for a tile that visits nothing, and still looks at its list.
         return {"starts": starts[which], "depths": self.depths, "ks": np.concatenate([*lists, [0]])}
 
 
@@ -125,7 +125,7 @@ class Tiler:
         for at in range(0, len(rows) if self.work.skips_k else 0, _TILES_AT_ONCE):
             some = slice(at, at + _TILES_AT_ONCE)
             depths[some] = similarity.count(
-                _walked(self.work, layouts[some], rows[some], cols[some])
+                _k_bits(self.work, layouts[some], rows[some], cols[some])
             )
         return Tiling(self.work, layouts, rows, cols, depths)
 
@@ -171,8 +171,8 @@ class Tiler:
         return similarity.chain(similarity.packed(self.work.input[layout]))
 
 
-def _walked(work: Work, layouts: Indices, *lines: Indices) -> Bits:
-    """The blocks of K that tiles walk, from their layouts, rows and columns."""
+def _k_bits(work: Work, layouts: Indices, *lines: Indices) -> Bits:
+    """The blocks of K that tiles visit, from their layouts, rows and columns."""
     unions: list[Bits] = [
         np.bitwise_or.reduce(bits[layouts[:, None], np.where(at < 0, at[:, :1], at)], axis=1)
         for bits, at in zip(work.packed_operands, lines, strict=True)

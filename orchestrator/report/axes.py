@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
+from orchestrator.engine.result import Row
 from orchestrator.masks.groups import MASK_KEYS
-from orchestrator.result import Row
 
 # These can differ without being swept, as on a mixed cluster.
 _SETTLED = "op", "mask", "backend", "plan", "tuning", "baseline", "dtype", "device_model", "threads"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from orchestrator.engine.result import Row
 from orchestrator.report.axes import count_of, line_labels, sparsity_curves
-from orchestrator.result import Row
 
 
 @dataclass(frozen=True)

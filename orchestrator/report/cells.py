@@ -5,7 +5,7 @@ import io
 import json
 import re
 
-from orchestrator.result import Row
+from orchestrator.engine.result import Row
 
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from orchestrator.errors import Status
+from orchestrator.engine.result import Row
 from orchestrator.report.axes import (
     count_of,
     grouped,
@@ -28,7 +28,7 @@ from orchestrator.report.drawing import (
     where_of,
 )
 from orchestrator.report.text import counted, shortened
-from orchestrator.result import Row
+from orchestrator.util.errors import Status
 
 # By point: each trial that was the best so far, and the last one, with the best time then.
 Progress = Mapping[int, Sequence[tuple[int, float]]]

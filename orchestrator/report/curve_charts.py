@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.files import file_name
+from orchestrator.engine.result import Row
 from orchestrator.report.axes import Lines, count_of, curves, grouped, label_of, telling
 from orchestrator.report.break_even import break_even
 from orchestrator.report.drawing import (
@@ -20,7 +20,7 @@ from orchestrator.report.drawing import (
     sheets,
     where_of,
 )
-from orchestrator.result import Row
+from orchestrator.util.files import file_name
 
 _MOST_NAMES = 24
 _FIELDS = {"speedup": ("speedup", "speedup_ci"), "time": ("time_us", "time_ci_us")}

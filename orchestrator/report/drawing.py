@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from orchestrator.engine.result import Row
 from orchestrator.report.axes import Lines, count_of, heads_of, label_of, mark_of, telling, text_of
-from orchestrator.result import Row
 
 # Six of Okabe and Ito's colours, which most colour-blind readers tell apart, and two more.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#8C564B"

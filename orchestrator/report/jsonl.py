@@ -3,9 +3,9 @@
 import json
 import math
 
-from orchestrator.errors import UsageError
+from orchestrator.engine.result import FIGURES, ROW_FORMAT, Row
 from orchestrator.report.axes import is_number
-from orchestrator.result import FIGURES, ROW_FORMAT, Row
+from orchestrator.util.errors import UsageError
 
 RESULTS_FILE = "results.jsonl"
 _NEEDED = "point", "name", "op", "backend", "status", "time_us"

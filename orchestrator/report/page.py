@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from orchestrator.engine.result import Row
 from orchestrator.report.axes import telling, text_of
 from orchestrator.report.break_even import break_evens
 from orchestrator.report.charts import setting
 from orchestrator.report.drawing import COLOURS, Chart
-from orchestrator.result import Row
 
 _HERE = Path(__file__).parent
 _FIGURES = "sparsity", "time_us", "time_ci_us", "baseline_time_us", "speedup", "speedup_ci"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from rich.table import Table
 
+from orchestrator.engine.result import Row
 from orchestrator.report.text import counted, plain_table, shown_time, visible
-from orchestrator.result import Row
 
 _MOST_ROWS = 60
 _TIMES = ("time µs", "±", "dense µs", "speedup", "±")

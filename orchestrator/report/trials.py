@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.errors import Failure, Status
+from orchestrator.engine.result import Result, Row
 from orchestrator.measure.records import Timing, Untimed
 from orchestrator.report.cells import as_csv
-from orchestrator.result import Result, Row
-from orchestrator.tuning.base import Trial
+from orchestrator.search.base import Trial
+from orchestrator.util.errors import Failure, Status
 
 _T4_VERSION = "1.0.0"
 _INVALIDITY = {

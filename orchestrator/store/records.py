@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from orchestrator.backends.base import Params
-from orchestrator.tuning.base import Trial
+from orchestrator.kernels.common.space import Params
+from orchestrator.search.base import Trial
 
 
 @dataclass(frozen=True)
-class Page:
-    """One entry of a search's logbook."""
+class TrialRecord:
+    """One entry of a search's study."""
 
     planner: str  # Its key.
     params: Params  # As they were proposed.

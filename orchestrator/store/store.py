@@ -10,16 +10,16 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
-from orchestrator import archive
-from orchestrator.backends.base import Build, Manifest
 from orchestrator.backends.dependencies import Dependencies, file_digest
-from orchestrator.errors import Failure
-from orchestrator.files import write_atomically
 from orchestrator.measure.records import Measurement, Timing
 from orchestrator.planning.base import Layout, Plan
-from orchestrator.result import Verdict
+from orchestrator.runtime.build import Build, Manifest
+from orchestrator.search.verdict import Verdict
 from orchestrator.store.epochs import Epoch
-from orchestrator.store.records import Page, Winner
+from orchestrator.store.records import TrialRecord, Winner
+from orchestrator.util import archive
+from orchestrator.util.errors import Failure
+from orchestrator.util.files import write_atomically
 
 FORMAT = 1
 FOLDER = "kernelsweep-cache"
@@ -31,7 +31,7 @@ _RECORDS: dict[str, TypeAdapter[Any]] = {
     "measurements": _MEASUREMENT,
     "screenings": _MEASUREMENT,
     "costs": _MEASUREMENT,
-    "logbooks": TypeAdapter(list[Page]),
+    "logbooks": TypeAdapter(list[TrialRecord]),
     "winners": TypeAdapter(Winner),
     "plans": TypeAdapter(None),
     "tables": TypeAdapter(Layout),
@@ -102,11 +102,11 @@ class Store:
         with contextlib.suppress(OSError):
             self._path("verdicts", key).unlink()
 
-    def logbook(self, key: str) -> list[Page]:
+    def study(self, key: str) -> list[TrialRecord]:
         pages = self._read("logbooks", key)[0] or []
         return [page for page in pages if self._is_current(page.trial.dependencies_key)]
 
-    def put_logbook(self, key: str, pages: list[Page]) -> None:
+    def put_study(self, key: str, pages: list[TrialRecord]) -> None:
         self._write("logbooks", key, pages, {})
 
     def winners(self, family: str) -> list[Winner]:

@@ -22,11 +22,10 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from orchestrator.files import write_files
 from orchestrator.tracking import schema
-from orchestrator.tracking.direct import Direct
-from orchestrator.tracking.letters import Letter, RunStatus
 from orchestrator.tracking.paging import all_runs
+from orchestrator.tracking.records import RunRecord, RunStatus
+from orchestrator.util.files import write_files
 
 _PAGE = 250
 _KIND = {"mlflow.experimentKind": "custom_model_development"}  # Or its UI opens on traces.
@@ -38,6 +37,8 @@ def is_refusal(error: Exception) -> bool:
 
 
 class Client:
+    """One experiment of the workdir's MLflow."""
+
     def __init__(self, workdir: Path, experiment: str) -> None:
         for name in ("alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
@@ -53,11 +54,7 @@ class Client:
                 found = self._mlflow.get_experiment(created)
         if found.lifecycle_stage != "active":
             raise ValueError(f"experiment {experiment} is deleted: set mlflow_experiment")
-        self._experiment, root = found.experiment_id, found.artifact_location
-        self._direct = None
-        if (file := schema.file_of(self._uri)) and (folder := location.folder_of(root)):
-            direct = Direct(file, self._experiment, root, folder)
-            self._direct = direct if direct.knows_the_tables() else None
+        self._experiment = found.experiment_id
 
     @property
     def how_to_view(self) -> str:
@@ -77,36 +74,33 @@ class Client:
             raise ValueError(f"{tag} is {value!r}, which is no key")
         yield from all_runs(self._mlflow, [self._experiment], f"tags.`{tag}` = '{value}'", _PAGE)
 
-    def add(self, letter: Letter) -> str:
-        """A new run. It has its tags from the start, and gets its status last.
+    def add(self, record: RunRecord) -> str:
+        """A new run. It has its tags from the start, and gets its status last."""
+        info = self._mlflow.create_run(
+            self._experiment, tags=record.tags, run_name=record.name
+        ).info
+        # For a folder on this machine, the client would first read the whole run back.
+        if folder := location.folder_of(info.artifact_uri):
+            write_files(folder, record.files)
+        self.amend(
+            info.run_id, dataclasses.replace(record, tags={}, files={} if folder else record.files)
+        )
+        return str(info.run_id)
 
-        A finished one may wait for `flush`.
-        """
-        if self._direct and letter.status != "RUNNING":
-            return self._direct.add(letter)
-        run = self._mlflow.create_run(self._experiment, tags=letter.tags, run_name=letter.name)
-        self.amend(run.info.run_id, dataclasses.replace(letter, tags={}))
-        return str(run.info.run_id)
-
-    def flush(self) -> None:
-        if self._direct:
-            self._direct.flush()
-
-    def amend(self, run_id: str, letter: Letter) -> None:
-        self.flush()
-        now, steps = int(time.time() * 1e3), letter.metrics
+    def amend(self, run_id: str, record: RunRecord) -> None:
+        now, steps = int(time.time() * 1e3), record.metrics
         self._mlflow.log_batch(
             run_id,
             metrics=[Metric(key, value, now, step) for key in steps for step, value in steps[key]],
-            params=[Param(key, value) for key, value in letter.params.items()],
-            tags=[RunTag(key, value) for key, value in letter.tags.items()],
+            params=[Param(key, value) for key, value in record.params.items()],
+            tags=[RunTag(key, value) for key, value in record.tags.items()],
             synchronous=True,  # Or MLFLOW_ENABLE_ASYNC_LOGGING decides, and errors go unseen.
         )
-        if letter.files:
+        if record.files:
             with tempfile.TemporaryDirectory() as folder:
-                write_files(Path(folder), letter.files)
+                write_files(Path(folder), record.files)
                 self._mlflow.log_artifacts(run_id, folder)
-        self.set_status(run_id, letter.status)
+        self.set_status(run_id, record.status)
 
     def tag(self, run_id: str, key: str, value: str) -> None:
         self._mlflow.set_tag(run_id, key, value, synchronous=True)

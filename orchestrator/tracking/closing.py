@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.errors import Status, cause_of
+from orchestrator.engine.result import Row, succeeded
 from orchestrator.report.axes import axes_of, curves, line_labels
 from orchestrator.report.break_even import BreakEven, break_evens
 from orchestrator.report.charts import Progress, charts, setting
 from orchestrator.report.page import page
-from orchestrator.result import Row, succeeded
-from orchestrator.tracking import letters
-from orchestrator.tracking.letters import Letter
+from orchestrator.tracking import records
+from orchestrator.tracking.records import RunRecord
+from orchestrator.util.errors import Status, cause_of
 
 # Each becomes a metric of its own, with a chart in MLflow. The report has them all.
 _MOST_CURVES = 12
@@ -22,7 +22,7 @@ _MOST_BREAK_EVENS = 50
 
 
 @dataclass(frozen=True)
-class Ending:
+class SweepSummary:
     """How a sweep has ended."""
 
     name: str
@@ -32,14 +32,15 @@ class Ending:
     best: Row | None  # Of a search.
 
 
-def closing_letter(
-    ending: Ending,
+def closing_record(
+    summary: SweepSummary,
     rows: list[Row],
-    progress: Progress,
-    timesheet: dict[str, Any],
+    progress: Progress | None,
+    profile: dict[str, Any],
     files: dict[str, bytes],
     warn: Callable[[str], None],
-) -> Letter:
+) -> RunRecord:
+    """Without the searches' `progress`, it has no report."""
     files = dict(files)
     counts, axes = Counter(row["status"] for row in rows), axes_of(rows)
     metrics: dict[str, float] = {
@@ -51,19 +52,21 @@ def closing_letter(
         metrics["speedup_geomean"] = statistics.geometric_mean(speedups)
     crossings = break_evens(rows, axes)
     metrics |= _break_even_metrics(crossings)
-    metrics |= {f"time.{k}": v for k, v in timesheet.items() if k.endswith("_s") and v is not None}
+    metrics |= {f"time.{k}": v for k, v in profile.items() if k.endswith("_s") and v is not None}
     try:
-        files.update(_report(ending.name, rows, axes, progress) if rows else ())
+        files.update(
+            _report(summary.name, rows, axes, progress) if rows and progress is not None else ()
+        )
     except Exception as error:  # No picture is worth a sweep's figures.
         cause = cause_of(error)
         warn(f"cannot draw all of the report ({cause}). `kernelsweep report` tries again.")
-    best = ending.best
+    best = summary.best
     tags = {"best_point": best["point"], "best": best["name"]} if best else {}
-    return letters.letter(
+    return records.record(
         "",
-        "KILLED" if ending.unfinished else "FINISHED" if succeeded(rows) else "FAILED",
-        params=ending.shared,
-        tags=tags | {letters.DESCRIPTION: _description(rows, crossings)},
+        "KILLED" if summary.unfinished else "FINISHED" if succeeded(rows) else "FAILED",
+        params=summary.shared,
+        tags=tags | {records.DESCRIPTION: _description(rows, crossings, "report.html" in files)},
         metrics=metrics,
         series=dict(_curve_metrics(rows, axes)),
         files=files,
@@ -122,7 +125,7 @@ def _curve_metrics(
                     break
 
 
-def _description(rows: list[Row], crossings: Sequence[BreakEven]) -> str:
+def _description(rows: list[Row], crossings: Sequence[BreakEven], has_report: bool) -> str:
     """Markdown, at the top of the run's page."""
     lines = [f"`{line}`" for line in setting(rows).splitlines()] if rows else []
     if compared := [row for row in rows if row["speedup"]]:
@@ -132,4 +135,5 @@ def _description(rows: list[Row], crossings: Sequence[BreakEven]) -> str:
         f"Break-even sparsity{f' of `{one.label}`' * bool(one.label)}: **{one}**"
         for one in crossings[:_MOST_CURVES]
     ]
-    return "\n".join(f"- {line}" for line in [*lines, "All curves: `report.html`, under Artifacts"])
+    lines += ["All curves: `report.html`, under Artifacts"] * has_report
+    return "\n".join(f"- {line}" for line in lines)

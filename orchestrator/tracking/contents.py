@@ -1,7 +1,6 @@
 """What the runs of a sweep and of a point hold."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 import re
@@ -12,20 +11,21 @@ from typing import Any
 
 import yaml
 
-from orchestrator.backends.base import Build
-from orchestrator.errors import Failure, Status
-from orchestrator.keys import digest
+from orchestrator.engine.point import Point
+from orchestrator.engine.result import FIGURES, Result, Row, flattened
 from orchestrator.measure.records import Timing
-from orchestrator.point import Point
+from orchestrator.report.artifacts import Artifacts
 from orchestrator.report.axes import is_number
 from orchestrator.report.mask_picture import mask_png
-from orchestrator.report.papers import Papers
 from orchestrator.report.trials import progress
-from orchestrator.result import FIGURES, Result, Row, flattened
+from orchestrator.runtime.build import Build
 from orchestrator.store.store import Store
-from orchestrator.tracking import letters
-from orchestrator.tracking.letters import Letter
+from orchestrator.tracking import records
 from orchestrator.tracking.provenance import provenance
+from orchestrator.tracking.records import RunRecord
+from orchestrator.util.caches import per_sweep
+from orchestrator.util.errors import Failure, Status
+from orchestrator.util.keys import digest
 
 # These say where and how patiently a point ran, and not what it is.
 _CIRCUMSTANCES = {"cluster", "cache", "workdir", "mlflow_experiment", "timeout", "roofline"}
@@ -80,28 +80,30 @@ def source_key(sources: dict[str, bytes]) -> str:
     return digest(hashes)[:16] if sources else ""
 
 
-def point_letter(papers: Papers, row: Row, store: Store) -> Letter:
-    result, build = papers.result, papers.build
+def point_record(artifacts: Artifacts, row: Row, store: Store) -> RunRecord:
+    result, build = artifacts.result, artifacts.build
     point, verdict = result.point, result.verdict
-    own = {letters.POINT: point.index, letters.KEY: point_mark(point), letters.NAME: point.name}
+    own = {records.POINT: point.index, records.KEY: point_mark(point), records.NAME: point.name}
     own |= (
-        {letters.SOURCE: key} if build and (key := source_key(sources_of(papers.package))) else {}
+        {records.SOURCE: key}
+        if build and (key := source_key(sources_of(artifacts.package)))
+        else {}
     )
-    own |= {letters.VERDICT: verdict.id} if verdict.lasting else {}
-    return letters.letter(
+    own |= {records.VERDICT: verdict.id} if verdict.lasting else {}
+    return records.record(
         run_name(point),
         "FINISHED" if row["status"] in (Status.OK, Status.UNSUPPORTED) else "FAILED",
         params=_point_params(result, row),
         tags=_common_tags() | _point_tags(result, row) | own,
         metrics=_point_metrics(row, build) | _swept_numbers(point),
         series=progress(result),
-        files=_point_files(result, store) | papers.all | _previews(papers.package),
+        files=_point_files(result, store) | artifacts.all | _previews(artifacts.package),
     )
 
 
-@functools.cache
+@per_sweep
 def _common_tags() -> dict[str, Any]:
-    return {letters.FORMAT_TAG: letters.FORMAT, **provenance()}
+    return {records.FORMAT_TAG: records.FORMAT, **provenance()}
 
 
 def _point_params(result: Result, row: Row) -> dict[str, Any]:
@@ -194,16 +196,16 @@ def shared_params(points: Iterable[Point], so_far: dict[str, Any] | None = None)
     return so_far or {}
 
 
-def opening_letter(
+def opening_record(
     first: Point,
     axes: dict[str, list[str]],
     shared: dict[str, Any],
     arguments: list[str],
     tags: dict[str, str],
-) -> Letter:
-    swept = {letters.SWEPT + key: ",".join(values) for key, values in axes.items()}
+) -> RunRecord:
+    swept = {records.SWEPT + key: ",".join(values) for key, values in axes.items()}
     every = _common_tags() | {"arguments": shlex.join(arguments)} | tags
-    return letters.letter(_sweep_name(first, axes), "RUNNING", shared | swept, every)
+    return records.record(_sweep_name(first, axes), "RUNNING", shared | swept, every)
 
 
 def _sweep_name(first: Point, axes: dict[str, list[str]]) -> str:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote, urlparse
 
-from orchestrator.errors import UsageError, cause_of
+from orchestrator.util.errors import UsageError, cause_of
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 

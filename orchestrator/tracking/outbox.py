@@ -18,15 +18,15 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter
 
-from orchestrator import archive
-from orchestrator.files import write_atomically
-from orchestrator.keys import digest
-from orchestrator.tracking.letters import Letter
+from orchestrator.tracking.records import RunRecord
+from orchestrator.util import archive
+from orchestrator.util.files import write_atomically
+from orchestrator.util.keys import digest
 
 FORMAT = 1
 _ROOT = f"kernelsweep-outbox/v{FORMAT}"
 _OPENING, _CLOSING = "opening.zip", "closing.zip"
-_LETTER = TypeAdapter(Letter)
+_RECORD = TypeAdapter(RunRecord)
 
 
 def waiting_results(workdir: Path) -> int:
@@ -42,17 +42,17 @@ def _destination() -> str:
 class Journal:
     folder: Path
     experiment: str
-    opening: Letter
+    opening: RunRecord
 
     @property
     def id(self) -> str:
         return digest(self.folder.name)[:32]
 
-    def keep(self, point: int | None, letter: Letter) -> None:
-        """A point's letter, or the one that closes the sweep. Raises OSError."""
+    def keep(self, point: int | None, record: RunRecord) -> None:
+        """A point's record, or the one that closes the sweep. Raises OSError."""
         if not (self.folder / _OPENING).exists():
             self.begin()
-        _write(self.folder / (_CLOSING if point is None else f"{point}.zip"), letter, {})
+        _write(self.folder / (_CLOSING if point is None else f"{point}.zip"), record, {})
 
     def begin(self) -> None:
         about = {"experiment": self.experiment, "destination": _destination()}
@@ -61,7 +61,7 @@ class Journal:
     def points(self) -> list[int]:
         return sorted(int(p.stem) for p in self.folder.glob("*.zip") if p.stem.isdecimal())
 
-    def letter(self, point: int | None) -> Letter | None:
+    def record(self, point: int | None) -> RunRecord | None:
         """None if it is missing or damaged. The same command would make it again."""
         with contextlib.suppress(*archive.DAMAGE):
             return _read(self.folder / (_CLOSING if point is None else f"{point}.zip"))[0]
@@ -95,7 +95,7 @@ class Outbox:
             os.close(self._locks)
             self._locks = None
 
-    def journal(self, experiment: str, opening: Letter) -> Journal:
+    def journal(self, experiment: str, opening: RunRecord) -> Journal:
         journal = Journal(self._own, experiment, opening)
         with contextlib.suppress(OSError):
             journal.begin()
@@ -137,12 +137,12 @@ def _journal_in(folder: Path) -> Journal | None:
         return None
 
 
-def _write(path: Path, letter: Letter, about: dict[str, str]) -> None:
-    record = _LETTER.dump_python(dataclasses.replace(letter, files={}), mode="json")
-    entry = {"format": FORMAT, "record": record, **about}
-    write_atomically(path, archive.packed(entry, letter.files), durably=False)
+def _write(path: Path, record: RunRecord, about: dict[str, str]) -> None:
+    plain = _RECORD.dump_python(dataclasses.replace(record, files={}), mode="json")
+    entry = {"format": FORMAT, "record": plain, **about}
+    write_atomically(path, archive.packed(entry, record.files), durably=False)
 
 
-def _read(path: Path) -> tuple[Letter, dict[str, Any]]:
+def _read(path: Path) -> tuple[RunRecord, dict[str, Any]]:
     entry, files = archive.unpacked(path)
-    return dataclasses.replace(_LETTER.validate_python(entry["record"]), files=files), entry
+    return dataclasses.replace(_RECORD.validate_python(entry["record"]), files=files), entry

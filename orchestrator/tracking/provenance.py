@@ -6,8 +6,8 @@ import platform
 import subprocess
 from importlib import metadata
 
-from orchestrator.devices import version
-from orchestrator.keys import PACKAGE
+from orchestrator.util.devices import version
+from orchestrator.util.keys import PACKAGE
 
 
 def provenance() -> dict[str, str]:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.errors import UsageError
-from orchestrator.files import read_folder
-from orchestrator.tracking import letters, location
+from orchestrator.tracking import location, records
 from orchestrator.tracking.paging import all_experiments, all_runs
+from orchestrator.tracking.process import MLFLOW
+from orchestrator.util.errors import UsageError
+from orchestrator.util.files import read_folder
 
 if TYPE_CHECKING:
     from mlflow.entities import Run as Run
@@ -25,6 +26,7 @@ _LIBRARIES = "mlflow", "sqlalchemy", "requests"
 @contextlib.contextmanager
 def open_reader(workdir: Path) -> Iterator["Reader"]:
     """A caller's own use of MLflow keeps its settings. MLflow's errors become bad input."""
+    MLFLOW.deliver_postponed()
     workdir = workdir.expanduser().absolute()
     uri = location.existing_uri(workdir)
     added = {name: value for name, value in location.QUIET.items() if name not in os.environ}
@@ -66,21 +68,21 @@ class Reader:
 
     def point(self, run_id: str) -> "Run | None":
         run = self.run(run_id)
-        return run if run and letters.POINT in run.data.tags else None
+        return run if run and records.POINT in run.data.tags else None
 
     def sweeps(self) -> list["Run"]:
         """Of all experiments, and the last to be run first."""
         ids = [experiment.experiment_id for experiment in all_experiments(self._mlflow, _PAGE)]
-        query, runs = f"tags.`{letters.SWEEP}` != ''", list["Run"]()
+        query, runs = f"tags.`{records.SWEEP}` != ''", list["Run"]()
         for first in range(0, len(ids), _EXPERIMENTS_A_SEARCH):
             runs += all_runs(self._mlflow, ids[first : first + _EXPERIMENTS_A_SEARCH], query, _PAGE)
         return sorted(runs, key=_last_use, reverse=True)
 
     def children(self, parent: "Run", page: int = _PAGE) -> Iterator["Run"]:
         """Those that are whole."""
-        query = f"tags.`{letters.PARENT}` = '{parent.info.run_id}'"
+        query = f"tags.`{records.PARENT}` = '{parent.info.run_id}'"
         for run in all_runs(self._mlflow, [parent.info.experiment_id], query, page):
-            if letters.POINT in run.data.tags and run.info.status in ("FINISHED", "FAILED"):
+            if records.POINT in run.data.tags and run.info.status in ("FINISHED", "FAILED"):
                 yield run
 
     def tag_experiment(self, experiment: str, key: str, value: str) -> bool:
@@ -120,5 +122,5 @@ class Reader:
 
 
 def _last_use(run: "Run") -> int:
-    repeated = int(run.data.tags.get(letters.REPEATED, 0))
+    repeated = int(run.data.tags.get(records.REPEATED, 0))
     return int(max(run.info.start_time, run.info.end_time or 0, repeated))

@@ -4,9 +4,9 @@ import ast
 import contextlib
 from typing import TYPE_CHECKING
 
+from orchestrator.engine.result import FIGURES, ROW_FORMAT, Row
 from orchestrator.masks.groups import MASK_KEYS
-from orchestrator.result import FIGURES, ROW_FORMAT, Row
-from orchestrator.tracking import letters
+from orchestrator.tracking import records
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -24,8 +24,8 @@ def row_of(run: "Run", swept: list[str]) -> Row:
     figures = {name: metrics.get(name) for name in FIGURES}
     groups = "op", "mask", *MASK_KEYS
     return {
-        "point": int(tags[letters.POINT]),
-        "name": tags.get(letters.NAME, run.info.run_name),
+        "point": int(tags[records.POINT]),
+        "name": tags.get(records.NAME, run.info.run_name),
         **{key: params.get(key) for key in _CONFIGURED.split()},
         **{key: tags.get(key) for key in ("status", "error", "note")},
         **figures,

@@ -25,8 +25,8 @@ from alembic.script import ScriptDirectory
 from mlflow.store.db import utils as db_utils
 from mlflow.store.db.db_types import DATABASE_ENGINES
 
-from orchestrator.errors import UsageError
 from orchestrator.tracking import location
+from orchestrator.util.errors import UsageError
 
 _APPLICATION_ID = int.from_bytes(b"kswp")  # SQLite's header has a field for who made the file.
 _BUSY_S = 60

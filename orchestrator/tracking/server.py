@@ -11,8 +11,8 @@ import sys
 import tempfile
 import time
 
-from orchestrator.errors import UsageError
 from orchestrator.tracking import location
+from orchestrator.util.errors import UsageError
 
 _HOST, USUAL_PORT = "127.0.0.1", 5000
 _PATIENCE_S = 120

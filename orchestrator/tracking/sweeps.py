@@ -6,13 +6,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.errors import UsageError
+from orchestrator.engine.result import Row
 from orchestrator.report.jsonl import RESULTS_FILE, rows_in
-from orchestrator.result import Row
-from orchestrator.tracking import letters
+from orchestrator.tracking import records
 from orchestrator.tracking.location import DATABASE
 from orchestrator.tracking.reader import Reader, open_reader
 from orchestrator.tracking.rows import row_of
+from orchestrator.util.errors import UsageError
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -56,8 +56,8 @@ def listing(parents: "list[Run]") -> str:
 
 def parent_named(reader: Reader, name: str) -> "Run":
     if run := reader.run(name):
-        parent = reader.run(run.data.tags.get(letters.PARENT, "")) or run
-        if letters.SWEEP not in parent.data.tags:
+        parent = reader.run(run.data.tags.get(records.PARENT, "")) or run
+        if records.SWEEP not in parent.data.tags:
             raise UsageError(f"run {name} is not one of kernelsweep's")
         return parent
     parents = reader.sweeps()
@@ -81,7 +81,7 @@ def _from_mlflow(reader: Reader, parent: "Run") -> Sweep:
     table = reader.file(parent, RESULTS_FILE) if is_whole else None
     rows = rows_in(table, f"{RESULTS_FILE} of {info.run_id}") if table else []
     if not rows or not all(row["run_id"] for row in rows):
-        swept = letters.swept_keys(params)
+        swept = records.swept_keys(params)
         # Of two runs for one point, the search gives the newer first.
         children = [row_of(run, swept) for run in reader.children(parent)][::-1]
         by_point = {row["point"]: row for row in children}

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.tracking import letters
+from orchestrator.tracking import records
 
 # MLflow allows a user 40 views, so ours takes the same place each time.
 KEY = "kernelsweep"
@@ -39,7 +39,7 @@ def view_of(name: str, parent: str, axes: Mapping[str, bool]) -> str:
         "deleted": False,
     }
     state = {
-        "searchFilter": f"tags.`{letters.PARENT}` = '{parent}'",
+        "searchFilter": f"tags.`{records.PARENT}` = '{parent}'",
         "orderByKey": "metrics.`speedup`",
         "orderByAsc": False,
         "selectedColumns": list(dict.fromkeys(columns)),

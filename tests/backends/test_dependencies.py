@@ -12,17 +12,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator import parcel
 from orchestrator.backends.template import compilers, flags
 from orchestrator.backends.template.backend import Template
 from orchestrator.backends.template.rendering import headers_in
-from orchestrator.errors import Failure, StageError, Status, UsageError
 from orchestrator.masks.absent import Absent
 from orchestrator.planning.planners import Tiles
-from orchestrator.result import Verdict
-from orchestrator.store.records import Page, Winner
+from orchestrator.search.base import Trial
+from orchestrator.search.verdict import Verdict
+from orchestrator.store.records import TrialRecord, Winner
 from orchestrator.store.store import Store
-from orchestrator.tuning.base import Trial
+from orchestrator.util import working_dir
+from orchestrator.util.errors import Failure, StageError, Status, UsageError
 from tests import support
 from tests.dense import ROWS
 
@@ -62,12 +62,12 @@ def remembered(made):
     trial = Trial(Failure(Status.COMPILE_ERROR, "no"), dependencies_key=key)
     store.put_dependencies(made.dependencies)
     store.put_verdict("aa", Verdict(Trial(trial.outcome), (trial,)))
-    store.put_logbook("aa", [Page("planner", {}, trial)])
+    store.put_study("aa", [TrialRecord("planner", {}, trial)])
     store.put_winner("aa", "bb", Winner({}, {}, dependencies_key=key))
 
     def found():
         later = Store(Path("cache"), pytest.fail)
-        return {bool(later.verdict("aa")), bool(later.logbook("aa")), bool(later.winners("aa"))}
+        return {bool(later.verdict("aa")), bool(later.study("aa")), bool(later.winners("aa"))}
 
     return found
 
@@ -160,11 +160,11 @@ def test_a_node_builds_from_copies_under_the_driver_s_key(tmp_path, monkeypatch)
     words = ["-I.venv", "-Lreal", "-lown", "-Wl,--no-undefined"]
     backend = template(text, flags=words, space={"header": ["a.tpp"]})
     here, node = candidate(backend), tmp_path / "node"
-    parcel.pack(node, [], backend.paths(), pytest.fail)
+    working_dir.pack(node, [], backend.paths(), pytest.fail)
     for folder in ("inc", ".hidden", "real", ".venv"):
         shutil.rmtree(folder)
-    monkeypatch.setattr(parcel, "PACKAGE", node / "orchestrator")
-    monkeypatch.setattr(parcel, "_index", parcel._index.__wrapped__)
+    monkeypatch.setattr(working_dir, "PACKAGE", node / "orchestrator")
+    monkeypatch.setattr(working_dir, "_index", working_dir._index.__wrapped__)
     there = candidate(backend)
     assert there.dependencies.files == here.dependencies.files
     assert json.loads(backend.compile(there).files["call.json"])["buffers"] == ["X", "O"]

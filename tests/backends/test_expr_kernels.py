@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.errors import Status
+from orchestrator.engine.point import Options, Point, Request
+from orchestrator.engine.result import Result
+from orchestrator.export.standalone import standalone_files
 from orchestrator.masks.absent import Absent
-from orchestrator.point import Options, Point, Request
-from orchestrator.result import Result, Verdict
-from orchestrator.tuning.base import Trial
+from orchestrator.search.base import Trial
+from orchestrator.search.verdict import Verdict
+from orchestrator.util.errors import Status
 from tests import support
 from tests.expressions import EXAMPLE, FACTORS, PRODUCT, expr, problem, relative_error, through_nvcc
 
@@ -50,14 +52,14 @@ CASES = {
 def test_the_default_schedule_passes_the_check(name, device):
     for dtype in support.dtypes_of(device):
         posed = problem(*CASES[name], dtype)
-        error = support.checked(posed, device, support.contender(posed, device))
+        error = support.checked(posed, device, support.runnable(posed, device))
         assert isinstance(error, float), error
 
 
 @pytest.mark.parametrize("stride", [2, 4])
 def test_the_example_is_torch_s_transposed_convolution(stride, device):
     posed = problem(path=str(EXAMPLE), side=5, channels=6, filters=4, stride=stride)
-    for entry in (support.contender(posed, device), support.library(posed, device)):
+    for entry in (support.runnable(posed, device), support.library(posed, device)):
         assert support.checked(posed, device, entry) < 1e-6
 
 
@@ -73,14 +75,14 @@ def test_the_example_is_torch_s_transposed_convolution(stride, device):
 )
 def test_the_user_s_reference_is_what_counts(body, status, message, device):
     posed = problem(f"{PRODUCT}def reference(B, A):\n    return {body}", FACTORS)
-    outcome = support.checked(posed, device, support.contender(posed, device))
+    outcome = support.checked(posed, device, support.runnable(posed, device))
     assert getattr(outcome, "status", None) == status
     assert message in getattr(outcome, "message", "")
 
 
 def handed_over(posed, device):
-    build = support.contender(posed, device).build
-    return Tvm().handover(posed, build, 12.5, [(build, 13.0), (build, math.inf)])
+    build = support.runnable(posed, device).build
+    return standalone_files(posed, build, 12.5, [(build, 13.0), (build, math.inf)])
 
 
 def test_a_cpu_kernel_runs_from_its_files_and_tvm_reads_its_records(tmp_path):
@@ -129,9 +131,7 @@ def test_the_launch_code_has_every_kernel_and_builds_with_nvcc(tmp_path):
 
 
 def test_float16_products_reach_the_tensor_cores():
-    entry = support.contender(
-        problem(*CASES["wide product"], "float16"), support.gpu_model("sm_90")
-    )
+    entry = support.runnable(problem(*CASES["wide product"], "float16"), support.gpu_model("sm_90"))
     assert b"wmma.mma" in entry.build.files["kernel.ptx"]
 
 

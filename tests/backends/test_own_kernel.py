@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from orchestrator.backends.triton.backend import Triton
-from orchestrator.errors import StageError, Status, UsageError
 from orchestrator.masks.absent import Absent
 from orchestrator.measure.records import Timing
 from orchestrator.ops.custom import Custom
 from orchestrator.planning.planners import Tiles
+from orchestrator.util.errors import StageError, Status, UsageError
 from tests import support
 
 EXAMPLE = (Path(__file__).parents[2] / "examples/rmsnorm.py").read_text()
@@ -69,7 +69,7 @@ def problem_of(folder, text, name="own.py", dtype="float32", **sizes):
 
 
 def outcomes(problem, device, **params):
-    entries = [support.contender(problem, device, TRITON, **params)]
+    entries = [support.runnable(problem, device, TRITON, **params)]
     entries += [support.library(problem, device)] if problem.op.has_library else []
     return support.outcomes(problem, device, *entries)
 
@@ -92,7 +92,7 @@ def test_scalars_constraints_and_no_baseline(tmp_path, device):
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 def test_scalars_are_specialised_as_by_tritons_jit(tmp_path, arch):
-    build = support.contender(problem_of(tmp_path, FLAT), support.gpu_model(arch), TRITON).build
+    build = support.runnable(problem_of(tmp_path, FLAT), support.gpu_model(arch), TRITON).build
     (launch,) = build.manifest.launches
     assert launch.args[:6] == ("X", "O", "n", "far", "low", "shift")
     assert [launch.scalars[name][0] for name in launch.args[2:6]] == ["i32", "i64", "fp32", "fp32"]
@@ -100,7 +100,7 @@ def test_scalars_are_specialised_as_by_tritons_jit(tmp_path, arch):
 
 def test_an_annotation_sets_a_scalars_type(tmp_path):
     problem = problem_of(tmp_path, FLAT.replace("O, n, one,", "O, n: tl.int64, one: tl.int32,"))
-    (launch,) = support.contender(
+    (launch,) = support.runnable(
         problem, support.gpu_model("sm_90"), TRITON
     ).build.manifest.launches
     assert (launch.scalars["n"], launch.scalars["one"]) == (("i64", "1000"), ("i32", "1"))
@@ -108,7 +108,7 @@ def test_an_annotation_sets_a_scalars_type(tmp_path):
 
 def test_tensor_descriptors_get_their_scratch_memory(tmp_path, device):
     problem = problem_of(tmp_path, DESCRIPTORS)
-    manifest = support.contender(problem, support.gpu_model("sm_90"), TRITON).build.manifest
+    manifest = support.runnable(problem, support.gpu_model("sm_90"), TRITON).build.manifest
     assert manifest.launches[0].args[:3] == ("x", "O", "global_scratch")
     assert manifest.workspace["global_scratch"].size == 4 * 2 * 128
     assert support.with_triton(device, outcomes, problem, device)[0].rel_error == 0
@@ -138,7 +138,7 @@ def test_a_size_that_the_file_lacks_is_refused(tmp_path):
 def test_a_compile_error_has_its_line(tmp_path):
     problem = problem_of(tmp_path, FLAT.replace("return x + x", "return x + y"))
     with pytest.raises(StageError, match=r"line 10: .*y is not defined") as raised:
-        support.contender(problem, support.gpu_model("sm_90"), TRITON)
+        support.runnable(problem, support.gpu_model("sm_90"), TRITON)
     assert raised.value.failure.status is Status.COMPILE_ERROR
 
 

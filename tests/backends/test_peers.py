@@ -7,10 +7,10 @@ import pytest
 
 from orchestrator.backends.numpy.backend import Numpy
 from orchestrator.backends.torch.backend import Torch
-from orchestrator.errors import Failure, Status
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Dense, Tiles
-from orchestrator.sources import module_of
+from orchestrator.util.errors import Failure, Status
+from orchestrator.util.sources import module_of
 from tests import attentions, products, support
 from tests.products import EMPTY, EXACT, FEW, HEADS, SOME, Case
 
@@ -60,7 +60,7 @@ def test_sampled_products_equal_numpy(name):
 def test_dense_products_pass_the_check(name, device):
     problem = products.CASES[name].problem()
     backends = Torch(), *([Numpy()] if device.kind == "cpu" else [])
-    entries = [support.contender(problem, device, backend, Dense()) for backend in backends]
+    entries = [support.runnable(problem, device, backend, Dense()) for backend in backends]
     assert all(isinstance(o, Timing) for o in support.outcomes(problem, device, *entries))
 
 
@@ -76,7 +76,7 @@ def test_each_of_sdpas_kernels_runs_or_says_that_it_cannot():
     problem, device = attentions.CASES["stride"].problem("float16"), support.gpu()
     configs = Torch().space(problem, device, Dense())
     entries = {
-        c["kernel"]: support.contender(problem, device, Torch(), Dense(), **c) for c in configs
+        c["kernel"]: support.runnable(problem, device, Torch(), Dense(), **c) for c in configs
     }
     outcomes = dict(zip(entries, support.outcomes(problem, device, *entries.values()), strict=True))
     assert isinstance(outcomes["efficient"], Timing)

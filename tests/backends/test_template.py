@@ -12,9 +12,10 @@ import yaml
 
 from orchestrator.backends.template.backend import Template
 from orchestrator.backends.template.rendering import UserTemplate
-from orchestrator.errors import StageError, Status, UsageError
+from orchestrator.export.standalone import standalone_files
 from orchestrator.masks.absent import Absent
 from orchestrator.planning.planners import Tiles
+from orchestrator.util.errors import StageError, Status, UsageError
 from tests import dense, products, support
 from tests.dense import ROWS
 
@@ -118,7 +119,7 @@ def test_the_example_s_instances_are_checked_or_decline(monkeypatch):
     first, *_, last = backend.space(problem, device, Tiles())
     assert first == backend.generate(problem, device, Tiles(), {}).params
     dense.agrees(problem.op, device, "float32", backend, **first)
-    declined = support.checked(problem, device, support.contender(problem, device, backend, **last))
+    declined = support.checked(problem, device, support.runnable(problem, device, backend, **last))
     assert (declined.status, "must divide" in declined.message) == (Status.UNSUPPORTED, True)
     assert "takes .cu" in backend.unsupported(problem, support.gpu_model("sm_90"))
 
@@ -136,7 +137,7 @@ def test_a_convolution_s_template_gets_its_sizes(tmp_path):
 def test_writing_past_the_workspace_is_a_wrong_result(tmp_path):
     problem, device = posed(ROWS["softmax, short"]), support.cpu()
     backend = own(tmp_path, "static_cast<char*>(a.workspace)[8] = 0;")
-    failure = support.checked(problem, device, support.contender(problem, device, backend))
+    failure = support.checked(problem, device, support.runnable(problem, device, backend))
     assert (failure.status, "outside its workspace" in failure.message) == (
         Status.WRONG_RESULT,
         True,
@@ -150,8 +151,8 @@ def test_values_reach_the_compiler_as_they_are(tmp_path):
     text = '#include "own.h"\n' + COPY.replace("BODY", "")
     backend = own(tmp_path, text=text, includes=[str(nasty)], flags=['-DWORDS="$HOME; x"'])
     problem = posed(ROWS["softmax, short"])
-    build = support.contender(problem, support.cpu(), backend).build
-    summary = backend.handover(problem, build, 1.0, [])["summary.json"]
+    build = support.runnable(problem, support.cpu(), backend).build
+    summary = standalone_files(problem, build, 1.0, [])["summary.json"]
     assert json.loads(summary)["dimensions"] == {"rows": 300, "cols": 3}
     command = shlex.split(build.files["profiler.cpp"].decode().splitlines()[0])
     assert {f"-I{nasty}", '-DWORDS="$HOME; x"'} <= set(command)
@@ -193,7 +194,7 @@ def test_a_faulty_template_is_bad_input(body, keys, message, tmp_path):
 )
 def test_a_failed_build_names_its_cause(keys, status, message, tmp_path):
     with pytest.raises(StageError, match=message) as raised:
-        support.contender(
+        support.runnable(
             posed(ROWS["softmax, short"]), support.cpu(), own(tmp_path, "nothing;", **keys)
         )
     assert (raised.value.failure.status, raised.value.failure.transient) == (status, bool(keys))

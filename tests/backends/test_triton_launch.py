@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.backends import scalars
-from orchestrator.backends.base import Launch
 from orchestrator.backends.triton.backend import Triton
-from orchestrator.backends.triton.recipe import Recipe
-from orchestrator.errors import StageError, Status, UsageError
+from orchestrator.kernels.common.triton_recipe import Recipe
 from orchestrator.masks.absent import Absent
 from orchestrator.ops.custom import Custom
 from orchestrator.planning.planners import Tiles
+from orchestrator.runtime import scalars
+from orchestrator.runtime.build import Launch
+from orchestrator.util.errors import StageError, Status, UsageError
 from tests import support
 
 TRITON = Triton(interpret=True)
@@ -90,7 +90,7 @@ def taking(folder, arguments):
 
 
 def failing(problem, device):
-    entry = support.contender(problem, device, TRITON)
+    entry = support.runnable(problem, device, TRITON)
     x, out = (array.ravel() for array in support.arrays_after_a_call(problem, device, entry))
     return [ANNOTATED[at] for at in range(len(x)) if x[at] != out[at]]
 
@@ -101,7 +101,7 @@ def test_a_kernel_computes_in_the_annotated_types(tmp_path, device):
 
 def test_the_binary_takes_each_scalar_in_its_type(tmp_path):
     arguments = [*ANNOTATED, ("", 2**63, "u64", "{0} > 0")]
-    build = support.contender(taking(tmp_path, arguments), support.gpu_model("sm_90"), TRITON).build
+    build = support.runnable(taking(tmp_path, arguments), support.gpu_model("sm_90"), TRITON).build
     (launch,) = build.manifest.launches
     assert launch.args[:2] == ("X", "O")
     assert "O" not in launch.scalars
@@ -167,9 +167,7 @@ def test_a_kernel_that_outgrows_tensor_memory_is_found_before_the_device(tmp_pat
         support.gpu_model("sm_100"),
     )
     fits, outgrows = TRITON.space(problem, device, Tiles())
-    assert (
-        b"tcgen05" in support.contender(problem, device, TRITON, **fits).build.files["kernel.ptx"]
-    )
+    assert b"tcgen05" in support.runnable(problem, device, TRITON, **fits).build.files["kernel.ptx"]
     with pytest.raises(StageError, match="columns of tensor memory, and sm_100 has 512") as raised:
-        support.contender(problem, device, TRITON, **outgrows)
+        support.runnable(problem, device, TRITON, **outgrows)
     assert raised.value.failure.status is Status.UNSUPPORTED

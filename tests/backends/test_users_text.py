@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.backends.comments import one_line
 from orchestrator.backends.template.backend import Template
-from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.export.rendering import one_line
+from orchestrator.export.standalone import standalone_files
 from orchestrator.masks.absent import Absent
 from orchestrator.ops.softmax import Softmax
 from orchestrator.planning.planners import Tiles
@@ -38,7 +38,7 @@ def c_code(source):
 def code_of(device, text, first="", last=""):
     source = EXPRESSION.format(text=text, first=first, last=last)
     posed = problem(source, label=text)
-    files = Tvm().handover(posed, support.contender(posed, device).build, 1.0, [])
+    files = standalone_files(posed, support.runnable(posed, device).build, 1.0, [])
     assert json.loads(files["summary.json"])["operands"][0]["name"] == text
     readers = {"py": lambda content: ast.dump(ast.parse(content)), "cu": c_code}
     return {name: readers[name[-2:]](files[name]) for name in files if name[-2:] in readers}
@@ -54,7 +54,7 @@ def test_the_names_in_an_expression_change_no_code(arch):
 
 def test_a_tensor_may_have_the_name_of_tvm_s_outermost_block():
     posed = problem("te.compute((13,), lambda i: A[i] * 3, name='root')", {"A": [13]})
-    assert support.checked(posed, support.cpu(), support.contender(posed, support.cpu())) < 1e-6
+    assert support.checked(posed, support.cpu(), support.runnable(posed, support.cpu())) < 1e-6
 
 
 def test_a_comment_in_an_expression_sets_no_encoding():

@@ -12,7 +12,7 @@ from hydra.types import RunMode
 from orchestrator import cli
 from orchestrator.config.compose import Composer
 from orchestrator.config.job import whole_sweep
-from orchestrator.errors import UsageError
+from orchestrator.util.errors import UsageError
 from tests.e2e.project import ROOT
 
 

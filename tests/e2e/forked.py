@@ -6,7 +6,7 @@ from importlib import import_module
 
 import orchestrator.config.validate
 import orchestrator.report.figures
-import orchestrator.sweep
+import orchestrator.sweeps.run
 import orchestrator.tracking.client  # noqa: F401
 from orchestrator import cli
 

@@ -2,17 +2,17 @@
 
 import sys
 
-from orchestrator.cluster import addresses
+from orchestrator.executors.ray import addresses
 
 
 def main(address):
     addresses.prepare_for(addresses.reached(address))
     from ray.util import placement_group, remove_placement_group
 
-    from orchestrator.cluster import session
+    from orchestrator.executors.ray import connection
 
     held = {}
-    with session.connected(address, session.node_here(address)):
+    with connection.connected(address, connection.node_here(address)):
         for kind, count in map(str.split, sys.stdin):
             if kind in held:
                 remove_placement_group(held.pop(kind))

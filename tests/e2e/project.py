@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 QUICK = ("measure.min_time=0", "measure.max_time=0.2", "measure.precision=0.5", "heads=3")
 
-SIMULATED = ROOT / "scripts" / "simulated"
+SIMULATED = ROOT / "benchmarks" / "simulated"
 # Points that take no time, on simulated devices. `seq_len` tells them apart.
 SCRIPTED = ("backend=scripted", "plan=tiles", "baseline=own", "dtype=float32", "head_dim=4")
 

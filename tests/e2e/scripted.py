@@ -11,7 +11,7 @@ from pathlib import Path
 
 from empty_backend import Empty, Kernel
 
-from orchestrator.backends.base import Build
+from orchestrator.runtime.build import Build
 
 LOG = "SCRIPTED_LOG"  # A folder. While it has a file `hold-N`, timing a size of N or more waits.
 

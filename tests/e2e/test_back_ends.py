@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.files import write_files
+from orchestrator.util.files import write_files
 from tests.e2e.project import NO_MLFLOW, ROOT, Project
 
 EXAMPLE = (ROOT / "examples/rmsnorm.py").read_text()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator.cluster.local import LOOPBACK, QUIET
+from orchestrator.executors.ray.node import LOOPBACK, QUIET
 from tests.e2e.nodes import Network, Nodes
 from tests.e2e.project import NO_MLFLOW, ROOT, Project, Simulated, overlap
 

@@ -7,7 +7,7 @@ import re
 import pytest
 import yaml
 
-from orchestrator.space.settings import SpaceSettings
+from orchestrator.sweeps.settings import SpaceSettings
 from tests.e2e.project import ROOT, Project
 
 MAIN_JOB = ("-m", "seq_len=128,256,512")

@@ -13,7 +13,7 @@ def test_results_reach_a_server_that_comes_and_goes(tmp_path, database, monkeypa
     project = Simulated(tmp_path, gpus="A")
     with database(tmp_path) as uri, mlflow_server(tmp_path, uri) as port:
         link, client = Link(port), MlflowClient(f"http://127.0.0.1:{port}")
-        project.env["MLFLOW_TRACKING_URI"] = f"http://user:hush-hush@127.0.0.1:{link.port}"
+        project.env["MLFLOW_TRACKING_URI"] = f"http://user:pause-pause@127.0.0.1:{link.port}"
 
         def runs():
             return client.search_runs([e.experiment_id for e in client.search_experiments()])
@@ -53,5 +53,5 @@ def test_results_reach_a_server_that_comes_and_goes(tmp_path, database, monkeypa
         with pytest.raises(ValueError, match="cannot read MLflow") as unread:
             orchestrator.results(workdir=tmp_path)
         for said in (first.stdout, first.stderr, other.stdout, str(unread.value)):
-            assert "hush-hush" not in said
+            assert "pause-pause" not in said
     assert not (tmp_path / "mlartifacts").exists()

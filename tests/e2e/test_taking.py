@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import orchestrator
-from orchestrator.commands import export as command
+from orchestrator.cli import export as command
 from tests import packages
 from tests.e2e.project import QUICK, ROOT, Project
 

@@ -9,11 +9,11 @@ import sys
 
 import pytest
 
-from orchestrator.commands import export as command
-from orchestrator.errors import UsageError
+from orchestrator.cli import export as command
 from orchestrator.export.folder import export_files
-from orchestrator.export.kernel import Kernel
-from orchestrator.files import write_files
+from orchestrator.runtime.kernel import Kernel
+from orchestrator.util.errors import UsageError
+from orchestrator.util.files import write_files
 from tests import expressions, packages
 from tests.packages import ON_DEVICES, run, winner
 

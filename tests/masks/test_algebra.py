@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.errors import UsageError
 from orchestrator.masks import build
 from orchestrator.masks.causal import Causal
 from orchestrator.masks.compound import Intersection, PerHead, Union
 from orchestrator.masks.function import Function
+from orchestrator.util.errors import UsageError
 from tests import products
 
 shapes = st.tuples(st.integers(1, 40), st.integers(1, 40))

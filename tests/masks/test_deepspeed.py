@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.deepspeed import DeepSpeed
+from orchestrator.util.errors import UsageError
 
 ONE_WAY = {"attention": "unidirectional"}
 

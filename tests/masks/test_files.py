@@ -14,9 +14,9 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.errors import UsageError
-from orchestrator.keys import PACKAGE
 from orchestrator.masks.readers import content, suitesparse
+from orchestrator.util.errors import UsageError
+from orchestrator.util.keys import PACKAGE
 from tests.masks.saving import saved, tar_gz
 
 MASK = np.array([[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 1, 0]])
@@ -162,7 +162,8 @@ def test_narrow_floats_are_read_by_a_process_that_has_not_loaded_their_types(tmp
     file = tmp_path / "mask.safetensors"
     safetensors.numpy.save_file({"w": MASK.astype(ml_dtypes.bfloat16)}, file)
     code = (
-        "import sys; import orchestrator.sweep; from orchestrator.masks.readers import tensors;"
+        "import sys; import orchestrator.sweeps.run;"
+        "from orchestrator.masks.readers import tensors;"
         "print('ml_dtypes' in sys.modules);"
         "print(tensors.read_checkpoint(sys.argv[1], None, None).sum())"
     )

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.bigbird import BigBird
 from orchestrator.masks.causal import Causal
 from orchestrator.masks.compound import Intersection, PerHead
@@ -17,6 +16,7 @@ from orchestrator.ops.attention import Attention
 from orchestrator.ops.sddmm import Sddmm
 from orchestrator.ops.spmm import Spmm
 from orchestrator.ops.strict import check_masks
+from orchestrator.util.errors import UsageError
 from tests.masks.saving import npy
 
 KEEP = np.tri(12, dtype=bool)

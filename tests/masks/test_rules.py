@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from orchestrator.errors import UsageError
 from orchestrator.masks import rules
+from orchestrator.util.errors import UsageError
 
 SHAPE, HEADS = (40, 48), 3
 

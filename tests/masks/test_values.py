@@ -8,7 +8,7 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.errors import UsageError
+from orchestrator.util.errors import UsageError
 from tests.masks.saving import npy, saved
 
 ROW, COLUMN = np.ogrid[:12, :12]

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 from orchestrator.backends.library.backend import Library
-from orchestrator.errors import Failure, StageError, Status
 from orchestrator.masks.absent import Absent
 from orchestrator.masks.causal import Causal
 from orchestrator.masks.dense import Dense
 from orchestrator.masks.window import Window
 from orchestrator.measure import check, harness
-from orchestrator.measure.records import Contender, Timing
-from orchestrator.measure.sitting import Sitting
+from orchestrator.measure.records import Runnable, Timing
+from orchestrator.measure.workload import Workload
 from orchestrator.planning import planners
+from orchestrator.util.errors import Failure, StageError, Status
 from tests import dense, products, support
 from tests.faulty import Faulty
 
@@ -45,7 +45,7 @@ def rejection(problem, device, entry):
 def test_a_faulty_kernel_is_rejected(fault, cause, device):
     problem = support.problem(m=100)
     assert cause in rejection(
-        problem, device, support.contender(problem, device, Faulty(fault=fault))
+        problem, device, support.runnable(problem, device, Faulty(fault=fault))
     )
 
 
@@ -54,7 +54,7 @@ def test_a_real_kernel_that_skips_one_block_is_rejected(which, device):
     problem = support.problem(m=600, pattern=Window(local=2))
     mask = problem.masks["output"]
     row, column = np.argwhere(mask.blocks[0])[which]
-    entry = support.contender(problem, device)
+    entry = support.runnable(problem, device)
     tables = {name: table.copy() for name, table in entry.plan.tables.items()}
     slot = which % np.count_nonzero(mask.blocks)
     if device.kind == "cuda":
@@ -78,14 +78,14 @@ def test_a_real_kernel_that_skips_one_block_is_rejected(which, device):
 def test_the_looser_tolerances_still_reject(fault, dtype):
     problem, device = support.problem(dtype=dtype), support.gpu()
     assert "block" in rejection(
-        problem, device, support.contender(problem, device, Faulty(fault=fault))
+        problem, device, support.runnable(problem, device, Faulty(fault=fault))
     )
 
 
 def test_a_dense_plan_must_be_zero_outside_the_mask(device):
     problem = support.problem(m=100)
     assert not problem.masks["output"].blocks[0, 0, 2]
-    entry = support.contender(problem, device, Faulty(fault="dropped_block"), planners.Dense())
+    entry = support.runnable(problem, device, Faulty(fault="dropped_block"), planners.Dense())
     assert "block (0, 2) of matrix 1 should be zero" in rejection(problem, device, entry)
 
 
@@ -102,13 +102,13 @@ WIDE = {
 def test_a_wide_output_is_judged_alike_in_ranges_of_columns(name, monkeypatch):
     problem, device = WIDE[name], support.cpu()
     bench = harness.open_bench(device, support.QUICK)
-    sitting = Sitting(bench, problem, device, support.QUICK, long=False)
-    entrant = sitting.admit(support.library(problem, device))
-    right, wrong = entrant.output.array, entrant.output.array.copy()
+    workload = Workload(bench, problem, device, support.QUICK, long=False)
+    loaded = workload.admit(support.library(problem, device))
+    right, wrong = loaded.output.array, loaded.output.array.copy()
     wrong[-1, -1, -1] += 1000
 
     def verdicts():
-        own = check.Check(bench, problem, entrant.layout, sitting.inputs.values.masked, keep=True)
+        own = check.Check(bench, problem, loaded.layout, workload.inputs.values.masked, keep=True)
         with pytest.raises(StageError) as refusal:
             own.relative_error(wrong)
         return len(own._kept), own.relative_error(right), str(refusal.value)
@@ -139,7 +139,7 @@ def test_a_kernel_that_ignores_an_operands_mask_is_rejected(role, device):
 
 def test_a_kernel_that_keeps_whole_blocks_of_an_exact_mask_is_rejected(device):
     problem = support.problem(m=40, pattern=Causal(offset=0))
-    entry = support.contender(problem, device)
+    entry = support.runnable(problem, device)
     tables = entry.plan.tables | {"kinds": entry.plan.tables["kinds"] * 0}
     entry = dataclasses.replace(entry, plan=dataclasses.replace(entry.plan, tables=tables))
     assert "block (0, 0) of matrix 0" in rejection(problem, device, entry)
@@ -173,7 +173,7 @@ class Overrun(Library):
 def test_a_dense_output_is_held_to_the_same_rules(backend, cause):
     problem, device = support.problem(m=100), support.cpu()
     honest = support.library(problem, device)
-    assert cause in rejection(problem, device, Contender(backend, honest.plan, honest.build))
+    assert cause in rejection(problem, device, Runnable(backend, honest.plan, honest.build))
 
 
 def test_cancellation_in_single_elements_is_no_error():
@@ -185,7 +185,7 @@ def test_cancellation_in_single_elements_is_no_error():
 
 def test_an_output_that_cannot_fit_is_refused_and_the_rest_is_timed(device):
     problem = support.problem(m=2**21, k=1, block=512, heads=1, pattern=Window(local=0))
-    entries = support.contender(problem, device), support.library(problem, device)
+    entries = support.runnable(problem, device), support.library(problem, device)
     sparse, dense = support.outcomes(problem, device, *entries)
     assert isinstance(sparse, Timing)
     assert (dense.status, dense.transient) == (Status.OUT_OF_MEMORY, True)

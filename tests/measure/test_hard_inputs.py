@@ -5,17 +5,17 @@ import dataclasses
 import pytest
 import torch
 
-from orchestrator.backends.base import Returning
 from orchestrator.backends.library.backend import Library
-from orchestrator.errors import Status
 from orchestrator.masks.absent import Absent
 from orchestrator.masks.dense import Dense
-from orchestrator.measure.records import Contender, Timing
+from orchestrator.measure.records import Runnable, Timing
 from orchestrator.ops.attention import Attention
 from orchestrator.ops.custom import Custom
 from orchestrator.ops.layernorm import Layernorm
 from orchestrator.ops.matmul import Matmul
 from orchestrator.ops.softmax import Softmax
+from orchestrator.runtime.calls import Returning
+from orchestrator.util.errors import Status
 from tests import expressions, support
 
 OPS = {
@@ -69,7 +69,7 @@ class InTorch(Library):
 
 def entry(problem, device, kernel):
     honest = support.library(problem, device)
-    return Contender(InTorch(kernel=kernel), honest.plan, honest.build)
+    return Runnable(InTorch(kernel=kernel), honest.plan, honest.build)
 
 
 def posed(name, dtype="float32"):
@@ -80,8 +80,8 @@ def posed(name, dtype="float32"):
 def test_sound_kernels_pass(name, device):
     for dtype in support.dtypes_of(device):
         problem = posed(name, dtype)
-        for contender in entry(problem, device, name), support.library(problem, device):
-            assert isinstance(error := support.checked(problem, device, contender), float), error
+        for runnable in entry(problem, device, name), support.library(problem, device):
+            assert isinstance(error := support.checked(problem, device, runnable), float), error
 
 
 @pytest.mark.parametrize(
@@ -152,5 +152,5 @@ def test_an_expression_is_held_to_its_reference_within_its_range(reference, span
         problem = expressions.problem(
             reference + NAIVE, {"X": {"shape": [40, 64], "range": span}}, dtype
         )
-        found = support.checked(problem, device, support.contender(problem, device))
+        found = support.checked(problem, device, support.runnable(problem, device))
         assert isinstance(found, float) == passes, (dtype, found)

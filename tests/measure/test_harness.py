@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 from orchestrator.backends.library.backend import Library
-from orchestrator.errors import Status
-from orchestrator.keys import PACKAGE
+from orchestrator.util.errors import Status
+from orchestrator.util.keys import PACKAGE
 from tests import support
 
 CALLS = []
@@ -34,7 +34,7 @@ def measured(*backends, **settings):
     )
 
 
-def test_contenders_take_turns():
+def test_runnables_take_turns():
     CALLS.clear()
     a, b = measured(Named(name="a"), Named(name="b"))
     turns = "".join(name for name, _ in itertools.groupby(CALLS))
@@ -44,7 +44,7 @@ def test_contenders_take_turns():
 
 def test_a_kernels_set_up_time_has_no_import_of_tvm_in_it():
     code = (
-        "import sys; from tests import support as s; s.Tvm().import_runtime(s.cpu());"
+        "import sys; from tests import support as s; s.harness.preload(s.Tvm(), s.cpu());"
         "print('tvm_ffi' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent) == b"True\n"
@@ -61,7 +61,7 @@ def test_the_seed_decides_the_inputs():
     assert errors[0] == errors[1] != errors[2]
 
 
-def test_a_contender_that_raises_fails_alone():
+def test_a_runnable_that_raises_fails_alone():
     broken, fine = measured(Broken(), Library())
     assert (broken.status, broken.message) == (Status.RUNTIME_ERROR, "ValueError: no such kernel")
     assert fine.median_us > 0

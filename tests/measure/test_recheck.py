@@ -7,11 +7,11 @@ import pytest
 
 from orchestrator.backends.library.backend import Library
 from orchestrator.backends.template.backend import Template
-from orchestrator.errors import Status
 from orchestrator.masks.absent import Absent
 from orchestrator.measure import harness
-from orchestrator.measure.records import Contender, Timing
+from orchestrator.measure.records import Runnable, Timing
 from orchestrator.ops.matmul import Matmul
+from orchestrator.util.errors import Status
 from tests import support
 
 PROBLEM = Matmul(batch=1, heads=1, m=8, n=8, k=8).problem(Absent(), "float32")
@@ -49,7 +49,7 @@ class Stateful(Library):
 
 def stateful(fault, device):
     honest = support.library(PROBLEM, device)
-    return Contender(Stateful(fault=fault), honest.plan, honest.build)
+    return Runnable(Stateful(fault=fault), honest.plan, honest.build)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_damage_during_timing_alone_is_not_missed(device):
 def test_every_buffer_is_guarded_at_both_ends_and_in_every_call(stray, after, cause, tmp_path):
     path, device = tmp_path / "stray.cpp.j2", support.cpu()
     path.write_text(MATMUL.replace("{{ stray }}", stray).replace("{{ after }}", str(after)))
-    entry = support.contender(PROBLEM, device, Template(path=str(path)))
+    entry = support.runnable(PROBLEM, device, Template(path=str(path)))
     bad, good = support.outcomes(PROBLEM, device, entry, support.library(PROBLEM, device))
     assert (bad.status, type(good)) == (Status.WRONG_RESULT, Timing)
     assert cause in bad.message

@@ -1,8 +1,8 @@
 import math
 
-from orchestrator.errors import Status
 from orchestrator.measure import harness
 from orchestrator.ops.sddmm import Sddmm
+from orchestrator.util.errors import Status
 from tests import support
 from tests.faulty import Faulty
 
@@ -10,7 +10,7 @@ PATIENT = support.QUICK.model_copy(update={"min_samples": 9, "max_time": 60.0, "
 
 
 def screen(problem, device, fault, best_us=math.inf):
-    entry = support.contender(problem, device, Faulty(fault=fault))
+    entry = support.runnable(problem, device, Faulty(fault=fault))
     return harness.screen(problem, device, PATIENT, entry, best_us).outcomes[0]
 
 

@@ -27,7 +27,7 @@ def test_outliers_do_not_widen_the_interval():
     assert not is_precise(STEADY[:9], SETTINGS)
 
 
-def test_sampling_ends_on_evidence_from_every_contender_or_when_time_is_up():
+def test_sampling_ends_on_evidence_from_every_runnable_or_when_time_is_up():
     assert should_stop([STEADY, STEADY], 20, 1.5, SETTINGS)
     assert not should_stop([STEADY, STEADY], 20, 0.5, SETTINGS)
     assert not should_stop([STEADY, SPREAD], 20, 1.5, SETTINGS)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.errors import UsageError
 from orchestrator.planning.planners import Tiles
+from orchestrator.util.errors import UsageError
 from tests import support
 from tests.expressions import EXAMPLE, FACTORS, PRODUCT, expr, problem
 
@@ -69,7 +69,7 @@ def test_shapes_follow_the_sizes_and_types_follow_the_key():
         ("X", (24, 3), "float16", None),
         ("at", (5,), "int32", (0, 24)),
     ]
-    assert (op.output_shape(), op.output_dtype("float16")) == ((1, 5, 3), "float16")
+    assert (op.output_shape(), op.operands("float16")["O"].dtype) == ((1, 5, 3), "float16")
 
 
 def test_the_unscheduled_expression_is_evaluated_in_float64():

@@ -32,7 +32,7 @@ def test_boxes_cover_each_needed_block_once_within_the_cap(case, granularity, mo
         assert len(found) <= most
         assert (counts[needed] == 1).all()
         assert counts.max() <= 1
-    assert boxes.split(work, list(boxes.ladder(work))[-1], 1) is not None
+    assert boxes.split(work, list(boxes.granularities(work))[-1], 1) is not None
 
 
 @settings(max_examples=100)

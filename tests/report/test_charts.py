@@ -12,7 +12,7 @@ from orchestrator.report.axes import axes_of, curves
 from orchestrator.report.break_even import break_evens
 from orchestrator.report.charts import charts, setting
 from orchestrator.report.drawing import COLOURS
-from orchestrator.tracking.closing import Ending, closing_letter
+from orchestrator.tracking.closing import SweepSummary, closing_record
 from tests.rows import NO_BASELINE, failed, grid, rows_of, timed
 
 VALUES = {
@@ -34,12 +34,10 @@ VALUES = {
 def sweeps(draw):
     """Grids with holes, failures and wild intervals."""
     keys = draw(st.lists(st.sampled_from(list(VALUES)), max_size=4, unique=True))
-    chance, kept = random.Random(draw(st.integers(0, 99))), draw(st.sampled_from([1, 0.5, 0.1]))
+    rng, kept = random.Random(draw(st.integers(0, 99))), draw(st.sampled_from([1, 0.5, 0.1]))
     forms = [timed(0.01), timed(1e6, reach=300), timed(3) | NO_BASELINE, failed("timeout", "3 s")]
-    rows = grid(
-        {k: VALUES[k] for k in keys}, lambda _: chance.choice([*forms, timed(5), timed(20)])
-    )
-    return [row for row in rows if chance.random() < kept] or rows[:1]
+    rows = grid({k: VALUES[k] for k in keys}, lambda _: rng.choice([*forms, timed(5), timed(20)]))
+    return [row for row in rows if rng.random() < kept] or rows[:1]
 
 
 def named(rows, progress=None):
@@ -47,8 +45,8 @@ def named(rows, progress=None):
 
 
 def logged(rows, warn=pytest.fail):
-    ending = Ending("a sweep", [], {}, 0, None)
-    return closing_letter(ending, rows, {}, {}, {"results.csv": b""}, warn)
+    ending = SweepSummary("a sweep", [], {}, 0, None)
+    return closing_record(ending, rows, {}, {}, {"results.csv": b""}, warn)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +60,9 @@ def logged(rows, warn=pytest.fail):
 def test_a_report_that_cannot_be_drawn_costs_nothing_else(monkeypatch, broken, left):
     monkeypatch.setattr(broken, lambda *_, **__: 1 / 0)
     warnings = []
-    letter = logged(grid({"seq_len": [64, 128]}), warnings.append)
-    assert (letter.status, letter.metrics["points_ok"]) == ("FINISHED", [(0, 2)])
-    assert list(letter.files) == ["results.csv", *left]
+    record = logged(grid({"seq_len": [64, 128]}), warnings.append)
+    assert (record.status, record.metrics["points_ok"]) == ("FINISHED", [(0, 2)])
+    assert list(record.files) == ["results.csv", *left]
     assert ["ZeroDivisionError" in warning for warning in warnings] == [True]
 
 

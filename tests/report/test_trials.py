@@ -2,11 +2,12 @@ import csv
 import json
 from types import SimpleNamespace
 
-from orchestrator.errors import Failure, Status
+from orchestrator.engine.result import Result
 from orchestrator.measure.records import Timing
 from orchestrator.report.trials import progress, trial_files
-from orchestrator.result import Result, Verdict
-from orchestrator.tuning.base import Trial
+from orchestrator.search.base import Trial
+from orchestrator.search.verdict import Verdict
+from orchestrator.util.errors import Failure, Status
 from tests import support
 
 FAILURES = [status for status in Status if status is not Status.OK]

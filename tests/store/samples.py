@@ -1,11 +1,11 @@
 """The records that tests/store/v1 holds. That folder is never rewritten."""
 
-from orchestrator.backends.base import Build, Launch, Manifest
-from orchestrator.errors import Failure, Status
 from orchestrator.measure.records import Measurement, Timing
-from orchestrator.result import Verdict
-from orchestrator.store.records import Page, Winner
-from orchestrator.tuning.base import Trial
+from orchestrator.runtime.build import Build, Launch, Manifest
+from orchestrator.search.base import Trial
+from orchestrator.search.verdict import Verdict
+from orchestrator.store.records import TrialRecord, Winner
+from orchestrator.util.errors import Failure, Status
 
 FAILURE = Failure(Status.COMPILE_ERROR, "line 3: µ?", "the log")
 TIMING = Timing((1.5, 0.1 + 0.2, 2.0), (0.3, 2.0), "trace", True, 4, 2e-4, 0.5)
@@ -17,12 +17,12 @@ WINNER = Trial(
 )
 VERDICT = Verdict(WINNER, (Trial(FAILURE), WINNER))
 SCREENED = Trial(TIMING, None, {"flag": True, "i": 1}, "tiles", screened=True, seconds=0.25)
-LOGBOOK = [Page("p", {}, SCREENED), Page("p", {"i": 2}, Trial(FAILURE))]
+STUDY = [TrialRecord("p", {}, SCREENED), TrialRecord("p", {"i": 2}, Trial(FAILURE))]
 BEST = Winner({"device": "d", "dtype": "float16", "problem": "x"}, {"m": 8}, "tiles", {"i": 1}, 2.5)
 
 
 def fill(store):
-    store.put_logbook("ee", LOGBOOK)
+    store.put_study("ee", STUDY)
     store.put_winner("ff", "1", BEST)
     store.put_build("aa", BUILD)
     store.put_build("bb", FAILURE)
@@ -32,5 +32,5 @@ def fill(store):
 
 def is_whole(store):
     found = store.build("aa"), store.build("bb"), store.measurement("cc"), store.verdict("dd")
-    searches = store.logbook("ee"), store.winners("ff")
-    return (found, searches) == ((BUILD, FAILURE, MEASUREMENT, VERDICT), (LOGBOOK, [BEST]))
+    searches = store.study("ee"), store.winners("ff")
+    return (found, searches) == ((BUILD, FAILURE, MEASUREMENT, VERDICT), (STUDY, [BEST]))

@@ -11,23 +11,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.keys import digest
-from orchestrator.tracking import letters
+from orchestrator.tracking import records
 from orchestrator.tracking.client import Client
-from orchestrator.tracking.letters import letter
 from orchestrator.tracking.outbox import Outbox
+from orchestrator.tracking.records import record
 from orchestrator.tracking.runs import SweepRun, finish_leftover
+from orchestrator.util.keys import digest
 from tests.e2e.project import Project
 
 SWEEP = digest("a sweep")
-OPENING = letter("sweep", "RUNNING", {"swept.n": "0,1"}, {letters.SWEEP: SWEEP})
+OPENING = record("sweep", "RUNNING", {"swept.n": "0,1"}, {records.SWEEP: SWEEP})
 EXPECTED = {n: (f"mark{n}", f"verdict{n}") for n in range(2)}
 
 
 def point(n):
-    tags = {letters.POINT: n, letters.KEY: f"mark{n}", letters.VERDICT: f"verdict{n}"}
+    tags = {records.POINT: n, records.KEY: f"mark{n}", records.VERDICT: f"verdict{n}"}
     series = {"best": [(step, 9.0 - step) for step in range(400)]}
-    return letter(f"n={n}", "FINISHED", {"n": n}, tags, {"time_us": 1.5}, series, {"a/b.txt": b"c"})
+    return record(f"n={n}", "FINISHED", {"n": n}, tags, {"time_us": 1.5}, series, {"a/b.txt": b"c"})
 
 
 @pytest.fixture
@@ -74,11 +74,11 @@ def test_a_call_is_done_when_it_returns_whatever_mlflow_is_set_to(project, monke
     monkeypatch.setenv("MLFLOW_ENABLE_ASYNC_LOGGING", "true")
     monkeypatch.setenv("MLFLOW_ASYNC_LOGGING_BUFFERING_SECONDS", "5")
     client = slow_client(project.folder)
-    client.tag(run_id := client.add(letter("", "RUNNING", {"n": 1})), "said", "this")
+    client.tag(run_id := client.add(record("", "RUNNING", {"n": 1})), "said", "this")
     data = project.mlflow().get_run(run_id).data
     assert (data.params, data.tags["said"]) == ({"n": "1"}, "this")
     with pytest.raises(Exception, match="Changing param values is not allowed"):
-        client.amend(run_id, letter("", "RUNNING", {"n": 2}))
+        client.amend(run_id, record("", "RUNNING", {"n": 2}))
 
 
 class KilledError(BaseException):
@@ -108,7 +108,7 @@ def sweep(folder, client):
         run.attach(EXPECTED)
         for n in EXPECTED:
             run.deliver(point(n))
-        run.close(lambda: letter("", "FINISHED", metrics={"points": 2}))
+        run.close(lambda: record("", "FINISHED", metrics={"points": 2}))
         journal.end()
 
 
@@ -137,13 +137,13 @@ def test_a_description_is_renewed_until_a_user_writes_one(project):
             run.attach(EXPECTED)
             for n in points:
                 run.deliver(point(n))
-            run.close(lambda: letter("", "FINISHED", tags={letters.DESCRIPTION: text}))
+            run.close(lambda: record("", "FINISHED", tags={records.DESCRIPTION: text}))
             journal.end()
-        return run.id, mlflow.get_run(run.id).data.tags[letters.DESCRIPTION]
+        return run.id, mlflow.get_run(run.id).data.tags[records.DESCRIPTION]
 
     parent, _ = described("first", [])
     assert described("second", [0]) == (parent, "second")
-    mlflow.set_tag(parent, letters.DESCRIPTION, "mine")
+    mlflow.set_tag(parent, records.DESCRIPTION, "mine")
     assert described("third", [1]) == (parent, "mine")
 
 
@@ -176,11 +176,11 @@ TEXTS = st.text(st.characters(exclude_categories=()), max_size=8)
 def test_any_text_fits_into_mlflow_and_none_is_lost(params):
     from mlflow.utils.validation import _validate_param
 
-    made = letter("name", "FINISHED", params)
+    made = record("name", "FINISHED", params)
     whole = {entry["key"]: entry["value"] for entry in map(json.loads, made.files.values())}
     assert len(made.params) == len(params)
     for (key, value), (name, text) in zip(params.items(), made.params.items(), strict=True):
         assert _validate_param(name, text).value == text
         assert b"\0" not in text.encode()
         assert text == value or whole[key] == json.loads(json.dumps(value))
-    assert all(Path(path).parent == Path(letters.WHOLE_VALUES) for path in made.files)
+    assert all(Path(path).parent == Path(records.WHOLE_VALUES) for path in made.files)

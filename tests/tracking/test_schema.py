@@ -17,9 +17,9 @@ import sqlalchemy
 from mlflow.store.db import utils as db_utils
 
 import orchestrator
-from orchestrator.commands import compare, export, report
-from orchestrator.errors import UsageError
+from orchestrator.cli import compare, export, report
 from orchestrator.tracking.client import Client
+from orchestrator.util.errors import UsageError
 from tests.e2e.nodes import free_port
 from tests.e2e.project import ROOT
 from tests.tracking.test_sweeps import ROWS, logged

@@ -10,10 +10,10 @@ import sys
 import pytest
 
 import orchestrator
-from orchestrator.commands import report as command
-from orchestrator.errors import UsageError
-from orchestrator.tracking import letters
+from orchestrator.cli import report as command
+from orchestrator.tracking import records
 from orchestrator.tracking.client import Client
+from orchestrator.util.errors import UsageError
 from tests.e2e.project import ROOT, empty_database
 from tests.rows import grid, timed, written
 
@@ -25,14 +25,14 @@ ROWS = grid(
 def logged(client, name, status, rows, table=False):
     """As a release did that had no tag for a row's name."""
     swept = {"swept.block": "", "swept.mask.sparsity": ""}
-    parent = client.add(letters.letter(name, "RUNNING", swept, {letters.SWEEP: "ab"}))
+    parent = client.add(records.record(name, "RUNNING", swept, {records.SWEEP: "ab"}))
     for row in rows:
         params = {key: row[key] for key in ("op", "backend", "block", "mask.sparsity")}
         metrics = {key: row[key] for key in ("time_us", "speedup", "sparsity", "samples")}
-        tags = {letters.PARENT: parent, letters.POINT: row["point"], "status": "ok"}
-        child = client.add(letters.letter(row["name"], "FINISHED", params, tags, metrics))
+        tags = {records.PARENT: parent, records.POINT: row["point"], "status": "ok"}
+        child = client.add(records.record(row["name"], "FINISHED", params, tags, metrics))
     files = {"results.jsonl": "\n".join(map(json.dumps, rows)).encode()} if table else {}
-    client.amend(parent, letters.Letter("", status, files=files))
+    client.amend(parent, records.RunRecord("", status, files=files))
     return parent, child
 
 

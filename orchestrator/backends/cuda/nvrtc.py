@@ -1,4 +1,7 @@
-"""Compiles CUDA C++ to a cubin with NVRTC, which needs neither a GPU nor a toolkit."""
+"""Compiles CUDA C++ to a cubin with NVRTC, which needs neither a GPU nor a toolkit.
+
+cuda.core's `Program` gives either the cubin or the PTX of a compilation, and a build keeps both.
+"""
 
 import contextlib
 import functools
@@ -12,8 +15,9 @@ from typing import Any
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
-from orchestrator.backends.cuda import hopper, ptxas
-from orchestrator.errors import StageError, Status
+from orchestrator.backends.cuda import ptxas
+from orchestrator.kernels.common import hopper
+from orchestrator.util.errors import StageError, Status
 
 # No fast math: it would flush denormals. Generated code leaves variables unused (177, 550).
 # Where there is a driver, NVRTC has a cache, and a hit in it comes without ptxas's report.

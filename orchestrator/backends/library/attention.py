@@ -10,13 +10,14 @@ from types import ModuleType
 
 import numpy as np
 
-from orchestrator.backends.base import Call, Params, Returning
-from orchestrator.errors import StageError, Status
+from orchestrator.kernels.common.space import Params
 from orchestrator.masks.build import combined
 from orchestrator.masks.causal import Causal
 from orchestrator.masks.dense import Dense
 from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import Array, Problem
+from orchestrator.runtime.calls import Call, Returning
+from orchestrator.util.errors import StageError, Status
 
 SDPA_KERNELS = {
     "cudnn": "CUDNN_ATTENTION",

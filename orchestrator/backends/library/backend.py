@@ -4,12 +4,15 @@ import json
 from pathlib import Path
 from types import ModuleType
 
-from orchestrator.backends.base import Backend, Build, Call, Candidate, Params
-from orchestrator.devices import Device
+from orchestrator.backends.base import Backend, Candidate
+from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.user import UserOp
 from orchestrator.planning.base import Layout, Plan, Planner
 from orchestrator.planning.planners import Dense
+from orchestrator.runtime.build import Build
+from orchestrator.runtime.calls import Call
+from orchestrator.util.devices import Device
 
 _SETTINGS_FILE = "settings.json"
 _GEMMS = "masked_matmul", "matmul"
@@ -50,6 +53,7 @@ class Library(Calling):
         return None
 
     def solves(self, problem: Problem, device: Device) -> Problem:
+        """What its output is checked against. Dense attention ignores the mask."""
         if problem.op.family != "attention":
             return problem
         with_torch = _library(problem, device) == "torch"

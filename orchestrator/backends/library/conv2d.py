@@ -5,9 +5,10 @@ from types import ModuleType
 
 import numpy as np
 
-from orchestrator.backends.base import Call, Params, Returning
+from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.conv2d import Conv2d
+from orchestrator.runtime.calls import Call, Returning
 
 
 def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:

@@ -2,9 +2,10 @@
 
 from types import ModuleType
 
-from orchestrator.backends.base import Call, Params, Returning
+from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.user import UserOp
+from orchestrator.runtime.calls import Call, Returning
 
 
 def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:

@@ -3,8 +3,9 @@
 import functools
 from types import ModuleType
 
-from orchestrator.backends.base import Call, Params, in_order
+from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
+from orchestrator.runtime.calls import Call, in_order
 
 
 def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:

@@ -3,9 +3,10 @@
 import functools
 from types import ModuleType
 
-from orchestrator.backends.base import Call, Params
+from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.matmul import Matmul
+from orchestrator.runtime.calls import Call
 
 
 def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:

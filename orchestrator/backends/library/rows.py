@@ -5,9 +5,10 @@ from types import ModuleType
 
 import numpy as np
 
-from orchestrator.backends.base import Call, Params, Returning
+from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.layernorm import Layernorm
+from orchestrator.runtime.calls import Call, Returning
 
 
 def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:
@@ -19,8 +20,10 @@ def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], param
         return functools.partial(library.softmax, x, -1, out=out)
     gamma, beta = (buffers[n].reshape(-1) if n in buffers else None for n in ("gamma", "beta"))
     if library is np:
-        return functools.partial(_layernorm, x, gamma, beta, op.eps, out)
-    return Returning(functools.partial(library.layer_norm, x, x.shape[-1:], gamma, beta, op.eps))
+        stats = [buffers[name].reshape(-1) for name in ("mean", "rstd") if op.stats]
+        return functools.partial(_layernorm, x, gamma, beta, op.eps, out, stats)
+    routine = library.native_layer_norm if op.stats else library.layer_norm
+    return Returning(functools.partial(routine, x, x.shape[-1:], gamma, beta, op.eps))
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -29,10 +32,14 @@ def _softmax(x: Array, out: Array) -> None:
     out *= 1 / out.sum(axis=-1, keepdims=True)
 
 
-def _layernorm(x: Array, gamma: Array, beta: Array, eps: float, out: Array) -> None:
+def _layernorm(
+    x: Array, gamma: Array, beta: Array, eps: float, out: Array, stats: list[Array]
+) -> None:
     np.subtract(x, x[..., :1], out=out)  # A large mean then costs the sums no digits.
-    out -= np.einsum("...i->...", out)[..., None] / x.shape[-1]
-    out *= (np.vecdot(out, out)[..., None] / x.shape[-1] + eps) ** -0.5
+    out -= (shifted_mean := np.einsum("...i->...", out)[..., None] / x.shape[-1])
+    out *= (rstd := (np.vecdot(out, out)[..., None] / x.shape[-1] + eps) ** -0.5)
+    if stats:
+        stats[0][:], stats[1][:] = (x[..., :1] + shifted_mean).ravel(), rstd.ravel()
     if gamma is not None:
         out *= gamma
     if beta is not None:

@@ -1,12 +1,15 @@
 import numpy as np
 
-from orchestrator.backends.base import Build, Call, Candidate, Params, Returning
+from orchestrator.backends.base import Candidate
 from orchestrator.backends.library import blocks
 from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard
-from orchestrator.devices import Device
+from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Layout, Plan, Planner
 from orchestrator.planning.planners import Tiles
+from orchestrator.runtime.build import Build
+from orchestrator.runtime.calls import Call, Returning
+from orchestrator.util.devices import Device
 
 
 class Numpy(Calling):

@@ -1,6 +1,5 @@
 import dataclasses
 import glob
-import importlib
 import itertools
 import json
 import math
@@ -13,33 +12,25 @@ from typing import Annotated
 
 from pydantic import Field, PrivateAttr
 
-from orchestrator.backends.base import (
-    SUMMARY_FILE,
-    Backend,
-    Build,
-    Call,
-    Candidate,
-    Params,
-    Runtime,
-    Space,
-    Tried,
-    Value,
-)
-from orchestrator.backends.dtypes import not_on_a_cpu
-from orchestrator.backends.template import compilers, flags, headers, library, macros, scanning
+from orchestrator.backends.base import Candidate
+from orchestrator.backends.compiler import Compiler
+from orchestrator.backends.template import compilers, flags, headers, macros, scanning
 from orchestrator.backends.template.compilers import LANGUAGES, Command
-from orchestrator.backends.template.kernels import rows, sddmm
-from orchestrator.backends.template.library import CALL_FILE
 from orchestrator.backends.template.rendering import UserTemplate, render
 from orchestrator.backends.template.signatures import Signature, signature_of
-from orchestrator.devices import Device
-from orchestrator.errors import UsageError
-from orchestrator.ops.base import Array, Problem
-from orchestrator.parcel import located
+from orchestrator.kernels.common.dtypes import not_on_a_cpu
+from orchestrator.kernels.common.space import Params, Space, Value
+from orchestrator.kernels.masked_matmul import cpp as sddmm
+from orchestrator.kernels.norm import cpp as rows
+from orchestrator.ops.base import Problem
 from orchestrator.planning.base import Layout, Plan, Planner
 from orchestrator.planning.planners import Tiles
+from orchestrator.runtime.build import Build, Runtime
+from orchestrator.runtime.template import CALL_FILE
+from orchestrator.util.devices import Device
+from orchestrator.util.errors import UsageError
+from orchestrator.util.working_dir import located
 
-FORMAT = 1  # Of the summary.
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]  # It will stand in a comment.
 # Each has `unsupported`, `space`, `shortlist`, `choose` and `template`.
 _SHIPPED: dict[str, ModuleType] = {"rows": rows, "masked_matmul": sddmm}
@@ -47,7 +38,7 @@ _MOST_CONFIGS = 10**6
 _TILE_SIZES = {"rows", "reg_rows", "span"}  # The plan of a mask reads these parameters.
 
 
-class Template(Backend):
+class Template(Compiler):
     """A template gives a kernel and its host code, and we put a profiler around them."""
 
     path: str | None = None
@@ -83,13 +74,10 @@ class Template(Backend):
         if self._own:
             self._check_macros(self._own)
 
-    def files(self) -> list[Path]:
-        return [*super().files(), Path(__file__).parent]
-
-    def essence(self) -> dict[str, object]:
+    def key_fields(self) -> dict[str, object]:
         """Headers count for each candidate that reads them, as its dependencies."""
         own = {"path": self._own, "includes": self._folders, "flags": self._flags}
-        return super().essence() | own | {"compilers": self._compilers}
+        return super().key_fields() | own | {"compilers": self._compilers}
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         name, language = problem.op.name, LANGUAGES[device.kind]
@@ -150,6 +138,7 @@ class Template(Backend):
         source = render(
             "profiler",
             _values(problem, device)
+            | {"operands": problem.operands}
             | {"signature": signature, "tables": plan.tables, "command": command, "params": params}
             | {"kernel": self._kernel(problem, device, params, {**values, "tables": plan.tables})},
         )
@@ -172,18 +161,11 @@ class Template(Backend):
         macros.require_kept(defined, build.files["compiler.log"].decode())
         return Build(build.manifest, build.files | {CALL_FILE: json.dumps(call).encode()})
 
-    def handover(
-        self, problem: Problem, build: Build, time_us: float | None, tried: Tried
-    ) -> dict[str, bytes]:
-        dimensions = json.loads(build.files[CALL_FILE])["dimensions"]
-        summary = {"format_version": FORMAT, "time_us": time_us, "dimensions": dimensions}
-        files = {name: text for name, text in build.files.items() if name.startswith("profiler.")}
-        return files | {SUMMARY_FILE: json.dumps(summary, indent=1).encode()}
-
     def tools(self, device: Device) -> tuple[str, ...]:
         return (f"{device.kind} compiler",)
 
     def paths(self) -> dict[Path, bool]:
+        """The driver's files and folders that it reads, and whether each must reach the nodes."""
         named = flags.named(self._flags, "folder", "header", "file")
         static = (Path(path) for path in flags.libraries(self._flags) if path.endswith(".a"))
         named += [str(path) for path in static if not path.with_suffix(".so").exists()]
@@ -196,18 +178,6 @@ class Template(Backend):
     def runtime(self, device: Device) -> Runtime:
         command = dataclasses.replace(self._command(device), flags=self._flags)
         return Runtime("template", command.words, self._folders)
-
-    def import_runtime(self, device: Device) -> None:
-        if device.kind == "cuda":
-            importlib.import_module("torch")
-
-    def prepare(
-        self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
-    ) -> Call:
-        call = json.loads(build.files[CALL_FILE])
-        arrays = [buffers[name] for name in call["buffers"]]
-        content, dimensions = build.files[build.manifest.binary], list(call["dimensions"].values())
-        return library.bind(content, dimensions, arrays, on_gpu=device.kind == "cuda")
 
     def _own_space(self) -> Space:
         return Space(({"instance": self.instances} if self.instances else {}) | self.axes)

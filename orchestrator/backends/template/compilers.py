@@ -12,11 +12,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.backends.base import Build, Manifest
 from orchestrator.backends.cuda import ptxas
 from orchestrator.backends.template import flags
-from orchestrator.devices import DeviceKind
-from orchestrator.errors import StageError, Status
+from orchestrator.runtime.build import Build, Manifest
+from orchestrator.util.devices import DeviceKind
+from orchestrator.util.errors import StageError, Status
 
 LIBRARY_FILE = "kernel.so"
 # nvcc and hipcc hand their arguments to a shell of their own, which would act on these.

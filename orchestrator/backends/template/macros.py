@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from orchestrator.backends.base import Params, Value
 from orchestrator.backends.template.headers import LITERAL
 from orchestrator.backends.template.signatures import Signature
-from orchestrator.errors import StageError, Status, UsageError
+from orchestrator.kernels.common.space import Params, Value
+from orchestrator.util.errors import StageError, Status, UsageError
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _LINE_END = re.compile(r"[\x00-\x08\x0a-\x1f]|(\\|\?\?/)\s*$")

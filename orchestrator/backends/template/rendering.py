@@ -1,6 +1,5 @@
 """Renders kernels and profilers. A user's template travels as text, with those that it includes."""
 
-import functools
 import glob
 import itertools
 import re
@@ -14,11 +13,14 @@ import jinja2.meta
 from jinja2 import nodes
 
 from orchestrator.backends.template import headers
-from orchestrator.errors import UsageError
-from orchestrator.parcel import files_in
+from orchestrator.util.caches import per_sweep
+from orchestrator.util.errors import UsageError
+from orchestrator.util.keys import PACKAGE
+from orchestrator.util.working_dir import files_in
 
 _HEADERS = {"", ".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tcc", ".cpp", ".cu"}
 _HEADERS |= {".h++", ".tpp", ".txx", ".ixx", ".def", ".c", ".cc", ".cxx", ".hip"}
+_FOLDERS = [Path(__file__).parent / "profiler", *sorted(PACKAGE.glob("kernels/*/"))]
 _EXPRESSION = re.compile(r"\$\{(\w*)\}")  # In an outline.
 
 
@@ -31,7 +33,7 @@ def _environment(loader: jinja2.BaseLoader, trim: bool) -> jinja2.Environment:
     )
 
 
-_OWN = _environment(jinja2.FileSystemLoader(Path(__file__).parent / "kernels"), trim=True)
+_OWN = _environment(jinja2.FileSystemLoader(_FOLDERS), trim=True)
 _PARSER = _environment(jinja2.BaseLoader(), trim=False)
 _PARSER.globals = {}  # A parameter may be named `range`.
 
@@ -50,7 +52,7 @@ class UserTemplate:
     outline: str
 
     @staticmethod
-    @functools.cache  # A sweep keeps one text, even if the file is edited meanwhile.
+    @per_sweep  # A sweep keeps one text, even if the file is edited meanwhile.
     def read(path: str) -> "UserTemplate":
         file, texts = Path(path).expanduser(), {}
         waiting, variables, outlines = [file.name], set(), {}

@@ -2,11 +2,11 @@
 
 import os
 
-from orchestrator import parcel
 from orchestrator.backends.dependencies import ABSENT, Dependencies, file_digest
 from orchestrator.backends.template import flags, headers
 from orchestrator.backends.template.compilers import Command
-from orchestrator.errors import StageError, Status
+from orchestrator.util import working_dir
+from orchestrator.util.errors import StageError, Status
 
 
 def scan(command: Command, source: str) -> Dependencies:
@@ -16,8 +16,12 @@ def scan(command: Command, source: str) -> Dependencies:
     own = [path for path in linked if os.path.isabs(path) and not headers.is_system(path)]
     here = {path: file_digest(path) for path in (*read, *own)}
     here |= _other_places(source, read, command.folders)
-    copies = {parcel.original(path): here[path] for path in here if not parcel.is_nodes_own(path)}
-    on_node = {path: here[path] for path in here if parcel.is_nodes_own(path)}
+    copies = {
+        working_dir.original(path): here[path]
+        for path in here
+        if not working_dir.is_nodes_own(path)
+    }
+    on_node = {path: here[path] for path in here if working_dir.is_nodes_own(path)}
     return Dependencies(on_node | copies, frozenset(on_node.keys() - copies.keys()))
 
 
@@ -25,7 +29,7 @@ def require_unchanged(dependencies: Dependencies) -> None:
     """Else the build would be stored under the key of other headers."""
     for path, content in dependencies.files.items():
         is_users = content != ABSENT and not headers.is_system(path)
-        here = path if path in dependencies.on_node else parcel.copy_of(path)
+        here = path if path in dependencies.on_node else working_dir.copy_of(path)
         if is_users and file_digest(here) != content:
             message = f"{path} was edited during the build, or differs between the nodes"
             raise StageError(Status.COMPILE_ERROR, message, transient=True)

@@ -11,8 +11,10 @@ from orchestrator.ops.rows import RowOp
 
 @dataclass(frozen=True)
 class Signature:
+    """The dimensions and the operands in a template's `Args`."""
+
     dimensions: dict[str, int]  # The profiler's arguments, with the problem's values.
-    sizes: dict[str, str]  # The elements of each input, and then of O.
+    sizes: dict[str, str]  # The elements of each operand.
     derived: dict[str, str] = field(default_factory=dict)  # Further dimensions.
     demands: dict[str, str] = field(default_factory=dict)  # On the dimensions, each with its words.
 
@@ -22,7 +24,8 @@ def signature_of(problem: Problem, blocks: int = 0) -> Signature | None:
     op, (batch, m, n) = problem.op, problem.op.output_shape()
     if isinstance(op, RowOp):
         sizes = {name: "rows * cols" if name == "X" else "cols" for name in op.input_shapes()}
-        return Signature({"rows": m, "cols": n}, sizes | {"O": "rows * cols"})
+        sizes |= {name: "rows * cols" if name == "O" else "rows" for name in problem.outputs}
+        return Signature({"rows": m, "cols": n}, sizes)
     if isinstance(op, Matmul):
         sizes = {"A": "batch * m * k", "B": "batch * k * n", "O": "batch * m * n"}
         return Signature({"batch": batch, "m": m, "n": n, "k": op.k}, sizes)

@@ -1,16 +1,20 @@
 import importlib
 from pathlib import Path
 from types import ModuleType
+from typing import ClassVar
 
-from orchestrator.backends.base import Build, Call, Candidate, Params, Space
-from orchestrator.backends.dtypes import not_on_a_cpu
+from orchestrator.backends.base import Candidate
 from orchestrator.backends.library.attention import SDPA_KERNELS
 from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard
 from orchestrator.backends.torch import bsr, flex
-from orchestrator.devices import Device
+from orchestrator.kernels.common.dtypes import not_on_a_cpu
+from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Layout, Plan, Planner
 from orchestrator.planning.planners import Tiles
+from orchestrator.runtime.build import Build
+from orchestrator.runtime.calls import Call
+from orchestrator.util.devices import Device
 
 # The routines that skip blocks. Each has `unsupported`, `space`, `shortlist`, `write` and `bind`.
 _SPARSE: dict[str, ModuleType] = {"masked_matmul": bsr, "attention": flex}
@@ -18,6 +22,8 @@ _SPARSE: dict[str, ModuleType] = {"masked_matmul": bsr, "attention": flex}
 
 class Torch(Calling):
     """The dense plan is `matmul` or SDPA, and tiles are torch's BSR routines or FlexAttention."""
+
+    imports: ClassVar[tuple[str, ...]] = ("torch",)
 
     def files(self) -> list[Path]:
         return [*super().files(), Path(__file__).parent]
@@ -55,9 +61,6 @@ class Torch(Calling):
         if is_dense(problem, planner):
             return self.candidate(device, Plan("dense", Layout.MATRIX), params)
         return self.candidate(device, *_SPARSE[problem.op.family].write(problem, planner, params))
-
-    def import_runtime(self, device: Device) -> None:
-        importlib.import_module("torch")
 
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]

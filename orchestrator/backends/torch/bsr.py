@@ -5,13 +5,15 @@ import warnings
 
 import numpy as np
 
-from orchestrator.backends.base import Build, Call, Params, Space, in_order
 from orchestrator.backends.library import blocks
-from orchestrator.devices import Device
+from orchestrator.kernels.common.space import Params, Space
 from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Plan
 from orchestrator.planning.planners import Tiles
+from orchestrator.runtime.build import Build
+from orchestrator.runtime.calls import Call, in_order
+from orchestrator.util.devices import Device
 
 
 def unsupported(problem: Problem, device: Device) -> str | None:

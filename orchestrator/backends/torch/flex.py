@@ -5,15 +5,17 @@ import time
 
 import numpy as np
 
-from orchestrator.backends.base import Build, Call, Params, Returning, Space
-from orchestrator.devices import Device
-from orchestrator.errors import StageError, Status, failure_of
+from orchestrator.kernels.common.space import Params, Space
 from orchestrator.masks.build import reblocked
 from orchestrator.masks.mask import Grid
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.base import Layout, Plan, Tables
 from orchestrator.planning.planners import Tiles
-from orchestrator.sources import module_of
+from orchestrator.runtime.build import Build
+from orchestrator.runtime.calls import Call, Returning
+from orchestrator.util.devices import Device
+from orchestrator.util.errors import StageError, Status, failure_of
+from orchestrator.util.sources import module_of
 
 _SOURCE = """\
 import torch

@@ -1,31 +1,36 @@
+import dataclasses
 import importlib
-import importlib.util
-from pathlib import Path
+import json
 from types import ModuleType
 
-from orchestrator.backends.base import Backend, Build, Call, Candidate, Params, Runtime, Space
-from orchestrator.backends.dtypes import no_bfloat16
-from orchestrator.backends.load import load
-from orchestrator.devices import Device, version
-from orchestrator.ops.base import Array, Problem
+from orchestrator.backends.base import Candidate
+from orchestrator.backends.compiler import Compiler
+from orchestrator.kernels.common.dtypes import no_bfloat16
+from orchestrator.kernels.common.space import Params, Space
+from orchestrator.kernels.common.triton_recipe import RECIPE_FILE, SOURCE_FILE
+from orchestrator.ops.base import Problem
 from orchestrator.planning.base import Planner
 from orchestrator.planning.planners import Tiles
+from orchestrator.runtime.build import Build, Launch, Manifest, Runtime
+from orchestrator.util.devices import Device, version
+
+# The module that writes the launches of each family of ops.
+_KERNELS = {
+    "masked_matmul": "kernels.masked_matmul.triton",
+    "attention": "kernels.attention.triton",
+    "matmul": "kernels.gemm.triton",
+    "rows": "kernels.norm.triton",
+    "custom": "backends.triton.custom",
+}
 
 
-class Triton(Backend):
-    """Each family of ops has a module beside this one.
-
-    That has `unsupported`, `space`, `shortlist` and `write`.
-    """
+class Triton(Compiler):
+    """Triton kernels, compiled ahead of time. On a CPU they can run in Triton's interpreter."""
 
     interpret: bool = False
 
-    def files(self) -> list[Path]:
-        folder = Path(__file__).parent
-        return [*super().files(), folder, folder.parent / "cuda"]
-
     def unsupported(self, problem: Problem, device: Device) -> str | None:
-        if not importlib.util.find_spec(f"{__package__}.{problem.op.family}"):
+        if problem.op.family not in _KERNELS:
             return f"backend triton has no kernel for {problem.op.name}"
         if device.kind == "cpu" and not self.interpret:
             return "Triton needs a GPU; backend.interpret=true checks its kernels on a CPU"
@@ -33,17 +38,11 @@ class Triton(Backend):
             return "backend triton needs kernelsweep's triton extra"
         if problem.dtype == "bfloat16" and (lack := no_bfloat16(device)):
             return lack
-        reason: str | None = _writer(problem).unsupported(problem)
-        return reason
+        return getattr(_writer(problem), "unsupported", lambda _: None)(problem)
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
         if not isinstance(planner, Tiles):
             return "backend triton has no plan of boxes: use plan=tiles"
-        return None
-
-    def note(self, problem: Problem, device: Device) -> str | None:
-        if device.kind == "cpu" and self.interpret:
-            return "the times are those of Triton's interpreter, and say nothing about a GPU"
         return None
 
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
@@ -57,17 +56,24 @@ class Triton(Backend):
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
         plan, program, chosen = _writer(problem).write(problem, device, planner, params)
-        candidate: Candidate = program.candidate(self, plan, chosen, device.arch, _toolchain())
-        return candidate
+        return self._candidate(plan, program, chosen, device.arch, _toolchain())
 
     def import_compiler(self, arch: str) -> None:
-        _compiler(arch)
+        if _is_gpu(arch):
+            importlib.import_module(f"{__package__}.compiler")
 
     def compile(self, candidate: Candidate) -> Build:
         candidate.require_toolchain(_toolchain())
-        arch = candidate.arch
-        build: Build = _compiler(arch).build(candidate.source, candidate.recipe, arch)
-        return build
+        source, recipe = candidate.source, candidate.recipe
+        if _is_gpu(candidate.arch):
+            from orchestrator.backends.triton.compiler import build
+
+            return build(source, recipe, candidate.arch)
+        # The interpreter needs nothing compiled, so the recipe with its source is the binary.
+        whole = json.dumps({"recipe": dataclasses.asdict(recipe), "source": source}, indent=1)
+        launch = Launch(recipe.kernel, recipe.buffers(recipe.tensors), recipe.grid)
+        files = {SOURCE_FILE: source.encode(), RECIPE_FILE: whole.encode()}
+        return Build(Manifest(RECIPE_FILE, (launch,)), files)
 
     def tools(self, device: Device) -> tuple[str, ...]:
         return ("triton",)
@@ -75,29 +81,13 @@ class Triton(Backend):
     def runtime(self, device: Device) -> Runtime:
         return Runtime("interpreter" if device.kind == "cpu" else "cubin")
 
-    def import_runtime(self, device: Device) -> None:
-        for module in ("torch", "triton") if device.kind == "cpu" else ():
-            importlib.import_module(module)
-        _runtime(device)
-
-    def prepare(
-        self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
-    ) -> Call:
-        return load(_runtime(device), build, buffers)
-
 
 def _writer(problem: Problem) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{problem.op.family}")
+    return importlib.import_module(f"orchestrator.{_KERNELS[problem.op.family]}")
 
 
-def _compiler(arch: str) -> ModuleType:
-    on_gpu = arch.startswith(("sm_", "gfx"))
-    return importlib.import_module(f"{__package__}.{'compiler' if on_gpu else 'interpreter'}")
-
-
-def _runtime(device: Device) -> ModuleType:
-    module = "cuda.launch" if device.kind == "cuda" else "triton.interpreter"
-    return importlib.import_module(f"orchestrator.backends.{module}")
+def _is_gpu(arch: str) -> bool:
+    return arch.startswith(("sm_", "gfx"))
 
 
 def _toolchain() -> dict[str, str]:

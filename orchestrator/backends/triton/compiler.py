@@ -14,8 +14,7 @@ from triton.compiler import ASTSource
 from triton.compiler.errors import CompilationError
 from triton.runtime.cache import triton_key
 
-from orchestrator.backends.base import Build, Launch, Manifest, Span
-from orchestrator.backends.triton.recipe import (
+from orchestrator.kernels.common.triton_recipe import (
     RECIPE_FILE,
     SOURCE_FILE,
     Recipe,
@@ -23,8 +22,9 @@ from orchestrator.backends.triton.recipe import (
     tensor_memory_limit,
     unannotated_type,
 )
-from orchestrator.errors import StageError, Status
-from orchestrator.sources import module_of
+from orchestrator.runtime.build import Build, Launch, Manifest, Span
+from orchestrator.util.errors import StageError, Status
+from orchestrator.util.sources import module_of
 
 _POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int32": "*i32"}
 _ALIGNED = [["tt.divisibility", 16]]

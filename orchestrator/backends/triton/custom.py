@@ -6,15 +6,15 @@ import math
 import numbers
 from typing import Any
 
-from orchestrator.backends import scalars
-from orchestrator.backends.base import Params, Space, Value
-from orchestrator.backends.program import Program, one_kernel
-from orchestrator.backends.triton.recipe import OPTIONS, Recipe, options_of, unannotated_type
-from orchestrator.devices import Device
+from orchestrator.kernels.common.program import Program, one_kernel
+from orchestrator.kernels.common.space import Params, Space, Value
+from orchestrator.kernels.common.triton_recipe import OPTIONS, Recipe, options_of, unannotated_type
 from orchestrator.ops.base import Problem
 from orchestrator.ops.custom import Custom
 from orchestrator.ops.kernel_file import KernelFile, is_shape, is_value
 from orchestrator.planning.base import Plan, Planner
+from orchestrator.runtime import scalars
+from orchestrator.util.devices import Device
 
 _MOST_CONFIGS = 10**6
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import tvm
 
-from orchestrator.backends.base import Build, Candidate, Launch, Manifest
+from orchestrator.backends.base import Candidate
 from orchestrator.backends.tvm.script import parse
+from orchestrator.runtime.build import Build, Launch, Manifest
 
 
 def build(candidate: Candidate) -> Build:

@@ -6,9 +6,10 @@ import os
 import tvm
 import tvm_ffi
 
-from orchestrator.backends.base import Build, Candidate, Launch, Manifest, Span
-from orchestrator.backends.program import Program
+from orchestrator.backends.base import Candidate
 from orchestrator.backends.tvm.script import parse
+from orchestrator.kernels.common.program import Program
+from orchestrator.runtime.build import Build, Launch, Manifest, Span
 
 
 def build(candidate: Candidate) -> Build:

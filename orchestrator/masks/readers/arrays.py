@@ -11,11 +11,11 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.mask import Pair
 from orchestrator.masks.readers.content import check_size
 from orchestrator.masks.readers.named import pick
 from orchestrator.masks.readers.sparse import Sparse
+from orchestrator.util.errors import UsageError
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import webencodings
 
-from orchestrator.errors import UsageError
+from orchestrator.util.errors import UsageError
 
 MOST_BYTES = 2**30  # Also once unpacked.
 _MOST_LISTED = 12

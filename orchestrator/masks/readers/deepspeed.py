@@ -5,8 +5,8 @@ from typing import Any
 
 import hjson
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.readers.content import decode, read
+from orchestrator.util.errors import UsageError
 
 MOST_BYTES = 2**22
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.mask import Pair
 from orchestrator.masks.readers import arrays, matrix_market, smtx, suitesparse, table, tensors
 from orchestrator.masks.readers.content import decode, is_too_large, plain_file, read
 from orchestrator.masks.readers.sparse import Sparse
+from orchestrator.util.errors import UsageError
 
 
 def read_matrix(path: str, array: str | None, shape: Pair | None) -> Sparse | NDArray[Any]:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.readers.sparse import Sparse, from_coo
+from orchestrator.util.errors import UsageError
 
 # As people write it. SciPy takes only the standard spelling.
 BANNER = re.compile(r"^\s*%+\s*MatrixMarket", re.IGNORECASE)

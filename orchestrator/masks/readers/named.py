@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.mask import Pair
 from orchestrator.masks.readers.content import choose, listed
 from orchestrator.masks.readers.sparse import Sparse, from_coo, from_csr, integers
+from orchestrator.util.errors import UsageError
 
 # What the index arrays of a sparse matrix may be called after their prefix, by kind.
 _INDICES: dict[str, list[tuple[str, ...]]] = {

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.readers.sparse import Sparse, from_csr
+from orchestrator.util.errors import UsageError
 
 
 def read(text: str) -> Sparse:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.mask import Pair
+from orchestrator.util.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import itertools
 import tarfile
 from pathlib import PurePosixPath
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.readers.content import check_size, choose
+from orchestrator.util.errors import UsageError
 
 MOST_MEMBERS = 10_000
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.readers.content import check_size
 from orchestrator.masks.values import LARGE_NEGATIVE
+from orchestrator.util.errors import UsageError
 
 MOST_CHARACTERS = 2**27
 

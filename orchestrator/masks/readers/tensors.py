@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, deserialize, safe_open
 
-from orchestrator.errors import UsageError
 from orchestrator.masks.mask import Pair
 from orchestrator.masks.readers.content import check_size
 from orchestrator.masks.readers.named import pick
 from orchestrator.masks.readers.sparse import Sparse
+from orchestrator.util.errors import UsageError
 
 # NumPy lacks these. They become float32, which holds them exactly.
 _NARROW = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}

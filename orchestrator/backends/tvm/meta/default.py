@@ -7,31 +7,31 @@ from typing import Any
 import tvm
 from tvm import s_tir
 
-from orchestrator.backends.simd import vector_lanes
 from orchestrator.backends.tvm.meta.sketches import Decision, Sketches
+from orchestrator.kernels.common.simd import vector_lanes
 from orchestrator.ops.functions import found, free_loops, spread_over_threads
 
-Wishes = dict[str, int]  # The axes of the space in kernels/expr.py.
+Hints = dict[str, int]  # The axes of the space in kernels/expr.py.
 _SPATIAL = tvm.tirx.IterVar.DataPar
 _LONG = 64  # A reduction that is worth several threads.
 _PLAIN_THREADS = 256
 
 
-def schedule_for(sketches: Sketches, wishes: Wishes) -> tuple[int | None, s_tir.Schedule]:
-    """With its sketch. Wishes that no schedule meets are made smaller."""
-    ranked = _ranked(sketches) if wishes["sketch"] >= 0 else []
-    first = wishes["sketch"] % max(1, len(ranked))
+def schedule_for(sketches: Sketches, hints: Hints) -> tuple[int | None, s_tir.Schedule]:
+    """With its sketch. Hints that no schedule meets are made smaller."""
+    ranked = _ranked(sketches) if hints["sketch"] >= 0 else []
+    first = hints["sketch"] % max(1, len(ranked))
     for sketch in (ranked[first:] + ranked[:first])[:4]:
-        for smaller in _ever_smaller(wishes):
+        for smaller in _ever_smaller(hints):
             if schedule := sketches.decided(sketch, _Rules(sketches, smaller).decide):
                 return sketch, schedule
     return None, _plain(sketches)
 
 
-def _ever_smaller(wishes: Wishes) -> Iterator[Wishes]:
-    yield wishes
-    yield wishes | {"depth": max(1, wishes["depth"] // 4)}
-    yield wishes | {"depth": 1, "outputs": max(1, wishes["outputs"] // 4), "fetch": 1}
+def _ever_smaller(hints: Hints) -> Iterator[Hints]:
+    yield hints
+    yield hints | {"depth": max(1, hints["depth"] // 4)}
+    yield hints | {"depth": 1, "outputs": max(1, hints["outputs"] // 4), "fetch": 1}
 
 
 def _ranked(sketches: Sketches) -> list[int]:
@@ -67,8 +67,8 @@ def _sizes(block: s_tir.SBlock) -> tuple[int, int]:
 
 
 class _Rules:
-    def __init__(self, sketches: Sketches, wishes: Wishes) -> None:
-        self._sketches, self._wishes = sketches, wishes
+    def __init__(self, sketches: Sketches, hints: Hints) -> None:
+        self._sketches, self._hints = sketches, hints
         self._block: Any = None
         self._tiles: dict[Any, list[int]] = {}  # For the block's loops, by their variables.
 
@@ -98,9 +98,9 @@ class _Rules:
 
     def _pick(self, values: list[int]) -> int:
         """What is asked for shows only in the values."""
-        wish = "unroll" if values[0] == 0 else "fetch" if values[0] == 1 else "threads"
-        most = self._wishes[wish]
-        if wish == "threads" and values[0] < 32:  # No more than the longest reduction can use.
+        hint = "unroll" if values[0] == 0 else "fetch" if values[0] == 1 else "threads"
+        most = self._hints[hint]
+        if hint == "threads" and values[0] < 32:  # No more than the longest reduction can use.
             blocks = found(self._sketches.context.mod["main"].body, s_tir.SBlock)
             terms = max(_sizes(block)[1] for block in blocks)
             most = min(most, max(32, terms // 4))
@@ -108,22 +108,20 @@ class _Rules:
 
     def _tile(self, block: s_tir.SBlock, longest: int) -> list[list[int]]:
         """For each loop, its factors from the outermost level to the innermost."""
-        wishes, device = self._wishes, self._sketches.device
+        hints, device = self._hints, self._sketches.device
         cut = _Cut(block, *((5, 3) if self._sketches.on_gpu else (4, 2)))
         if not self._sketches.on_gpu:  # A register tile inside a tile for the caches.
-            width = cut.take(
-                cut.across[:1], 3, min(longest, wishes["fetch"] * vector_lanes(device))
-            )
+            width = cut.take(cut.across[:1], 3, min(longest, hints["fetch"] * vector_lanes(device)))
             vectors = -(-width // vector_lanes(device))
-            cut.take(cut.down or cut.across[1:], 3, max(1, wishes["outputs"] // vectors))
-            cut.take(cut.reduced, 1, min(longest, wishes["depth"]))
+            cut.take(cut.down or cut.across[1:], 3, max(1, hints["outputs"] // vectors))
+            cut.take(cut.reduced, 1, min(longest, hints["depth"]))
             for axes in (cut.down, cut.across):
-                cut.take(axes, 2, min(wishes["threads"] // 32, cut.left // (4 * device.units)))
+                cut.take(axes, 2, min(hints["threads"] // 32, cut.left // (4 * device.units)))
             return cut.factors
         in_fragments = "meta_schedule.auto_tensorize" in block.annotations
-        threads = wishes["threads"] // (32 if in_fragments else 1)
+        threads = hints["threads"] // (32 if in_fragments else 1)
         # A small problem gets small tiles, so that it reaches all multiprocessors.
-        outputs = wishes["outputs"] // (4 if in_fragments else 1)
+        outputs = hints["outputs"] // (4 if in_fragments else 1)
         outputs = max(1, min(outputs, cut.left // (device.units * threads)))
         side = 1 << (outputs.bit_length() - 1) // 2
         got = cut.take(cut.across[:1], 4, min(side, longest, 4))
@@ -132,7 +130,7 @@ class _Rules:
         for axes in (cut.down, cut.across, cut.spatial):
             busy *= cut.take(axes, 2, threads // busy)
         cut.take(cut.across, 3 if in_fragments else 1, min(8, outputs // got))
-        cut.take(cut.reduced, 1, max(1, wishes["depth"] // (8 if in_fragments else 1)))
+        cut.take(cut.reduced, 1, max(1, hints["depth"] // (8 if in_fragments else 1)))
         return cut.factors
 
 

@@ -1,49 +1,47 @@
-"""Registers the few tensor intrinsics that we use.
+"""Registers the few tensor intrinsics that we use."""
 
-A first TuneContext would import all of TVM's, which takes 30 s in each process.
-"""
-
-import ast
 import functools
-import re
 import sys
-from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import tvm
+from tvm.script import tirx
 
-_PACKAGE = "tvm.s_tir.tensor_intrin"
-_WANTED = re.compile(
-    r"WMMA_(SYNC_16x16x16_f16|LOAD_16x16x16_F16_[AB](_TRANS)?_INTRIN|FILL_16x16x16_F"
-    r"|STORE_16x16x16_F\d+_SHARED_DYN)"
-)
+from orchestrator.kernels.common.tvm_templates import render
 
-sys.modules.setdefault(_PACKAGE, ModuleType(_PACKAGE))
+# A first TuneContext would import all of TVM's own, which takes 30 s and can't be turned off.
+sys.modules.setdefault("tvm.s_tir.tensor_intrin", ModuleType("tvm.s_tir.tensor_intrin"))
 
 
-@functools.cache
 def wmma_groups() -> list[dict[str, str]]:
-    """For products of float16. TVM can't lower two types in one scope of shared memory."""
-    cuda: Any = sys.modules.get(f"{_PACKAGE}.cuda") or _partly_imported()
+    """For products of float16."""
     return [
-        cuda.get_wmma_intrin_group("shared", "shared.dyn", "float16", accumulator, transposed)
-        for accumulator in ("float32", "float16")
+        {"init": _registered("init", total), "store": _registered("store", total)}
+        | {"load_a": _registered("load_a"), "load_b": _registered("load_b", transposed=transposed)}
+        | {"compute": _registered("compute", total, transposed)}
+        for total in ("float32", "float16")
         for transposed in (False, True)
     ]
 
 
-def _partly_imported() -> ModuleType:
-    path = Path(tvm.__file__).parent / "s_tir" / "tensor_intrin" / "cuda.py"
-    tree = ast.parse(path.read_text(encoding="utf-8"))
-    tree.body = [statement for statement in tree.body if _is_needed(statement)]
-    module = ModuleType(f"{_PACKAGE}.cuda")
-    module.__file__, module.__package__ = str(path), _PACKAGE
-    sys.modules[module.__name__] = module
-    exec(compile(tree, path, "exec"), vars(module))
-    return module
-
-
-def _is_needed(statement: ast.stmt) -> bool:
-    text = ast.unparse(statement) if isinstance(statement, ast.Expr | ast.For) else ""
-    return "TensorIntrin.register" not in text or bool(_WANTED.search(text))
+@functools.cache
+def _registered(step: str, total: str = "float16", transposed: bool = False) -> str:
+    """Its name. TVM can't lower two types in one scope of shared memory, so sums get their own."""
+    a, b, sums = (
+        ("float16", "wmma.matrix_a"),
+        ("float16", "wmma.matrix_b"),
+        (total, "wmma.accumulator"),
+    )
+    buffers = {
+        "init": {"C": sums},
+        "load_a": {"A": ("float16", "shared"), "C": a},
+        "load_b": {"A": ("float16", "shared"), "C": b},
+        "compute": {"A": a, "B": b, "C": sums},
+        "store": {"A": sums, "C": (total, "shared.dyn")},
+    }[step]
+    values = {"step": step, "buffers": buffers, "transposed": transposed}
+    texts = (render("wmma", **values, as_instruction=is_one) for is_one in (False, True))
+    # TVM's rule reads the layout from "trans" in the name.
+    name = f"kernelsweep_wmma_{step}_{total}{'_trans' * transposed}"
+    tvm.s_tir.TensorIntrin.register(name, *(tvm.script.from_source(t, {"T": tirx}) for t in texts))
+    return name

@@ -12,9 +12,9 @@ from tvm.s_tir import meta_schedule as ms
 from orchestrator.backends.tvm.cpu import target_of
 from orchestrator.backends.tvm.meta.expressions import function_of
 from orchestrator.backends.tvm.meta.intrinsics import wmma_groups
-from orchestrator.devices import Device
 from orchestrator.ops.base import Problem
 from orchestrator.ops.functions import found
+from orchestrator.util.devices import Device
 
 Decision = int | list[int]
 # Given the schedule so far, an instruction, its inputs and its attributes. None is for chance.

@@ -6,14 +6,15 @@ import tvm
 import tvm_ffi
 from tvm import s_tir
 
-from orchestrator.backends.base import Params
 from orchestrator.backends.tvm.meta.default import schedule_for
 from orchestrator.backends.tvm.meta.sketches import Sketches, sketches_of
 from orchestrator.backends.tvm.scheduled import SEARCHED, Scheduled
-from orchestrator.devices import Device
-from orchestrator.errors import StageError, Status
-from orchestrator.keys import digest
+from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Problem
+from orchestrator.ops.expr import Expr
+from orchestrator.util.devices import Device
+from orchestrator.util.errors import StageError, Status
+from orchestrator.util.keys import digest
 
 
 def scheduled(sketches: Sketches, params: Params) -> tuple[int | None, s_tir.Schedule]:
@@ -30,7 +31,8 @@ def write(problem: Problem, device: Device, params: Params) -> tuple[str, Schedu
     sketches = sketches_of(problem, device)
     _, schedule = scheduled(sketches, params)
     function = schedule.mod["main"].with_attr("global_symbol", problem.op.name)
-    buffers = *problem.op.input_shapes(), "O"
+    op = problem.op  # An expression's operands are in its user's order, and not its function's.
+    buffers = *(op.expression.inputs if isinstance(op, Expr) else problem.inputs), *problem.outputs
     key = digest(tvm_ffi.structural_hash(function), buffers, str(sketches.target))
     recipe = Scheduled(tvm.ir.save_json(function), buffers, sketches.record(schedule), key)
     return function.script(), recipe

@@ -1,0 +1,119 @@
+"""Measures the planner for docs/performance.md. It needs no GPU, and compiles nothing.
+
+    scripts/setup dev  # A GPU's candidates record the version of NVRTC, which this installs.
+    .venv/bin/python benchmarks/planning.py
+
+It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
+"""
+
+import time
+import tracemalloc
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from sweeps import finish, table
+
+from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.masks.base import MaskSource
+from orchestrator.masks.causal import Causal
+from orchestrator.masks.compound import Intersection
+from orchestrator.masks.fixed import Fixed
+from orchestrator.masks.random import Random
+from orchestrator.masks.stride import Stride
+from orchestrator.masks.window import Window
+from orchestrator.ops.base import Problem
+from orchestrator.ops.sddmm import Sddmm
+from orchestrator.ops.spmm import Spmm
+from orchestrator.planning import merging
+from orchestrator.planning.planners import Boxes, Tiles
+from orchestrator.planning.tiles import Tiler
+from orchestrator.planning.work import Work
+from orchestrator.search.plans.cubes import Cubes
+from orchestrator.util import devices
+
+TOKENS = 65536
+H100 = devices.Device("cuda", "H100", "sm_90", 132, {})
+RequestFactory = Callable[[devices.Device], Problem]
+
+
+def factory(op: Sddmm | Spmm, mask: MaskSource) -> RequestFactory:
+    return lambda device: op.problem(mask, "float32" if device.kind == "cpu" else "float16")
+
+
+def tiles(device: devices.Device, problem: Problem) -> None:
+    Tvm().generate(problem, device, Tiles(), {})
+
+
+def boxes(device: devices.Device, problem: Problem) -> None:
+    (split,) = Cubes(granularity="auto", max_boxes=512).splits(problem)
+    merging.tree(split)
+    Tvm().generate(problem, device, Boxes.of("cubes", split), {})
+
+
+def speed() -> dict[str, bool]:
+    """From the mask to the kernels' source and tables."""
+    sddmm = Sddmm(batch=1, heads=8, m=TOKENS, n=TOKENS, k=64)
+    spmm = Spmm(batch=1, heads=8, m=TOKENS, n=64, k=TOKENS)
+    random = Random(sparsity=0.9, seed=0)
+    band = Intersection.model_validate({"a": Window(local=17), "b": Causal(offset=0)})
+    problems = {
+        "sddmm, random 10%": factory(sddmm, random),
+        "spmm, random 10%": factory(spmm, random),
+        "sddmm, causal band": factory(sddmm, band),
+    }
+    cpu = devices.probe(gpus=False).cpu
+    plans = {"tiles, CPU": (tiles, cpu), "tiles, H100": (tiles, H100), "boxes": (boxes, cpu)}
+    seconds, peaks = {}, {}
+    for name, make in problems.items():
+        seconds[name] = [
+            timed(partial(plan, device, make(device))) for plan, device in plans.values()
+        ]
+        tracemalloc.start()
+        for plan, device in plans.values():
+            plan(device, make(device))
+        peaks[name] = tracemalloc.get_traced_memory()[1] / 2**20
+        tracemalloc.stop()
+    print(f"{cpu.model}\n")
+    table(
+        ["4096 x 4096 blocks", *(f"{name}, s" for name in plans), "peak MiB"],
+        ([name, *(f"{s:.1f}" for s in seconds[name]), f"{peaks[name]:.0f}"] for name in problems),
+    )
+    return {
+        "planning takes under 5 s": max(map(max, seconds.values())) < 5,
+        "a band takes under a bit an element": peaks["sddmm, causal band"] < TOKENS**2 / 2**23,
+    }
+
+
+def timed(work: Callable[[], None]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def fill() -> dict[str, bool]:
+    """Kept blocks over all the places of 64 x 64 tiles, at 4096 tokens and block 16."""
+    patterns = {
+        "stride": Stride.model_validate({"local": 4, "global": 1, "stride": 4}),
+        "fixed": Fixed.model_validate({"local": 4, "global": 1}),
+    }
+    fills = {}
+    for name, pattern in patterns.items():
+        grid = pattern.mask((4096, 4096), (16, 16)).blocks[0]
+        shuffles = (
+            np.random.default_rng(seed).permuted([range(256)] * 2, axis=1) for seed in range(20)
+        )
+        own, *others = (
+            grid.sum() / (16 * len(Tiler(Work((16, 16, 64), 1, one[None])).tiling(4, 4)))
+            for one in (grid, *(grid[np.ix_(*order)] for order in shuffles))
+        )
+        fills[name] = own, min(others)
+    table(
+        ["mask", "fill", "worst of 20 shuffles"],
+        ([name, *(f"{share:.1%}" for share in pair)] for name, pair in fills.items()),
+    )
+    return {"tiles are at least 85% full": min(map(min, fills.values())) >= 0.85}
+
+
+if __name__ == "__main__":
+    finish(speed() | fill())

@@ -1,0 +1,48 @@
+"""A back end with nothing to generate, compile or time, for simulated devices."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from orchestrator.backends.base import Backend, Candidate
+from orchestrator.kernels.common.space import Params
+from orchestrator.ops.base import Array, Problem
+from orchestrator.planning.base import Layout, Plan, Planner
+from orchestrator.runtime.build import Build
+from orchestrator.runtime.calls import Call
+from orchestrator.util.devices import Device
+
+
+@dataclass(frozen=True)
+class Kernel:
+    buffers: dict[str, Array]
+    time_us: float
+    device_ms: float
+
+    def __call__(self) -> None:
+        """Only the check calls it."""
+        np.matmul(self.buffers["W"], self.buffers["I"].swapaxes(1, 2), out=self.buffers["O"])
+
+    def occupy(self) -> None:
+        time.sleep(self.device_ms / 1e3)
+
+
+class Empty(Backend):
+    device_ms: float = 0.0  # For how long a measurement holds its device.
+
+    def generate(
+        self, problem: Problem, device: Device, planner: Planner, params: Params
+    ) -> Candidate:
+        plan = Plan(planner.name, Layout.MATRIX)
+        return Candidate(
+            self, plan, problem.key, params, device.arch, {}
+        )  # A build for each point.
+
+    def compile(self, candidate: Candidate) -> Build:
+        return Build(files={"kernel.txt": candidate.source.encode()})
+
+    def prepare(
+        self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
+    ) -> Call:
+        return Kernel(buffers, time_us=1 + problem.sizes["m"], device_ms=self.device_ms)

@@ -1,0 +1,1 @@
+"""The Python entries: `sweep`, `tuned`, `tune_expression`, `load` and `results`."""

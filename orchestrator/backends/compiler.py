@@ -1,0 +1,54 @@
+"""What the back ends share that compile our kernels: TVM, Triton and the templates."""
+
+from abc import abstractmethod
+from pathlib import Path
+
+from orchestrator.backends.base import Assembly, Backend, Candidate
+from orchestrator.kernels.common.program import Kernel, Program
+from orchestrator.kernels.common.space import Params
+from orchestrator.ops.base import Array, Problem
+from orchestrator.planning.base import Layout, Plan
+from orchestrator.runtime.build import Build, Runtime
+from orchestrator.runtime.calls import Call
+from orchestrator.runtime.launcher import bound_call
+from orchestrator.util.devices import Device
+from orchestrator.util.keys import PACKAGE
+
+
+class Compiler(Backend):
+    """A back end whose builds a `Runtime` launches, so that they can be loaded and exported."""
+
+    def files(self) -> list[Path]:
+        return [*super().files(), *(PACKAGE / name for name in ("backends", "kernels", "runtime"))]
+
+    @abstractmethod
+    def runtime(self, device: Device) -> Runtime: ...
+
+    @abstractmethod
+    def tools(self, device: Device) -> tuple[str, ...]:
+        """The keys of `Machine.tools` that it builds with. Its builders all agree in these."""
+
+    def import_compiler(self, arch: str) -> None:
+        """Do the slow imports of `compile`, so that they don't count as a kernel's build."""
+
+    def prepare(
+        self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
+    ) -> Call:
+        return bound_call(self.runtime(device).kind, build, device.kind, buffers)
+
+    def _candidate(
+        self, plan: Plan, program: Program, params: Params, arch: str, toolchain: dict[str, str]
+    ) -> Candidate:
+        """A program of several kernels becomes an assembly."""
+
+        def of(kernel: Kernel, plan: Plan, params: Params) -> Candidate:
+            return Candidate(
+                self, plan, kernel.source, params, arch, toolchain, None, kernel.recipe
+            )
+
+        renames = any(arg != to for step in program.steps for arg, to in step.args.items())
+        if len(program.steps) == 1 and not program.spans and not renames:
+            return of(program.kernels[program.steps[0].part], plan, params)
+        parts = {n: of(k, Plan(n, Layout.MATRIX), k.params) for n, k in program.kernels.items()}
+        assembly = Assembly(parts, tuple(program.steps), program.spans)
+        return Candidate(self, plan, "", params, arch, toolchain, assembly)

@@ -1,0 +1,79 @@
+"""A tensor expression, under the default schedule or one that MetaSchedule has found."""
+
+from orchestrator.backends.tvm.scheduled import DEFAULT, SEARCHED
+from orchestrator.kernels.common.dtypes import no_bfloat16
+from orchestrator.kernels.common.program import Program, one_kernel
+from orchestrator.kernels.common.simd import registers
+from orchestrator.kernels.common.space import Params, Space
+from orchestrator.kernels.masked_matmul import tvm
+from orchestrator.ops.base import Problem
+from orchestrator.planning.base import Plan, Planner
+from orchestrator.util.devices import Device
+from orchestrator.util.imports import with_tvm
+
+# The hints of the default schedule. docs/expressions.md says what each one means.
+_AXES = {
+    "cuda": {
+        "sketch": (0, 1, 2, 3),
+        "threads": (64, 128, 256),
+        "outputs": (4, 16, 32, 64),
+        "depth": (8, 16, 32, 64),
+        "fetch": (1, 2, 8),
+        "unroll": (64, 512),
+    },
+    "cpu": {
+        "sketch": (0, 1, 2, 3),
+        "threads": (32, 128, 512),
+        "outputs": (4, 8, 12, 16),
+        "depth": (16, 64),
+        "fetch": (1, 2, 4),
+        "unroll": (16, 64, 512),
+    },
+}
+
+
+def unsupported(problem: Problem, device: Device) -> str | None:
+    op = problem.op
+    if op.family != "expr":
+        return tvm.unsupported(problem, device)
+    if any(operand.dtype == "bfloat16" for operand in problem.operands.values()):
+        if device.kind == "cpu":
+            return "on a CPU, an expression has no operands of bfloat16"
+        return no_bfloat16(device)
+    return None
+
+
+def space(problem: Problem, device: Device, planner: Planner) -> Space:
+    return Space({"schedule": (DEFAULT,), **_AXES[device.kind]})
+
+
+def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
+    """Each hint changed by itself. The plain schedule is for where TVM miscompiles the others."""
+    usual = _usual(device)
+    return [usual | {"sketch": -1}] + [
+        usual | {name: value}
+        for name, values in _AXES[device.kind].items()
+        for value in values
+        if value != usual[name]
+    ]
+
+
+def write(
+    problem: Problem, device: Device, planner: Planner, params: Params
+) -> tuple[Plan, Program, Params]:
+    params = completed(params, device)
+    writing = with_tvm("orchestrator.backends.tvm.meta.writing")
+    source, recipe = writing.write(problem, device, params)
+    return one_kernel(planner, source, params, recipe)
+
+
+def completed(params: Params, device: Device) -> Params:
+    return params if params.get("schedule") == SEARCHED else _usual(device) | params
+
+
+def _usual(device: Device) -> Params:
+    hints = {"threads": 128, "outputs": 64, "depth": 16, "fetch": 8, "unroll": 512}
+    if device.kind == "cpu":
+        hints = {"threads": 512, "outputs": registers(device) // 2, "depth": 64, "fetch": 2}
+        hints["unroll"] = 64
+    return {"schedule": DEFAULT, "sketch": 0, **hints}

@@ -1,0 +1,149 @@
+"""`kernelsweep doctor`: what works on this machine, found by trying it. It starts no Ray."""
+
+import argparse
+import pickle
+import platform
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+from orchestrator.backends.base import Backend
+from orchestrator.backends.numpy.backend import Numpy
+from orchestrator.backends.template import compilers
+from orchestrator.backends.template.backend import Template
+from orchestrator.backends.torch.backend import Torch
+from orchestrator.backends.triton.backend import Triton
+from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.engine.jobs import Job
+from orchestrator.executors.sandbox import Sandbox
+from orchestrator.masks.absent import Absent
+from orchestrator.measure import cpu, harness
+from orchestrator.measure.records import MeasureSettings, Runnable
+from orchestrator.ops.base import Problem
+from orchestrator.ops.softmax import Softmax
+from orchestrator.planning.planners import Tiles
+from orchestrator.util import devices
+from orchestrator.util.devices import Device, Machine
+from orchestrator.util.errors import Failure, StageError
+
+_TIMEOUT_S = 120
+_BRIEF = MeasureSettings(
+    precision=0.5,
+    min_samples=6,
+    min_time=0.0,
+    max_time=0.01,
+    l2="warm",
+    timer="events",
+    threads=None,
+    seed=0,
+)
+# What each is for, and the extra that has it.
+_PACKAGES = {
+    "apache-tvm": ("backend=tvm", "."),
+    "xgboost-cpu": ("MetaSchedule's cost model", "."),
+    "cuda-bindings": ("TVM's CUDA kernels", ".[cuda]"),
+    "torch": ("backend=torch, and any GPU", ".[triton]"),
+    "triton": ("backend=triton", ".[triton]"),
+}
+_NEEDS = {"tvm": ["cuda-bindings"], "triton": ["torch", "triton"], "torch": ["torch"]}
+
+
+class _Line(NamedTuple):
+    name: str
+    state: str
+    remark: str = ""
+
+
+def main(arguments: list[str]) -> None:
+    description = "List the devices, compilers and back ends that work here, and what to install."
+    argparse.ArgumentParser("kernelsweep doctor", description=description).parse_args(arguments)
+    machine = devices.probe()
+    print(f"Python {platform.python_version()} on {machine.host}")
+    for title, lines in (
+        ("Devices", _devices(machine)),
+        ("Compilers", _compilers()),
+        ("Packages", _packages()),
+        ("Back ends, each tried on a small softmax", _back_ends(machine)),
+    ):
+        print(f"\n{title}")
+        for name, state, remark in lines:
+            print(f"  {name:<18}{state:<13}{remark}".rstrip(), flush=True)
+
+
+def _devices(machine: Machine) -> Iterator[_Line]:
+    yield _Line("cpu", "found", f"{machine.cpu.model}, {machine.cpu.arch}, {machine.cpus} CPUs")
+    for gpu in machine.gpus.values():
+        about = f"{gpu.model}, {gpu.arch}, driver {gpu.versions['driver']}"
+        lacks = f"; it needs {', '.join(machine.missing)}: pip install '.[gpu]'"
+        yield _Line("cuda", *(("unusable", about + lacks) if machine.missing else ("found", about)))
+    if not machine.gpus:
+        yield _Line("cuda", "missing", "no NVIDIA GPU answers; one needs driver 580 or later")
+    yield _Line("rocm", "builds only", "kernelsweep runs nothing on AMD GPUs")
+
+
+def _compilers() -> Iterator[_Line]:
+    for language in compilers.LANGUAGES.values():
+        name = language.compilers[0]
+        if path := compilers.find(language):
+            yield _Line(name, "found", f"{path}: {compilers.version(language)}")
+        else:
+            yield _Line(name, "missing", f"for templates in .{language.suffix}: {language.remedy}")
+
+
+def _packages() -> Iterator[_Line]:
+    for name, (use, extra) in _PACKAGES.items():
+        if (version := devices.version(name)) == "absent":
+            yield _Line(name, "missing", f"for {use}: pip install '{extra}'")
+        else:
+            yield _Line(name, "found", version)
+
+
+def _back_ends(machine: Machine) -> Iterator[_Line]:
+    """Without its device, a back end may still build for one."""
+    gpu = None if machine.missing else next(iter(machine.gpus.values()), None)
+    versions = machine.cpu.versions
+    targets = {
+        "cpu": (machine.cpu, (Tvm, Template, Torch, Numpy)),
+        "cuda": (gpu or devices.absent("sm_90", versions), (Tvm, Triton, Template, Torch)),
+        "rocm": (devices.absent("gfx90a", versions), (Triton, Template)),
+    }
+
+    def lines(kind: str) -> list[_Line]:
+        (device, classes), runs = targets[kind], kind == "cpu" or (kind == "cuda" and bool(gpu))
+        with closing(Sandbox()) as sandbox:
+            return [
+                _tried(sandbox, cls(), device, runs) for cls in classes if runs or cls is not Torch
+            ]
+
+    with ThreadPoolExecutor(len(targets)) as threads:
+        for found in threads.map(lines, targets):
+            yield from found
+
+
+def _tried(sandbox: Sandbox, backend: Backend, device: Device, runs: bool) -> _Line:
+    own = type(backend).__name__.lower()
+    name = f"{own} on {device.kind}"
+    needs = _NEEDS.get(own, []) if (own, device.kind) != ("tvm", "cpu") else []
+    if lacking := [package for package in needs if devices.version(package) == "absent"]:
+        return _Line(name, "missing", f"pip install '{_PACKAGES[lacking[0]][1]}'")
+    problem = Softmax(shape=[8, 64]).problem(Absent(), "float32")
+    environment = cpu.environment(device.units) if device.kind == "cpu" else {}
+    work = pickle.dumps(partial(_run, backend, problem, device, runs))
+    failure = pickle.loads(sandbox.run(Job("measure", work, _TIMEOUT_S, environment)))
+    if isinstance(failure, Failure):
+        return _Line(
+            name, "missing" if "not found" in failure.message else "fails", failure.message
+        )
+    return _Line(name, "works") if runs else _Line(name, "builds only", f"for {device.arch}")
+
+
+def _run(backend: Backend, problem: Problem, device: Device, runs: bool) -> Failure | None:
+    try:
+        candidate = backend.generate(problem, device, Tiles(), {})
+        runnable = Runnable(backend, candidate.plan, backend.compile(candidate))
+    except StageError as error:
+        return error.failure
+    outcomes = harness.measure(problem, device, _BRIEF, [runnable]).outcomes if runs else ()
+    return next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None)

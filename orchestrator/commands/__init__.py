@@ -1,1 +1,0 @@
-"""The subcommands. `kernelsweep NAME` calls `main` in the module of that name."""

@@ -1,0 +1,1 @@
+"""One point: driving its search, and scheduling the jobs that generate, compile and measure."""

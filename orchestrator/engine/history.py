@@ -1,0 +1,102 @@
+"""What searches leave for later ones: the study of their trials, and their winners."""
+
+import math
+from collections.abc import Sequence
+
+from orchestrator.engine.point import Point
+from orchestrator.measure.harness import conditions_key, version
+from orchestrator.measure.records import is_disturbed
+from orchestrator.planning.base import Planner
+from orchestrator.search.base import Attempt, Proposal, Trial
+from orchestrator.store.records import TrialRecord, Winner
+from orchestrator.store.store import Store
+from orchestrator.util.keys import digest
+
+# Distances count in doublings of a size.
+_OTHER = {"device": 1.0, "dtype": 2.0, "problem": 0.25}
+
+
+class History:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._winners: dict[str, list[Winner]] = {}
+
+    def attempts(self, point: Point, study: str, planners: Sequence[Planner]) -> list[Attempt]:
+        by_key = {planner.key: planner for planner in planners}
+        pages = self._store.study(_key(point, study))
+        return [Attempt(Proposal(by_key[page.planner], page.params), page.trial) for page in pages]
+
+    def known(self, point: Point, study: str, proposals: list[Proposal]) -> list[Trial | None]:
+        """What need not be tried again."""
+        trials = {
+            digest(page.planner, page.params): page.trial
+            for page in self._store.study(_key(point, study))
+            if page.trial.is_lasting
+        }
+        return [trials.get(digest(p.planner.key, p.params)) for p in proposals]
+
+    def write(self, point: Point, study: str, attempts: Sequence[Attempt]) -> None:
+        key = _key(point, study)
+        new = (
+            TrialRecord(p.planner.key, p.params, t)
+            for p, t in attempts
+            if not is_disturbed(t.outcome)
+        )
+        old = self._store.study(key)
+        pages = {digest(page.planner, page.params): page for page in (*old, *new)}
+        self._store.put_study(key, list(pages.values()))
+
+    def nearest(self, point: Point, planners: Sequence[Planner]) -> Proposal | None:
+        """The winner of the most similar problem and device."""
+        by_name, own = {planner.name: planner for planner in planners}, _winner(point, None)
+        winners = [winner for winner in self._family(point) if winner.plan in by_name]
+        found = min(winners, key=lambda winner: _distance(own, winner), default=None)
+        return Proposal(by_name[found.plan], found.params) if found else None
+
+    def record_winner(self, point: Point, trial: Trial) -> None:
+        """It replaces an earlier winner of that problem and device, unless that was faster."""
+        winner, family = _winner(point, trial), self._family(point)
+        for rival in [w for w in family if w.labels == winner.labels]:
+            is_faster = rival.harness == winner.harness and rival.time_us < winner.time_us
+            if is_faster and self._store.epoch.mode != "refresh":
+                return
+            family.remove(rival)
+        family.append(winner)
+        self._store.put_winner(_family_key(point), digest(winner.labels), winner)
+
+    def _family(self, point: Point) -> list[Winner]:
+        if (key := _family_key(point)) not in self._winners:
+            self._winners[key] = self._store.winners(key)
+        return self._winners[key]
+
+
+def _key(point: Point, study: str) -> str:
+    conditions = conditions_key(point.problem, point.device, point.request.options.measure)
+    return digest(conditions, point.request.backend, study)
+
+
+def _family_key(point: Point) -> str:
+    """No code is part of it: a winner is only a lead, and stays one after an edit."""
+    request = point.request
+    return digest(request.op.kind, type(request.backend).__qualname__, point.device.kind)
+
+
+def _winner(point: Point, trial: Trial | None) -> Winner:
+    problem = point.problem
+    sizes = {
+        **problem.sizes,
+        **{f"block_{axis}": side for axis, side in problem.block.items()},
+        "matrices": problem.op.output_shape()[0],
+        "density": max(problem.density, 1e-9),
+    }
+    labels = {"device": point.device.model, "dtype": problem.dtype, "problem": problem.key}
+    if trial is None:
+        return Winner(labels, sizes)
+    found = trial.plan, trial.params, trial.us
+    return Winner(labels, sizes, *found, version(), trial.dependencies_key)
+
+
+def _distance(a: Winner, b: Winner) -> float:
+    shared = a.sizes.keys() & b.sizes.keys()
+    steps = sum(abs(math.log2(a.sizes[name] / b.sizes[name])) for name in sorted(shared))
+    return steps + sum(far for name, far in _OTHER.items() if a.labels[name] != b.labels[name])

@@ -1,0 +1,158 @@
+"""One point of a sweep: as the user asked for it, and on the device that it got."""
+
+import functools
+import weakref
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field
+
+from orchestrator.backends.base import Backend
+from orchestrator.backends.library.backend import Library
+from orchestrator.masks.base import MaskSource
+from orchestrator.measure.harness import conditions_key
+from orchestrator.measure.records import MeasureSettings
+from orchestrator.ops.base import BlockSide, DType, Op, Problem, Size
+from orchestrator.ops.strict import check_masks
+from orchestrator.ops.user import UserOp
+from orchestrator.planning.base import Planner
+from orchestrator.search.base import Tuner
+from orchestrator.search.plans.base import Strategy
+from orchestrator.util.caches import per_sweep
+from orchestrator.util.component import Settings
+from orchestrator.util.devices import Device
+from orchestrator.util.keys import digest
+
+
+class Timeouts(Settings):
+    generate: float = Field(gt=0, le=1e6)
+    compile: float = Field(gt=0, le=1e6)
+    measure: float = Field(gt=0, le=1e6)
+
+
+class Options(Settings):
+    """The keys of a point that are not config groups."""
+
+    seq_len: Size
+    batch: Size
+    heads: Size
+    head_dim: Size
+    block: BlockSide
+    device: Literal["auto", "cpu", "cuda", "rocm"]
+    # A part of its name, which may be all digits.
+    device_model: str | int | None = None
+    rocm_arch: str = Field(default="gfx90a", pattern="^gfx[0-9a-f]+$")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"]
+    baseline: Literal["library", "own"]
+    roofline: bool = False
+    strict_masks: bool = False  # `tuned` sets it: a caller will use the kernel's output.
+    measure: MeasureSettings
+    timeout: Timeouts
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    options: Options
+    op: Op
+    fitted: dict[str, int]  # The sizes of the op that mask files have set.
+    masks: dict[str, MaskSource]  # By config group.
+    backend: Backend
+    plan: Planner | Strategy
+    tuning: Tuner
+    choices: dict[str, str]  # The option taken from each config group.
+    swept: dict[str, Any]  # This point's values of the keys that vary in the sweep.
+    config: dict[str, Any]  # All of it, resolved, for the record.
+
+    def __post_init__(self) -> None:
+        if self.options.strict_masks:
+            check_masks(self.op, self.config["op"], self.masks, self.options.block)
+
+    @property
+    def mask_choices(self) -> dict[str, str]:
+        """The option of each mask, and of each part of one, by its key in the config."""
+        return {
+            k: choice for k, choice in self.choices.items() if k.partition(".")[0] in self.masks
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    index: int
+    request: Request
+    device: Device
+    memory: int | None = None  # The bytes of the largest such device, where they are known.
+
+    @property
+    def name(self) -> str:
+        """What is computed, then what sets the point apart within its sweep."""
+        request = self.request
+        words = [request.choices[group] for group in ("op", "mask") if group not in request.swept]
+        swept = {key: value for key, value in request.swept.items() if value is not None}
+        shown = swept or request.fitted or {"seq_len": request.options.seq_len}
+        if not request.op.roles:  # It has no mask, and may have sizes of its own.
+            words, shown = [] if "op" in swept else [request.op.kind], swept
+        return " ".join([*words, *(f"{key}={value}" for key, value in shown.items())])
+
+    @property
+    def dtype(self) -> DType:
+        asked = self.request.options.dtype
+        if asked != "auto":
+            return asked
+        return "float32" if self.device.kind == "cpu" else "float16"
+
+    @property
+    def dtype_used(self) -> DType:
+        """An expression may have its own. A problem with masks has none, and is costly to make."""
+        return self.dtype if self.request.op.roles else self.problem.dtype
+
+    @property
+    def problem(self) -> Problem:
+        return _problem(self.request.op, self.dtype, tuple(self.request.masks.items()))
+
+    @property
+    def baseline(self) -> Backend | None:
+        """Its dense plan is what the point's kernel is compared with."""
+        if self.request.options.baseline == "own":
+            return self.request.backend
+        return Library() if self.problem.op.has_library and not self.lacks_torch else None
+
+    @functools.cached_property
+    def baseline_name(self) -> str | None:
+        """What the baseline runs. Speedups over different ones don't compare."""
+        if self.request.options.baseline == "own":
+            return f"{self.request.choices['backend']} dense"
+        baseline = self.baseline
+        return (
+            baseline.name_for(self.problem, self.device) if isinstance(baseline, Library) else None
+        )
+
+    @property
+    def lacks_torch(self) -> bool:
+        """For the baseline in a user's code."""
+        op = self.problem.op
+        return isinstance(op, UserOp) and op.has_library and not self.device.has("torch")
+
+    @property
+    def has_roofline(self) -> bool:
+        return self.request.options.roofline or self.problem.op.has_roofline
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Covers all that the point's candidates come from, so it is known without making them."""
+        request = self.request
+        conditions = conditions_key(self.problem, self.device, request.options.measure)
+        kernels = request.backend, request.plan, request.tuning, self.baseline
+        return digest(conditions, *kernels, self.has_roofline)
+
+
+@per_sweep
+def _in_use() -> "weakref.WeakValueDictionary[object, Problem]":
+    """A sweep's masks need not fit in memory together, but those of the points under way stay."""
+    return weakref.WeakValueDictionary()
+
+
+@functools.partial(per_sweep, most=16)
+def _problem(op: Op, dtype: DType, masks: tuple[tuple[str, MaskSource], ...]) -> Problem:
+    if (problem := _in_use().get((op, dtype, masks))) is None:
+        _in_use()[op, dtype, masks] = problem = op.problem(masks[0][1], dtype, **dict(masks[1:]))
+    return problem

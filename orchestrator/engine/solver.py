@@ -1,0 +1,224 @@
+"""Drives a point's search: does what it asks for, until it names a winner."""
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable, Callable
+
+from orchestrator.engine.history import History
+from orchestrator.engine.point import Point
+from orchestrator.engine.result import Result
+from orchestrator.engine.runner import CacheKind, Compiled, Runner, Workers
+from orchestrator.engine.screening import Screener
+from orchestrator.masks.absent import Absent
+from orchestrator.measure.buffers import least_bytes
+from orchestrator.measure.records import MeasureSettings, Outcome, Timing, is_disturbed
+from orchestrator.ops.base import Problem
+from orchestrator.planning.base import Plan
+from orchestrator.planning.planners import Dense
+from orchestrator.search.base import (
+    Comparison,
+    CostQuery,
+    Errand,
+    Errands,
+    HistoryQuery,
+    PastSearches,
+    Proposal,
+    Screening,
+    Trial,
+)
+from orchestrator.search.plans.base import SearchContext, Strategy
+from orchestrator.search.verdict import Verdict
+from orchestrator.store.store import Store
+from orchestrator.util.errors import Failure, Status
+
+# How the cost of a box is taken, whatever patience a sweep has, so that sweeps share the costs.
+# Its operands have just been sliced, and so they are in L2.
+_BRIEF = {"precision": 0.03, "min_samples": 9, "min_time": 0.0, "max_time": 0.25, "l2": "warm"}
+
+
+def settled(point: Point, store: Store) -> Result | None:
+    """The point's result, if it takes no work."""
+    if reason := _unsupported(point):
+        return Result.failed(point, Failure(Status.UNSUPPORTED, reason))
+    verdict = store.verdict(point.key)
+    if verdict and _is_whole(point, verdict, store):
+        return Result(point, verdict, cached=True)
+    if point.memory and (size := least_bytes(point.problem)) > point.memory:
+        message = (
+            f"its inputs, their float64 copies and its output would take {size / 2**30:,.1f} GiB, "
+            f"and {point.device.model} has {point.memory / 2**30:.1f} GiB"
+        )
+        return Result.failed(point, Failure(Status.OUT_OF_MEMORY, message))
+    return None
+
+
+def _is_whole(point: Point, verdict: Verdict, store: Store) -> bool:
+    """Whether the cache still has all that the point's run would hold."""
+    winner = verdict.winner
+    if winner.build_key and not store.build(winner.build_key):
+        return False
+    return not verdict.is_portable(point.request.backend) or bool(
+        store.tables(winner.candidate_key)
+    )
+
+
+def _unsupported(point: Point) -> str | None:
+    problem, device, backend = point.problem, point.device, point.request.backend
+    for group, source in point.request.masks.items():
+        if group not in problem.op.roles and not isinstance(source, Absent):
+            return f"op={problem.op.name} takes no {group}: use {group}=none"
+    tuner = point.request.tuning
+    if reason := backend.unsupported(problem, device) or tuner.unsupported(
+        problem, device, backend
+    ):
+        return reason
+    plan = point.request.plan
+    planners = plan.planners(problem) if isinstance(plan, Strategy) else [plan]
+    reasons = [backend.unsupported_plan(problem, device, planner) for planner in planners]
+    if all(reasons):
+        return reasons[0]
+    return point.baseline.unsupported(problem, device) if point.baseline else None
+
+
+class Solver:
+    def __init__(
+        self, workers: Workers, store: Store, on_trial: Callable[[Point, Trial], None]
+    ) -> None:
+        self._runner = Runner(workers, store)
+        self._store, self._on_trial = store, on_trial
+        self._history = History(store)
+        self._screener = Screener(self._runner, self._history, on_trial)
+
+    async def solve(self, point: Point) -> Result:
+        request, problem = point.request, point.problem
+        context = SearchContext(problem, point.device, request.backend, request.tuning)
+        plan = request.plan
+        search = plan.search(context) if isinstance(plan, Strategy) else context.tune(plan)
+        baseline = None
+        if point.baseline:
+            entry = self._runner.compile(
+                point, problem, point.baseline, Proposal(Dense(), {}), False
+            )
+            baseline = asyncio.create_task(entry)
+        settings = request.options.measure
+        trials: list[Trial] = []
+        plans: dict[str, Plan] = {}  # Of the candidates that may win.
+        costs: list[Trial] = []
+        reply: object = None
+        try:
+            while True:
+                step = search.send(reply)
+                if isinstance(step, Errand):
+                    reply = await self._runner.errand(point, step.work)
+                    trials += [Trial(reply)] if isinstance(reply, Failure) else []
+                elif isinstance(step, Errands):
+                    errands = (self._runner.errand(point, work) for work in step.works)
+                    reply = replies = await asyncio.gather(*errands)
+                    for failure in dict.fromkeys(r for r in replies if isinstance(r, Failure)):
+                        trials.append(Trial(failure))
+                        self._on_trial(point, trials[-1])
+                elif isinstance(step, HistoryQuery):
+                    earlier = self._history.attempts(point, step.study, step.planners)
+                    nearest = self._history.nearest(point, step.planners)
+                    reply = PastSearches(earlier, nearest, self._runner.builders)
+                elif isinstance(step, Screening):
+                    reply = attempts = await self._screener.screen(point, step, trials)
+                    trials += [attempt.trial for attempt in attempts]
+                elif isinstance(step, CostQuery):
+                    reply = timed = await self._costs(point, step)
+                    costs += timed
+                    trials += [trial for trial in timed if not trial.passed]
+                else:
+                    runs = (
+                        self._compare(point, problem, h, settings, baseline, plans) for h in step
+                    )
+                    reply = batch = [trial for run in await asyncio.gather(*runs) for trial in run]
+                    trials += batch
+        except StopIteration as end:
+            disturbed = any(is_disturbed(trial.outcome) for trial in (*trials, *costs))
+            verdict = Verdict(end.value, tuple(trials), disturbed=disturbed)
+        if baseline:
+            await baseline
+        is_timed = not verdict.failure and isinstance(verdict.winner.outcome, Timing)
+        if is_timed and point.has_roofline:
+            roofline = await self._runner.roofline(point, verdict.winner.fewer_threads)
+            verdict = dataclasses.replace(verdict, roofline=roofline)
+        if is_timed and not verdict.disturbed and any(trial.screened for trial in trials):
+            self._history.record_winner(point, verdict.winner)
+        if (
+            verdict.is_portable(point.request.backend)
+            and (key := verdict.winner.candidate_key) in plans
+        ):
+            self._store.put_tables(key, plans[key])
+        if verdict.lasting:
+            self._store.put_verdict(point.key, verdict)
+        else:
+            self._store.drop_verdict(point.key)  # Its measurements may just have been replaced.
+        origin = verdict.winner.measurement_id or verdict.winner.build_key
+        return Result(point, verdict, cached=bool(origin) and origin not in self._runner.fresh)
+
+    async def _costs(self, point: Point, query: CostQuery) -> list[Trial]:
+        settings = point.request.options.measure.model_copy(update=_BRIEF if query.brief else {})
+        kind: CacheKind = "costs" if query.database else None
+        runs = (
+            self._compare(
+                point, problem, comparison, settings, None, {}, kind, draw=not query.brief
+            )
+            for problem, comparison in query.comparisons
+        )
+        return [trial for run in await asyncio.gather(*runs) for trial in run]
+
+    async def _compare(
+        self,
+        point: Point,
+        problem: Problem,
+        comparison: Comparison,
+        settings: MeasureSettings,
+        baseline: Awaitable[Compiled | Trial] | None,
+        plans: dict[str, Plan],
+        kind: CacheKind = "measurements",
+        draw: bool = True,
+    ) -> list[Trial]:
+        async def enter(proposal: Proposal) -> Compiled | Trial:
+            entry = await self._runner.compile(
+                point, problem, point.request.backend, proposal, draw
+            )
+            if isinstance(entry, Trial):
+                self._on_trial(point, entry)
+            return entry
+
+        entries = await asyncio.gather(*map(enter, comparison))
+        built = [entry for entry in entries if isinstance(entry, Compiled)]
+        plans |= {entry.candidate.key: entry.candidate.plan for entry in built}
+        dense = await baseline if baseline and built else None
+        timed = await self._time(point, problem, built, settings, dense, kind) if built else []
+        for trial in timed:
+            self._on_trial(point, trial)
+        return [timed.pop(0) if isinstance(entry, Compiled) else entry for entry in entries]
+
+    async def _time(
+        self,
+        point: Point,
+        problem: Problem,
+        entries: list[Compiled],
+        settings: MeasureSettings,
+        baseline: Compiled | Trial | None,
+        kind: CacheKind,
+    ) -> list[Trial]:
+        if isinstance(baseline, Trial):
+            return [entry.trial(_of_baseline(baseline.outcome)) for entry in entries]
+        everyone = (
+            [*entries, dataclasses.replace(baseline, is_baseline=True)] if baseline else entries
+        )
+        measurement = await self._runner.measure(point, problem, everyone, settings, kind)
+        dense = _of_baseline(measurement.outcomes[-1]) if baseline else None
+        return [
+            dataclasses.replace(entry.timed(measurement, place), baseline=dense)
+            for place, entry in enumerate(entries)
+        ]
+
+
+def _of_baseline(outcome: Outcome) -> Outcome:
+    if not isinstance(outcome, Failure):
+        return outcome
+    return dataclasses.replace(outcome, message=f"baseline: {outcome.message}")

@@ -1,0 +1,41 @@
+"""What the runner sends to the cluster's CPUs. A worker imports this, and not the driver."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from orchestrator.backends.base import Backend, Candidate
+from orchestrator.backends.compiler import Compiler
+from orchestrator.ops.base import Problem
+from orchestrator.planning.picture import plan_png
+from orchestrator.runtime.build import Build
+from orchestrator.search.base import Proposal
+from orchestrator.util.devices import Device
+
+T = TypeVar("T")
+
+
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    """Its value, and the milliseconds that it took."""
+    started = time.perf_counter()
+    return work(), (time.perf_counter() - started) * 1e3
+
+
+def generate(
+    backend: Backend, problem: Problem, device: Device, proposal: Proposal, draw: bool
+) -> tuple[Candidate, float, bytes]:
+    """With the milliseconds that it took, and its plan's picture if there is one to `draw`."""
+    work = partial(backend.generate, problem, device, proposal.planner, proposal.params)
+    candidate, generate_ms = timed(work)
+    picture = plan_png(problem, candidate.plan) if draw and candidate.plan.projections else b""
+    plan = dataclasses.replace(candidate.plan, projections={})
+    return dataclasses.replace(candidate, plan=plan), generate_ms, picture
+
+
+def build(candidate: Candidate) -> Build:
+    if isinstance(candidate.backend, Compiler):
+        candidate.backend.import_compiler(candidate.arch)
+    made, compile_ms = timed(partial(candidate.backend.compile, candidate))
+    return Build(dataclasses.replace(made.manifest, compile_ms=compile_ms), made.files)

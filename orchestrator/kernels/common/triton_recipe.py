@@ -1,0 +1,65 @@
+"""What it takes, beside the source, to compile and launch a Triton kernel."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.kernels.common.space import Params, Value
+
+OPTIONS = ("num_warps", "num_stages", "maxnreg")  # Parameters of the compiler, not of the kernel.
+SOURCE_FILE = "kernel.py"
+RECIPE_FILE = "recipe.json"
+
+# KiB of shared memory that a thread block may ask for. Those left out have 99, or 64 on AMD.
+_SHARED_KIB = {"sm_70": 96, "sm_75": 64, "sm_80": 163, "sm_87": 163}
+_SHARED_KIB |= dict.fromkeys(("sm_90", "sm_100", "sm_103", "sm_110"), 227) | {"gfx950": 160}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An argument that is in none of the three tables has its default, or else is None."""
+
+    kernel: str
+    grid: tuple[int, int, int]
+    tensors: dict[str, str] = field(default_factory=dict)  # Their dtypes.
+    scalars: dict[str, Value] = field(default_factory=dict)
+    constants: dict[str, Value] = field(default_factory=dict)
+    options: dict[str, int] = field(default_factory=dict)
+    output: str = "O"  # The kernel's name for it.
+    types: dict[str, str] = field(default_factory=dict)  # Of the scalars that are annotated.
+
+    def buffers(self, arguments: Iterable[str]) -> tuple[str, ...]:
+        """The harness's names for these. It keeps O for the output, whatever else has that name."""
+        names = {"O": "O.scalar"} | {self.output: "O"}
+        return tuple(names.get(name, name) for name in arguments)
+
+
+def options_of(params: Params) -> dict[str, int]:
+    return {name: int(params[name]) for name in OPTIONS if name in params}
+
+
+@functools.cache
+def source_of(kernel: str) -> str:
+    return (Path(__file__).parents[1] / f"{kernel}_kernel.py").read_text(encoding="utf-8")
+
+
+def shared_limit(arch: str) -> int:
+    return 1024 * _SHARED_KIB.get(arch, 64 if arch.startswith("gfx") else 99)
+
+
+def tensor_memory_limit(arch: str) -> int:
+    """In columns. Only Blackwell and later GPUs have any, and Triton uses none on the others."""
+    return 576 if arch == "sm_107" else 512
+
+
+def unannotated_type(value: float) -> str:
+    """The type that Triton's JIT gives a number."""
+    if isinstance(value, float):
+        return "fp32"
+    return "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"
+
+
+def power_of_two(size: int) -> int:
+    """The next one, if it is none itself."""
+    return 1 << (size - 1).bit_length()

@@ -1,0 +1,1 @@
+"""Dense products, and convolutions as products."""

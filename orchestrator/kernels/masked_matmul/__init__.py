@@ -1,0 +1,1 @@
+"""Products with masks: SDDMM, SpMM, and the general case."""

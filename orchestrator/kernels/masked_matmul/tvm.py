@@ -1,0 +1,189 @@
+"""The masked product, as one launch over tiles or as a dense product for each box.
+
+No product kernel looks at an operand's mask. Where the tiles would reach elements that a mask
+drops, a copy with zeros in their place is made first.
+"""
+
+import math
+import time
+
+import numpy as np
+
+from orchestrator.kernels.common import simd
+from orchestrator.kernels.common.dtypes import no_bfloat16, not_on_a_cpu
+from orchestrator.kernels.common.program import MAIN, Program
+from orchestrator.kernels.common.space import Params, Space
+from orchestrator.kernels.common.tvm_templates import render
+from orchestrator.kernels.masked_matmul import (
+    schedule_banded,
+    schedule_cpu,
+    schedule_cuda,
+    tvm_banded,
+    tvm_panels,
+)
+from orchestrator.kernels.masked_matmul.tvm_operands import add_slices, readable
+from orchestrator.masks.mask import MOST_BLOCKS
+from orchestrator.ops.base import ITEM_BYTES, Problem
+from orchestrator.planning import copies
+from orchestrator.planning.base import Layout, Plan, Planner
+from orchestrator.planning.planners import Boxes, Dense, Tiles
+from orchestrator.planning.tiles import Tiler, Tiling
+from orchestrator.util.devices import Device
+
+_FLAG_BIT = MOST_BLOCKS.bit_length()
+
+
+def unsupported(problem: Problem, device: Device) -> str | None:
+    if reason := not_on_a_cpu(problem, device):
+        return reason
+    return no_bfloat16(device) if problem.dtype == "bfloat16" else None
+
+
+def space(problem: Problem, device: Device, planner: Tiles) -> Space:
+    if device.kind == "cpu":
+        return simd.space(device)
+    if tvm_banded.suits(problem, device, planner, work := planner.work(problem)):
+        return schedule_banded.space(work)
+    return schedule_cuda.space(problem, work, device)
+
+
+def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
+    if device.kind == "cpu":
+        return simd.shortlist(device)
+    if tvm_banded.suits(problem, device, planner, work := planner.work(problem)):
+        return schedule_banded.shortlist(work)
+    return schedule_cuda.shortlist(problem, work)
+
+
+def write(
+    problem: Problem, device: Device, planner: Planner, params: Params
+) -> tuple[Plan, Program, Params]:
+    program = Program()
+    chosen: Params = {}
+    if isinstance(planner, Boxes):
+        _boxed(program, problem, device, planner)
+        plan = planner.plan(problem, program.tables)
+    else:
+        assert isinstance(planner, Tiles)
+        plan, chosen = tiled(program, problem, device, planner, params)
+    if not program.steps:
+        source = render("nothing", name=problem.op.name, on_gpu=device.kind == "cuda")
+        program.add(MAIN, source)
+    return plan, program, chosen
+
+
+def tiled(
+    program: Program, problem: Problem, device: Device, planner: Tiles, params: Params
+) -> tuple[Plan, Params]:
+    given = {name: int(value) for name, value in params.items()}
+    started = time.perf_counter()
+    work = planner.work(problem)
+    if device.kind == "cpu" and tvm_panels.suits(problem, planner, work):
+        return tvm_panels.write(program, problem, device, planner, work, given)
+    # Parameters without a band are those of the other kernels.
+    if ("band" in given or not given) and tvm_banded.suits(problem, device, planner, work):
+        return tvm_banded.write(program, problem, device, planner, work, given)
+    in_pieces = device.kind == "cuda" and schedule_cuda.is_deep(problem, work)
+    if in_pieces and work.skips_k:
+        work = work.coarser(k=copies.ROW_ALIGNMENT // math.gcd(work.block[2], copies.ROW_ALIGNMENT))
+    tiler = Tiler(work)
+
+    def cut(rows: int, columns: int) -> Tiling:
+        return tiler.tiling(*planner.shape(work, rows, columns))
+
+    if device.kind == "cpu":
+        schedule = schedule_cpu.choose(work, cut, device, given)
+    else:
+        schedule = schedule_cuda.choose(problem, work, cut, device, given)
+    tiling, layout = schedule.tiling, planner.layout(problem)
+    tables = tiling.tables()
+    split_ms = (time.perf_counter() - started) * 1e3
+    if not len(tiling):
+        return planner.plan(problem, tiling, {}, split_ms), {}
+
+    masks = {name: copies.mask_to_apply(problem, tiling, name) for name in "WI"}
+    w, i = (readable(program, problem, device, *entry, in_pieces) for entry in masks.items())
+    tables |= copies.output_bitmaps(problem, layout)
+    if "kinds" in tables and device.kind == "cuda":
+        # A slot also says whether its block is whole, dropped or partly filled, which spares a
+        # GPU a load that waits for another.
+        flags = tables["kinds"].clip(max=2)[tables["slots"]] << _FLAG_BIT
+        tables["slots"] = np.where(tables["slots"] < 0, -1, tables["slots"] | flags)
+    shape = layout.shape(problem)
+    source = render(
+        schedule.template,
+        **_output_values(problem, layout),
+        **schedule.choice,
+        name=problem.op.name,
+        operands={
+            "W": (w.matrices * problem.sizes["m"] * w.pitch, problem.dtype),
+            "I": (i.matrices * problem.sizes["n"] * i.pitch, problem.dtype),
+            "O": (math.prod(shape), problem.output_dtype),
+        },
+        w_count=w.matrices,
+        w_pitch=w.pitch,
+        i_count=i.matrices,
+        i_pitch=i.pitch,
+        tables=tables,
+        out_dtype=problem.output_dtype,
+        blocks=shape[1],
+        flag_bit=_FLAG_BIT,
+        bk=work.block[2],
+        tiles=len(tiling),
+        tile_rows=tiling.height,
+        tile_cols=tiling.width,
+    )
+    program.add(MAIN, source, dict(schedule.choice), tables, {"W": w.buffer, "I": i.buffer})
+    return planner.plan(problem, tiling, program.tables, split_ms), dict(schedule.choice)
+
+
+def _boxed(program: Program, problem: Problem, device: Device, planner: Boxes) -> None:
+    boxes, layout = planner.boxes, planner.layout(problem)
+    stored = layout.stored(problem)
+    if not stored.any():
+        return
+    masks, matrices = problem.op.input_masks(problem), problem.op.output_shape()[0]
+    extents = copies.in_elements(problem, boxes)
+    slices = {
+        name: add_slices(
+            program, problem, device, name, masks.get(name), spans, problem.layouts, matrices
+        )
+        for name, spans in (("W", extents[:, :, [0, 1, 3]]), ("I", extents[:, :, [0, 2, 3]]))
+        if len(boxes)
+    }
+    sums = copies.sums(problem, boxes, stored)
+    dtype = "float32" if copies.sums_partials(problem) else problem.dtype
+    size = max(sums.size, copies.ROW_ALIGNMENT)
+    products = program.reserve("products", size, ITEM_BYTES[dtype], sums.parts)
+    for index, box in enumerate(boxes):
+        part = copies.box_problem(problem, box)
+        name = "box_{batch}x{m}x{n}x{k}".format_map(part.sizes)
+        if name not in program.kernels:
+            program.define(name, write(part, device, Dense(), {})[1])
+        program.run(name, {"W": slices["W"][index], "I": slices["I"][index], "O": products[index]})
+    tables = sums.tables | copies.output_bitmaps(problem, layout)
+    source = render(
+        "combine",
+        **_output_values(problem, layout),
+        name="combine",
+        on_gpu=device.kind == "cuda",
+        operands={
+            "products": (size, dtype),
+            "O": (math.prod(layout.shape(problem)), problem.dtype),
+        },
+        tables=tables,
+        products_dtype=dtype,
+    )
+    program.add("combine", source, tables=tables)
+
+
+def _output_values(problem: Problem, layout: Layout) -> dict[str, object]:
+    return {
+        **{axis: problem.sizes[axis] for axis in "mnk"},
+        "dtype": problem.dtype,
+        "bm": problem.block["m"],
+        "bn": problem.block["n"],
+        "layout_count": problem.layouts,
+        "repeats": problem.repeats,
+        "packed": layout is not Layout.MATRIX,
+    }

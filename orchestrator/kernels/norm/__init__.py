@@ -1,0 +1,1 @@
+"""Layernorm and softmax."""

@@ -1,0 +1,137 @@
+"""A problem's inputs on a device, where runnables are checked before and after their timing."""
+
+import functools
+import importlib
+import time
+from dataclasses import dataclass
+
+from orchestrator.backends.base import Backend
+from orchestrator.backends.compiler import Compiler
+from orchestrator.backends.library.backend import Library
+from orchestrator.measure.bench import Bench
+from orchestrator.measure.buffers import Inputs, InputValues, Output, Workspace, outputs_of
+from orchestrator.measure.check import Check, checks_of
+from orchestrator.measure.hard_check import verify_hard
+from orchestrator.measure.records import MeasureSettings, Runnable
+from orchestrator.ops.base import Array, Problem
+from orchestrator.ops.hard_inputs import HardInputs
+from orchestrator.planning.base import Layout
+from orchestrator.runtime.calls import Call, OwnWorkspace, Restoring, Returning
+from orchestrator.runtime.launcher import launcher_class
+from orchestrator.util.devices import Device
+
+_SPARE_SHARE = 0.25  # Of the free memory, for a second set of inputs that is kept.
+
+
+@dataclass
+class LoadedKernel:
+    """A runnable that is loaded, with the buffers that it is checked and timed in."""
+
+    call: Call
+    problem: Problem  # The one that it solves.
+    layout: Layout
+    outputs: dict[str, Output]
+    workspace: Workspace | OwnWorkspace
+    prepare_ms: float
+    is_baseline: bool
+    rel_error: float = 0.0
+
+
+class Workload:
+    """Holds the inputs that all kernels of one measurement are checked and timed on."""
+
+    def __init__(
+        self, bench: Bench, problem: Problem, device: Device, settings: MeasureSettings, long: bool
+    ) -> None:
+        """A `long` one will see many runnables, so it keeps its references."""
+        self.bench, self._problem, self._device, self._long = bench, problem, device, long
+        self.inputs = Inputs(bench, problem, settings.seed)
+        self._alternates = long and self.inputs.bytes <= _SPARE_SHARE * bench.free_bytes()
+        self._spare: InputValues | None = None
+        self._checks: dict[tuple[InputValues, str, Layout], dict[str, Check]] = {}
+
+    def admit(self, runnable: Runnable) -> LoadedKernel:
+        """Load and check it."""
+        bench, backend, plan = self.bench, runnable.backend, runnable.plan
+        problem = self._problem
+        if isinstance(backend, Library):
+            problem = backend.solves(problem, self._device)
+        outputs = outputs_of(bench, problem, plan.layout)
+        spans = Workspace(bench, runnable.build.manifest.workspace)
+        import_runtime(backend, self._device)
+        started = time.perf_counter()
+        tables = {name: bench.upload(table) for name, table in plan.tables.items()}
+        buffers = self.inputs.arrays | tables | spans.spans
+        buffers |= {name: output.array for name, output in outputs.items()}
+        call = backend.prepare(runnable.build, problem, self._device, buffers)
+        prepare_ms = (time.perf_counter() - started) * 1e3
+        workspace = call if isinstance(call, OwnWorkspace) else spans
+        call = call.call if isinstance(call, OwnWorkspace) else call
+        loaded = LoadedKernel(
+            call, problem, plan.layout, outputs, workspace, prepare_ms, runnable.is_baseline
+        )
+        loaded.rel_error = self.check(loaded)
+        return loaded
+
+    def renew_inputs(self, hard: HardInputs | None = None) -> None:
+        """Other values in the same arrays. A long workload alternates between two sets."""
+        if self._alternates and not hard:
+            spare, self._spare = self._spare, self.inputs.values
+            if spare:
+                return self.inputs.restore(spare)
+        else:
+            self._checks.clear()
+        self.inputs.draw(hard)
+
+    def check(self, loaded: LoadedKernel) -> float:
+        """The relative error of one call on the inputs as they are now."""
+        outputs = self._call(loaded)
+        values, problem, layout = self.inputs.values, loaded.problem, loaded.layout
+        kind = values, problem.key, layout
+        if kind not in self._checks:
+            self._checks[kind] = checks_of(self.bench, problem, layout, values.masked, self._long)
+        return max(self._checks[kind][name].relative_error(outputs[name]) for name in outputs)
+
+    def check_hard(self, loaded: LoadedKernel, hard: HardInputs) -> None:
+        """The inputs have been renewed with `hard`."""
+        outputs = self._call(loaded)
+        verify_hard(self.bench, loaded.problem, loaded.layout, self.inputs, hard, outputs)
+
+    def timed_call(self, loaded: LoadedKernel) -> Call:
+        """Left alone, an output that is updated would drift towards infinity or zero."""
+        if loaded.outputs.keys() & self.inputs.arrays.keys():
+            return Restoring(loaded.call, functools.partial(self._restore, loaded))
+        return loaded.call
+
+    def is_sound(self) -> bool:
+        """A CUDA error sticks to the process."""
+        try:
+            self.bench.run(lambda: None)
+        except RuntimeError:
+            return False
+        return True
+
+    def _restore(self, loaded: LoadedKernel) -> None:
+        for name in loaded.outputs.keys() & self.inputs.arrays.keys():
+            loaded.outputs[name].array[...] = self.inputs.arrays[name]
+
+    def _call(self, loaded: LoadedKernel) -> dict[str, Array]:
+        """The outputs of one call."""
+        call, arrays = loaded.call, {name: out.array for name, out in loaded.outputs.items()}
+        for output in loaded.outputs.values():
+            output.poison()
+        self._restore(loaded)
+        fresh = {name: array for name, array in arrays.items() if name not in self.inputs.arrays}
+        self.bench.run(call.copied_into(fresh) if isinstance(call, Returning) else call)
+        self.inputs.verify_unchanged()
+        for guarded in (*loaded.outputs.values(), loaded.workspace):
+            guarded.verify_guards()
+        return arrays
+
+
+def import_runtime(backend: Backend, device: Device) -> None:
+    """The slow imports of `prepare`, so that they don't count as a kernel's set-up."""
+    for module in backend.imports:
+        importlib.import_module(module)
+    if isinstance(backend, Compiler):
+        launcher_class(backend.runtime(device).kind)

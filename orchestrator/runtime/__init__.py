@@ -1,0 +1,1 @@
+"""Loads and launches a build. The harness times this code, and `load` returns it."""

@@ -1,0 +1,170 @@
+"""Where a loaded kernel runs. A host takes any DLPack array as its own kind, and gives it back."""
+
+import contextlib
+import sys
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from orchestrator.ops.base import Array, Shape
+from orchestrator.util import aligned
+
+_DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 13: "cuda"}
+NO_CONTEXT = contextlib.nullcontext()
+
+
+def device_of(array: Any, name: str) -> tuple[str, int]:
+    """Its kind and its index."""
+    if not hasattr(array, "__dlpack_device__"):
+        kind = type(array).__name__
+        raise TypeError(f"{name} should be a NumPy, torch or other DLPack array, and is a {kind}")
+    code, index = array.__dlpack_device__()
+    kind = _DLPACK_DEVICES.get(code, f"DLPack's device type {int(code)}")
+    return kind, 0 if kind == "cpu" else int(index)
+
+
+def device_name(device: tuple[str, int]) -> str:
+    return "the CPU" if device[0] == "cpu" else f"{device[0]}:{device[1]}"
+
+
+def dtype_name(array: Any) -> str:
+    dtype = array.dtype
+    return str(
+        dtype if isinstance(dtype, np.dtype) else getattr(dtype, "name", dtype)
+    ).removeprefix("torch.")
+
+
+def refuse_gradients(tensor: Any, name: str) -> None:
+    if sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            f"{name} requires a gradient, and the kernel has no backward pass: "
+            "detach it, or call under torch.no_grad()"
+        )
+
+
+def like(model: Any, result: Array) -> Array:
+    """As an array of the caller's library, where that can import one."""
+    library = sys.modules.get(type(model).__module__.partition(".")[0])
+    if hasattr(model, "__array_namespace__"):
+        library = model.__array_namespace__()
+    return library.from_dlpack(result) if library and hasattr(library, "from_dlpack") else result
+
+
+class Host(ABC):
+    """A device's memory and streams, as a launcher needs them."""
+
+    device: tuple[str, int]
+
+    @abstractmethod
+    def dtype(self, name: str) -> object: ...
+
+    @abstractmethod
+    def adopt(self, array: Any, name: str) -> Array:
+        """A view of the same memory."""
+
+    @abstractmethod
+    def give_back(self, result: Array, model: Any) -> Array: ...
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: Any) -> Array: ...
+
+    @abstractmethod
+    def upload(self, array: Any) -> Array: ...
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abstractmethod
+    def is_ready(self, array: Array) -> bool:
+        """Whether it is contiguous and aligned."""
+
+    @abstractmethod
+    def scratch(self, size: int) -> Array:
+        """Bytes for one call, whose caller holds the launcher's lock."""
+
+    def stream(self) -> int:
+        return 0
+
+    def stream_of(self, model: Any) -> contextlib.AbstractContextManager[Any]:
+        """Inside it, `stream` is the one that this array's library works on."""
+        return NO_CONTEXT
+
+    def enter(self) -> bool:
+        """Make this the thread's device. If that changed anything, `leave` must follow."""
+        return False
+
+    def leave(self) -> None:
+        raise NotImplementedError
+
+    def copy(self, array: Array) -> Array:
+        result = self.empty(array.shape, array.dtype)
+        result[...] = array
+        return result
+
+    def _require_here(self, array: Any, name: str) -> None:
+        if (device := device_of(array, name)) != self.device:
+            places = map(device_name, (device, self.device))
+            raise ValueError("{} is on {}, and the kernel runs on {}".format(name, *places))
+
+
+class CpuHost(Host):
+    """Its arrays are NumPy's."""
+
+    device = "cpu", 0
+
+    def __init__(self) -> None:
+        self._scratch = aligned.empty((0,), np.uint8)
+
+    def dtype(self, name: str) -> object:
+        return np.dtype(name)
+
+    def adopt(self, array: Any, name: str) -> Array:
+        if type(array) is np.ndarray:
+            return array
+        if isinstance(array, np.ndarray):
+            return np.asarray(array)
+        try:
+            if getattr(array, "is_cpu", False):  # torch's own way is faster.
+                if array.requires_grad:
+                    refuse_gradients(array, name)
+                return array.numpy(force=True)
+            self._require_here(array, name)
+            return np.from_dlpack(array)
+        except (TypeError, BufferError, RuntimeError) as error:
+            device_of(array, name)
+            raise TypeError(f"{name} is no array that the kernel can read: {error}") from error
+
+    def give_back(self, result: Array, model: Any) -> Array:
+        if isinstance(model, np.ndarray):
+            return result
+        if hasattr(model, "is_cpu"):
+            return sys.modules["torch"].from_numpy(result)
+        return like(model, result)
+
+    def empty(self, shape: Shape, dtype: Any) -> Array:
+        return aligned.empty(shape, dtype)
+
+    def upload(self, array: Any) -> Array:
+        return aligned.copy(array)
+
+    def address(self, array: Array) -> int:
+        return aligned.address(array)
+
+    def is_ready(self, array: Array) -> bool:
+        return bool(array.flags.c_contiguous) and not aligned.address(array) % aligned.ALIGNMENT
+
+    def scratch(self, size: int) -> Array:
+        if len(self._scratch) != size:  # New memory would cost each call its page faults.
+            self._scratch = aligned.empty((size,), np.uint8)
+        return self._scratch
+
+
+def host_of(kind: str, index: int = 0) -> Host:
+    if kind == "cpu":
+        return CpuHost()
+    try:
+        from orchestrator.runtime.cuda_host import CudaHost
+    except ImportError as error:
+        raise ImportError(f"a GPU's kernel needs kernelsweep's gpu extra: {error}") from error
+    return CudaHost(index)

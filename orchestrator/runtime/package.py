@@ -1,0 +1,166 @@
+"""A winner with all that it takes to call it. docs/results.md describes the format."""
+
+import dataclasses
+import functools
+import io
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter
+
+from orchestrator.masks.mask import Mask, Pair
+from orchestrator.ops.base import Problem, Shape
+from orchestrator.planning.base import Layout, Tables
+from orchestrator.runtime.build import Build, Manifest, Runtime
+from orchestrator.util import archive
+from orchestrator.util.devices import Device
+from orchestrator.util.errors import UsageError
+from orchestrator.util.files import read_folder
+
+FORMAT = 1
+SIGNATURE_FILE, MANIFEST_FILE = "signature.json", "launch.json"
+_TABLES_FILE, _MASKS_FILE = "tables.npz", "masks.npz"
+_MASK_ARRAYS = "blocks", "partial", "elements"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An operand as a caller sees it."""
+
+    name: str
+    buffer: str  # The launches' name for it.
+    shape: Shape
+    dtype: str
+    static: bool = False
+
+
+@dataclass(frozen=True)
+class MaskShape:
+    """What masks.npz doesn't say of a mask."""
+
+    role: str
+    shape: Pair
+    block: Pair
+
+
+@dataclass(frozen=True)
+class Signature:
+    """signature.json. An output that is updated in place is among the inputs too."""
+
+    op: str
+    device: Device
+    runtime: Runtime
+    inputs: tuple[Parameter, ...]
+    output: Parameter
+    layout: Layout
+    dense_shape: Shape
+    masks: dict[str, MaskShape]  # By config group.
+    further_outputs: tuple[Parameter, ...] = ()
+    format_version: int = FORMAT
+
+    @property
+    def outputs(self) -> tuple[Parameter, ...]:
+        return self.output, *self.further_outputs
+
+    @property
+    def operands(self) -> tuple[Parameter, ...]:
+        return tuple(dict.fromkeys((*self.inputs, *self.outputs)))
+
+
+_SIGNATURE, _MANIFEST = TypeAdapter(Signature), TypeAdapter(Manifest)
+
+
+@dataclass(frozen=True, eq=False)
+class Package:
+    """A kernel's folder, once it has been read."""
+
+    signature: Signature
+    build: Build
+    tables: Tables
+    masks: dict[str, Mask]
+
+    @functools.cached_property
+    def blocks(self) -> NDArray[np.intp] | None:
+        """The layout, row and column of each block of a packed output."""
+        signature = self.signature
+        if signature.layout is Layout.MATRIX:
+            return None
+        (kept,) = (self.masks[g].blocks for g, m in signature.masks.items() if m.role == "output")
+        grid = kept if signature.layout is Layout.KEPT_BLOCKS else True
+        layouts = max(mask.heads for mask in self.masks.values())
+        return np.argwhere(np.broadcast_to(grid, (layouts, *kept.shape[1:])))
+
+
+def package_files(
+    problem: Problem, device: Device, runtime: Runtime, layout: Layout, tables: bytes
+) -> dict[str, bytes]:
+    """What a build's files and manifest need beside them."""
+    op = problem.op
+    inputs, (output, *further) = (
+        [Parameter(o.label or n, n, tuple(o.shape), o.dtype, o.role == "static") for n, o in some]
+        for some in (problem.inputs.items(), problem.outputs.items())
+    )
+    if layout is not Layout.MATRIX:
+        output = dataclasses.replace(output, shape=layout.shape(problem))
+    masks = {group: role for group, role in op.roles.items() if role in problem.masks}
+    signature = Signature(
+        op.kind,
+        device,
+        runtime,
+        tuple(inputs),
+        output,
+        layout,
+        op.result_shape(),
+        {g: MaskShape(r, problem.masks[r].shape, problem.masks[r].block) for g, r in masks.items()},
+        tuple(further),
+    )
+    arrays = {
+        f"{group}.{name}": getattr(problem.masks[role], name)
+        for group, role in masks.items()
+        for name in _MASK_ARRAYS
+    }
+    return {
+        SIGNATURE_FILE: _SIGNATURE.dump_json(signature, indent=1),
+        _TABLES_FILE: tables,
+        _MASKS_FILE: archive.npz(arrays),
+    }
+
+
+def build_files(build: Build) -> dict[str, bytes]:
+    manifest = json.dumps(dataclasses.asdict(build.manifest), indent=1)
+    return build.files | {MANIFEST_FILE: manifest.encode()}
+
+
+def read_package(files: Mapping[str, bytes], origin: str) -> Package:
+    try:
+        version = json.loads(files[SIGNATURE_FILE])["format_version"]
+        if version > FORMAT:
+            raise UsageError(f"{origin} has format {version}, which needs a later kernelsweep")
+        signature = _SIGNATURE.validate_json(files[SIGNATURE_FILE])
+        manifest = _MANIFEST.validate_json(files[MANIFEST_FILE])
+        for launch in (*manifest.setup, *manifest.launches) or [manifest]:
+            files[launch.binary or manifest.binary]
+        tables, arrays = (_arrays(files[name]) for name in (_TABLES_FILE, _MASKS_FILE))
+        masks = {
+            group: Mask(mask.shape, mask.block, *(arrays[f"{group}.{n}"] for n in _MASK_ARRAYS))
+            for group, mask in signature.masks.items()
+        }
+    except KeyError as error:
+        raise UsageError(f"{origin} is damaged: it lacks {error.args[0]}") from error
+    except (*archive.DAMAGE, TypeError) as error:
+        raise UsageError(f"{origin} is damaged: {str(error).splitlines()[0]}") from error
+    return Package(signature, Build(manifest, dict(files)), tables, masks)
+
+
+def package_in(folder: Path) -> Package:
+    return read_package(read_folder(folder), f"the kernel in {folder}")
+
+
+def _arrays(content: bytes) -> dict[str, NDArray[Any]]:
+    with np.load(io.BytesIO(content)) as arrays:
+        return dict(arrays)

@@ -1,0 +1,182 @@
+"""The one loop: propose, observe, and propose again or name the winner."""
+
+import math
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from orchestrator.backends.base import Backend
+from orchestrator.kernels.common.space import Params
+from orchestrator.measure.records import Outcome, Timing, Untimed, is_lasting
+from orchestrator.ops.base import Problem
+from orchestrator.planning.base import Planner
+from orchestrator.util.component import Component
+from orchestrator.util.devices import Device
+from orchestrator.util.errors import Failure
+from orchestrator.util.keys import digest
+
+
+@dataclass(frozen=True)
+class Proposal:
+    planner: Planner
+    params: Params  # The back end's heuristic fills in the rest.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What became of a proposal. Fields of the stages that it didn't reach stay empty."""
+
+    outcome: Outcome
+    baseline: Outcome | None = None
+    params: Params = field(default_factory=dict)
+    plan: str = ""
+    plan_stats: dict[str, float] = field(default_factory=dict)
+    generate_ms: float = 0.0
+    candidate_key: str = ""
+    build_key: str = ""
+    measurement_id: str = ""
+    host: str = ""
+    taken_at: str = ""
+    # Further plans to show, as candidates' keys by name. An empty key stands for its own.
+    pictures: dict[str, str] = field(default_factory=dict)
+    screened: bool = False  # Its time is a short one, taken alone, that only guides a search.
+    seconds: float = 0.0  # Its share of a search's time.
+    dependencies_key: str = ""  # Of the files that its compiler read, where they are known.
+
+    @property
+    def us(self) -> float:
+        """Infinite without a time."""
+        return self.outcome.median_us if isinstance(self.outcome, Timing) else math.inf
+
+    @property
+    def passed(self) -> bool:
+        """Whether it has passed the check, with or without a time."""
+        return not isinstance(self.outcome, Failure)
+
+    @property
+    def fewer_threads(self) -> int | None:
+        """That it was timed on, if its CPU was busy."""
+        return self.outcome.fewer_threads if isinstance(self.outcome, Timing) else None
+
+    @property
+    def is_lasting(self) -> bool:
+        """False if trying again might end differently."""
+        return all(map(is_lasting, (self.outcome, self.baseline)))
+
+    @property
+    def identity(self) -> str:
+        """The same for all trials of one candidate."""
+        return self.candidate_key or digest(self.plan, self.params, self.outcome)
+
+
+class Attempt(NamedTuple):
+    proposal: Proposal
+    trial: Trial
+
+
+# Proposals that are timed side by side, together with the baseline.
+Comparison = list[Proposal]
+
+
+@dataclass(frozen=True)
+class CostQuery:
+    """Comparisons on any problems and without a baseline, whose times only inform a decision."""
+
+    comparisons: list[tuple[Problem, Comparison]]
+    database: bool  # Whether the times are looked up in the database of costs, and kept there.
+    brief: bool  # They are parts of a plan, of which there are many.
+
+
+@dataclass(frozen=True)
+class Errand:
+    """Work for the cluster's CPUs. The reply is its value and milliseconds, or a failure."""
+
+    work: Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Errands:
+    """Several at once. The reply is the list of theirs."""
+
+    works: Sequence[Callable[[], Any]]
+
+
+@dataclass(frozen=True)
+class Screening:
+    """Proposals that are checked, then timed briefly and alone. The reply is their attempts."""
+
+    proposals: list[Proposal]
+    study: str = ""  # Where they are looked up first, and then written down.
+    # So many may still be under way at the reply. They come with a later screening's.
+    lag: int = 0
+
+
+@dataclass(frozen=True)
+class HistoryQuery:
+    """Asks what earlier searches have left. The reply is a memory."""
+
+    study: str
+    planners: Sequence[Planner]
+
+
+@dataclass(frozen=True)
+class PastSearches:
+    earlier: list[Attempt]  # The study, in order.
+    nearest: Proposal | None  # The winner on the most similar problem and device.
+    builders: int  # So many candidates can compile at once.
+
+
+Step = list[Comparison] | Screening | HistoryQuery | CostQuery | Errand | Errands
+# Yields steps, is sent their replies (of comparisons, a trial for each proposal), and
+# returns the winner.
+# Where nothing ran, the winner is the trial whose failure stands for the point.
+Search = Generator[Step, Any, Trial]
+
+
+class Tuner(Component):
+    def unsupported(self, problem: Problem, device: Device, backend: Backend) -> str | None:
+        return None
+
+    @abstractmethod
+    def search(
+        self, problem: Problem, device: Device, backend: Backend, *planners: Planner
+    ) -> Search:
+        """Of several planners, the winner is the `preferred` of their best, timed side by side.
+
+        This runs on the driver, so it should do no heavy work.
+        """
+
+    def files(self) -> list[Path]:
+        return [*super().files(), Path(__file__).parent]
+
+
+def distinct(trials: Sequence[Trial]) -> int:
+    """How many candidates they are."""
+    return len({trial.identity for trial in trials})
+
+
+def comparable(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """What a model may learn from: the failures, and the times on the commonest thread count."""
+    counts = Counter(trial.fewer_threads for _, trial in attempts if trial.us < math.inf)
+    threads = max(counts, key=counts.__getitem__, default=None)
+    return [
+        attempt
+        for attempt in attempts
+        if not isinstance(attempt.trial.outcome, Untimed)
+        if not attempt.trial.passed or attempt.trial.fewer_threads == threads
+    ]
+
+
+def preferred(trials: Sequence[Trial]) -> Trial:
+    """The first that passed, unless a later one is faster beyond the noise."""
+    best = next((trial for trial in trials if trial.passed), trials[0])
+    for trial in trials[1:]:
+        held, challenge = best.outcome, trial.outcome
+        if isinstance(challenge, Timing) and (
+            not isinstance(held, Timing) or challenge.interval_us[1] < held.interval_us[0]
+        ):
+            best = trial
+    return best

@@ -1,1 +1,0 @@
-"""Which points a sweep has: its axes, its constraints, and the search over them."""

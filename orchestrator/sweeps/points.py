@@ -1,0 +1,104 @@
+"""A sweep's points: each request gets its number and its device."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from orchestrator.backends.template.backend import Template
+from orchestrator.engine.executor import ClusterSettings, Executor
+from orchestrator.engine.placement import choose_device, most_memory
+from orchestrator.engine.point import Options, Point, Request
+from orchestrator.executors.local import LocalExecutor
+from orchestrator.executors.ray.executor import RayExecutor
+from orchestrator.sweeps.sampler import GridSampler
+from orchestrator.tracking import contents
+from orchestrator.util import working_dir
+from orchestrator.util.component import Component
+from orchestrator.util.devices import Device
+from orchestrator.util.keys import digest
+from orchestrator.util.user_modules import UserModule
+
+
+class SweepPoints:
+    """The points that are known so far, and the executor whose devices they are on."""
+
+    def __init__(
+        self,
+        sampler: GridSampler,
+        head: list[Request],
+        settings: ClusterSettings,
+        stack: ExitStack,
+        warn: Callable[[str], None],
+        environment: dict[str, str],
+    ) -> None:
+        """`head` are the requests that the sampler has given so far. `stack` ends the executor."""
+        self.sampler, self._warn = sampler, warn
+        self.is_whole = sampler.exhausted and not sampler.adapts  # The head is all there is.
+        samples = sampler.samples()
+        known = [*head, *(request for request, _ in samples)]
+        wants_gpus = any(request.options.device in ("auto", "cuda") for request in known)
+        self.executor: Executor
+        if settings.kind == "none":
+            code = {module.file for module in _user_modules(known) if module.file}
+            self.executor = local = LocalExecutor(settings.cpus, wants_gpus, environment, code)
+            stack.callback(local.release)
+        else:
+            pack = partial(_pack, known, warn)
+            self.executor = RayExecutor(settings, pack, wants_gpus, stack, warn, environment)
+        self._nodes = self.executor.nodes  # Later ones would make the choice depend on the moment.
+        self._devices: dict[object, tuple[Device, int | None]] = {}
+        self._count = 0
+        self.head = list(map(self._point, head))
+        for request in (request for request, wanted in samples if wanted):
+            self._placed(request.options)
+
+    @property
+    def devices(self) -> list[Device]:
+        return list(dict.fromkeys(device for device, _ in self._devices.values()))
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The same for the same sweep. A large one's later points are left to MLflow's runs."""
+        marks = list(map(contents.point_mark, self.head))
+        return digest(marks, None if self.is_whole else (self.axes, self.sampler.rules))
+
+    @functools.cached_property
+    def axes(self) -> dict[str, list[str]]:
+        return contents.axes_of(self.head) if self.is_whole else self.sampler.space.swept_values()
+
+    def more(self) -> Iterator[Point | None]:
+        """As `GridSampler.more`, after the head."""
+        return (self._point(request) if request else None for request in self.sampler.more())
+
+    def _point(self, request: Request) -> Point:
+        self._count += 1
+        return Point(self._count - 1, request, *self._placed(request.options))
+
+    def _placed(self, options: Options) -> tuple[Device, int | None]:
+        asked = options.device, options.device_model, options.rocm_arch, options.measure.threads
+        if asked not in self._devices:
+            device = choose_device(options, self._nodes, self._warn)
+            self._devices[asked] = device, most_memory(device, self._nodes)
+        return self._devices[asked]
+
+
+def _pack(requests: list[Request], warn: Callable[[str], None], into: Path) -> None:
+    templates = dict.fromkeys(r.backend for r in requests if isinstance(r.backend, Template))
+    paths = {path: needed for backend in templates for path, needed in backend.paths().items()}
+    working_dir.pack(into, {module.name for module in _user_modules(requests)}, paths, warn)
+
+
+def _user_modules(requests: list[Request]) -> set[UserModule]:
+    components = (
+        c for r in requests for c in (r.op, r.backend, r.plan, r.tuning, *r.masks.values())
+    )
+    return {module for c in components for part in _parts(c) for module in part.user_modules()}
+
+
+def _parts(component: Component) -> Iterator[Component]:
+    yield component
+    for _, value in component:
+        if isinstance(value, Component):
+            yield from _parts(value)

@@ -1,0 +1,138 @@
+"""Runs a sweep: from its sampler to results on disk, in MLflow and on the terminal."""
+
+import itertools
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from orchestrator.engine.profile import SweepProfile
+from orchestrator.engine.result import Row, succeeded
+from orchestrator.engine.solver import settled
+from orchestrator.store import epochs
+from orchestrator.store.store import FOLDER, Store
+from orchestrator.sweeps.folder import own_folder
+from orchestrator.sweeps.loop import SweepLoop
+from orchestrator.sweeps.points import SweepPoints
+from orchestrator.sweeps.recorder import Recorder
+from orchestrator.sweeps.result_files import ResultFiles
+from orchestrator.sweeps.sampler import GridSampler
+from orchestrator.sweeps.terminal import Terminal, TuningTerminal
+from orchestrator.tracking import contents, records
+from orchestrator.tracking.closing import SweepSummary
+from orchestrator.tracking.outbox import Outbox
+from orchestrator.tracking.writer import RunWriter
+from orchestrator.util.errors import Status, UsageError
+from orchestrator.util.files import writable_folder
+from orchestrator.util.threads import run_to_end
+
+# Who runs it. `tuned` wants one kernel soon, so it prints little and leaves MLflow for later.
+Invocation = Literal["command", "sweep", "tuned"]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What a sweep gives its caller."""
+
+    succeeded: bool
+    rows: list[Row] = field(default_factory=list)
+    name: str = ""
+    run_id: str | None = None  # Of its parent run.
+
+
+def run_sweep(
+    sampler: GridSampler,
+    folder: Path,
+    arguments: list[str],
+    environment: dict[str, str],
+    how: Invocation,
+) -> Finished:
+    """`folder` gets the result files, and all jobs get `environment`."""
+    profile = SweepProfile(whole_process=how == "command")
+    with profile.timing("planning"):
+        head = sampler.head()
+    settings = sampler.factory.settings
+    workdir = Path(settings.workdir).expanduser().absolute()
+    with ExitStack() as stack:
+        terminal = stack.enter_context(TuningTerminal() if how == "tuned" else Terminal())
+        warn, executor = terminal.warn, stack.enter_context(ExitStack())
+        with profile.timing("cluster_start"):
+            points = SweepPoints(sampler, head, settings.cluster, executor, warn, environment)
+        with profile.timing("planning"):
+            key, store = points.key, Store(workdir / FOLDER, warn)
+        store.epoch = epochs.begin(store.root, key, settings.cache, dry=True)
+        if sampler.settings.dry_run:
+            terminal.dry_run(*_forecast(points, store), sampler, points.devices)
+            return Finished(True)
+        writable_folder(workdir, "workdir")
+        waits = "the same sweep is running in this workdir; this one waits for its end"
+        repeats, kernels = partial(_repeats, points, store), sampler.settings.kernels
+        folder = folder if how == "command" else workdir / folder
+        folder = stack.enter_context(own_folder(folder, key, kernels, repeats, warn))
+        outbox = stack.enter_context(Outbox(workdir, key, lambda: warn(waits)))
+        store.epoch = epochs.begin(store.root, key, settings.cache, dry=False)
+        journal = outbox.journal(settings.mlflow_experiment, _opening(points, store, arguments))
+        writer = RunWriter(workdir, outbox, journal, store, warn, postponed=how == "tuned")
+        files = ResultFiles(folder, warn, kernels)
+        with Recorder(writer, files, store, profile, warn) as recorder, executor:
+            loop = SweepLoop(points, settings.cluster, store, recorder, terminal, profile)
+            run_to_end(loop.run(sampler.settings.seconds))
+            summary = SweepSummary(
+                journal.opening.name,
+                list(head[0].swept),
+                {} if sampler.adapts else loop.shared or {},
+                loop.unfinished,
+                sampler.best(),
+            )
+            recorder.end(summary)  # It draws its plots while Ray ends.
+        if not summary.unfinished:
+            epochs.end(store.root, key)
+        terminal.summary(recorder.rows, summary, sampler.settings.search.figure)
+        if files.failure:
+            raise UsageError(f"{files.failure}. Once there is room, the same command writes them")
+        terminal.pointers(profile.record(), folder, writer.parent_id, writer.how_to_view)
+    is_good = summary.best is not None if sampler.adapts else succeeded(recorder.rows)
+    return Finished(is_good, recorder.rows, summary.name, writer.parent_id)
+
+
+def _repeats(points: SweepPoints, store: Store, rows: list[Row]) -> bool:
+    """Whether the cache gives the times of these rows again, as far as the points are known."""
+    times = {row["point"]: row["time_us"] for row in rows if row["time_us"]}
+    results = (settled(point, store) for point in points.head if point.index in times)
+    return all(found and found.row()["time_us"] == times[found.point.index] for found in results)
+
+
+def _opening(points: SweepPoints, store: Store, arguments: list[str]) -> records.RunRecord:
+    tags = {records.SWEEP: points.key}
+    if store.epoch.mode == "refresh":
+        tags[records.REFRESH] = str(store.epoch.since_ns)
+    shared = contents.shared_params(points.head) if points.is_whole else {}
+    return contents.opening_record(points.head[0], points.axes, shared, arguments, tags)
+
+
+def _forecast(points: SweepPoints, store: Store) -> tuple[Counter[str], Counter[str]]:
+    """Points by what awaits them, and those that can't run by their cause.
+
+    A search is followed as far as the cache has its points.
+    """
+    counts: Counter[str] = Counter()
+    causes: Counter[str] = Counter()
+    for point in itertools.chain(points.head, filter(None, points.more())):
+        if not (result := settled(point, store)):
+            counts["new"] += 1
+            continue
+        failure = result.verdict.failure
+        if failure and failure.status is Status.UNSUPPORTED:
+            kind = "unsupported"
+        else:
+            kind = "cached" if result.cached else "too large"
+        counts[kind] += 1
+        if failure and kind == "cached":
+            counts["cached failures"] += 1
+        elif failure:
+            causes[f"{kind}: {failure.message}"] += 1
+        if points.sampler.adapts:
+            points.sampler.tell(result.row())
+    return counts, causes

@@ -1,1 +1,0 @@
-"""Search strategies: they propose candidates, take their results and name a winner."""

@@ -1,0 +1,71 @@
+"""The two ways in which things go wrong: bad input ends the command, a failure is a value."""
+
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+# Libraries and compilers report these as ordinary errors.
+_NO_MEMORY = re.compile("out.of.memory|cannot allocate memory|bad_alloc|alloc_failed", re.I)
+_NO_DISK = re.compile("no space left|disk quota", re.I)
+
+
+class UsageError(Exception):
+    """Bad input. The message is all that the user sees, so it names the cause."""
+
+
+@contextlib.contextmanager
+def as_value_error() -> Iterator[None]:
+    """Bad input, as a caller in Python expects it."""
+    try:
+        yield
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+
+
+class Status(StrEnum):
+    OK = "ok"
+    UNSUPPORTED = "unsupported"
+    COMPILE_ERROR = "compile_error"
+    RUNTIME_ERROR = "runtime_error"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+    WRONG_RESULT = "wrong_result"
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: Status
+    message: str
+    log: str = ""
+    # The machine's state caused it, not the kernel: it may pass, so it is never cached.
+    transient: bool = False
+
+
+class StageError(RuntimeError):
+    """Raised inside a stage to end it with a particular failure."""
+
+    def __init__(self, status: Status, message: str, log: str = "", transient: bool = False):
+        super().__init__(message)
+        self.failure = Failure(status, message, log, transient)
+
+
+def failure_of(error: Exception, status: Status) -> Failure:
+    """Classify an exception. `status` is what an ordinary error means in the current stage."""
+    if isinstance(error, StageError):
+        return error.failure
+    text = str(error).strip()
+    kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
+    summary = f"{kind}{text.splitlines()[0] if text else 'no message'}"
+    log = "".join(traceback.format_exception(error))
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
+        return Failure(Status.OUT_OF_MEMORY, summary, log, transient=True)
+    transient = isinstance(error, OSError | ImportError) or bool(_NO_DISK.search(text))
+    return Failure(status, summary, log, transient)
+
+
+def cause_of(error: Exception) -> str:
+    """One line, for a message."""
+    return failure_of(error, Status.RUNTIME_ERROR).message
