@@ -23,14 +23,13 @@ from sweeps import RUN, Row, grid_sweep, microseconds, run_suite, sweep, table
 
 from orchestrator.backends.base import Candidate
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.backends.tvm.scheduled import Scheduled
-from orchestrator.masks.absent import Absent
+from orchestrator.backends.tvm.expr import Scheduled
+from orchestrator.masks.patterns import Absent
 from orchestrator.measure import harness
 from orchestrator.measure.records import MeasureSettings, Runnable, Timing
 from orchestrator.ops.base import Problem
 from orchestrator.ops.expr import Expr
-from orchestrator.planning.base import Layout, Plan
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Layout, Plan, Tiles
 from orchestrator.runtime.build import Build
 from orchestrator.util import devices
 

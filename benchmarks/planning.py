@@ -16,20 +16,15 @@ from sweeps import finish, table
 
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.masks.base import MaskSource
-from orchestrator.masks.causal import Causal
 from orchestrator.masks.compound import Intersection
-from orchestrator.masks.fixed import Fixed
-from orchestrator.masks.random import Random
-from orchestrator.masks.stride import Stride
-from orchestrator.masks.window import Window
+from orchestrator.masks.patterns import Causal, Fixed, Random, Stride, Window
 from orchestrator.ops.base import Problem
-from orchestrator.ops.sddmm import Sddmm
-from orchestrator.ops.spmm import Spmm
+from orchestrator.ops.masked_matmul import Sddmm, Spmm
 from orchestrator.planning import merging
 from orchestrator.planning.planners import Boxes, Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.planning.work import Work
-from orchestrator.search.plans.cubes import Cubes
+from orchestrator.search.plans.boxes import Cubes
 from orchestrator.util import devices
 
 TOKENS = 65536

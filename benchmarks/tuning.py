@@ -17,7 +17,7 @@ from sweeps import RUN, microseconds, run_suite, sweep, table
 
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.kernels.common.space import Params
-from orchestrator.masks.stride import Stride
+from orchestrator.masks.patterns import Stride
 from orchestrator.measure import harness
 from orchestrator.measure.records import MeasureSettings, Runnable, Timing
 from orchestrator.ops.attention import Attention

@@ -5,8 +5,7 @@ import dataclasses
 import numpy as np
 from hypothesis import strategies as st
 
-from orchestrator.masks.causal import Causal
-from orchestrator.masks.dense import Dense
+from orchestrator.masks.patterns import Causal, Dense
 from orchestrator.measure.records import Timing
 from orchestrator.ops.attention import Attention
 from orchestrator.planning.planners import Tiles

@@ -3,12 +3,10 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from orchestrator.masks.absent import Absent
-from orchestrator.ops.base import TOLERANCE
-from orchestrator.ops.conv2d import Conv2d
-from orchestrator.ops.layernorm import Layernorm
-from orchestrator.ops.matmul import Matmul
-from orchestrator.ops.softmax import Softmax
+from orchestrator.masks.patterns import Absent
+from orchestrator.ops.gemm import Conv2d, Matmul
+from orchestrator.ops.norm import Layernorm, Softmax
+from orchestrator.ops.reference import TOLERANCE
 from tests import support
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.ops.expr import Expr
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "conv_transpose.py"

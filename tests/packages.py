@@ -16,7 +16,7 @@ from orchestrator.backends.template.backend import Template
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.export.folder import export_files
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.measure import harness
 from orchestrator.measure.buffers import Inputs
 from orchestrator.measure.check import Check

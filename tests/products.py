@@ -6,12 +6,11 @@ import numpy as np
 from hypothesis import strategies as st
 
 from orchestrator.masks import build
-from orchestrator.masks.absent import Absent
 from orchestrator.masks.base import MaskSource
+from orchestrator.masks.patterns import Absent
 from orchestrator.ops.masked_matmul import MaskedMatmul
 from orchestrator.planning import boxes, merging
-from orchestrator.planning.base import Layout
-from orchestrator.planning.planners import Boxes, Dense, Tiles
+from orchestrator.planning.planners import Boxes, Dense, Layout, Tiles
 from orchestrator.planning.work import Work
 from tests import support
 

@@ -12,13 +12,13 @@ from orchestrator.backends.link import link
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.engine.jobs import Job
 from orchestrator.executors.sandbox import Sandbox
-from orchestrator.masks.stride import Stride
+from orchestrator.masks.patterns import Stride
 from orchestrator.measure import contention, harness, nvml
 from orchestrator.measure.buffers import Output, Workspace
 from orchestrator.measure.cpu import environment
 from orchestrator.measure.records import MeasureSettings, Runnable
 from orchestrator.measure.workload import Workload
-from orchestrator.ops.sddmm import Sddmm
+from orchestrator.ops.masked_matmul import Sddmm
 from orchestrator.planning.planners import Tiles
 from orchestrator.runtime.calls import Returning
 from orchestrator.util import devices

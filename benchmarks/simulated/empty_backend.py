@@ -8,7 +8,7 @@ import numpy as np
 from orchestrator.backends.base import Backend, Candidate
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.base import Layout, Plan, Planner
+from orchestrator.planning.planners import Layout, Plan, Planner
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.calls import Call
 from orchestrator.util.devices import Device

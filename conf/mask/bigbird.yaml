@@ -1,4 +1,4 @@
-_target_: orchestrator.masks.bigbird.BigBird
+_target_: orchestrator.masks.patterns.BigBird
 local: 2
 global: 2
 random: 3

@@ -1,2 +1,2 @@
-_target_: orchestrator.masks.causal.Causal
+_target_: orchestrator.masks.patterns.Causal
 offset: 0

@@ -1,1 +1,1 @@
-_target_: orchestrator.masks.dense.Dense
+_target_: orchestrator.masks.patterns.Dense

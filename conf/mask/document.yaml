@@ -1,4 +1,4 @@
-_target_: orchestrator.masks.document.Document
+_target_: orchestrator.masks.patterns.Document
 lengths: null
 count: 4
 seed: 0

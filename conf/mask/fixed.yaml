@@ -1,3 +1,3 @@
-_target_: orchestrator.masks.fixed.Fixed
+_target_: orchestrator.masks.patterns.Fixed
 local: 4
 global: 1

@@ -1,4 +1,4 @@
-_target_: orchestrator.masks.longformer.Longformer
+_target_: orchestrator.masks.patterns.Longformer
 local: 4
 global: 1
 dilation: 1

@@ -1,1 +1,1 @@
-_target_: orchestrator.masks.absent.Absent
+_target_: orchestrator.masks.patterns.Absent

@@ -1,4 +1,4 @@
-_target_: orchestrator.masks.random.Random
+_target_: orchestrator.masks.patterns.Random
 sparsity: 0.9
 seed: 0
 per_head: false

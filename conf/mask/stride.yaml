@@ -1,4 +1,4 @@
-_target_: orchestrator.masks.stride.Stride
+_target_: orchestrator.masks.patterns.Stride
 local: 4
 global: 1
 stride: 4

@@ -1,2 +1,2 @@
-_target_: orchestrator.masks.window.Window
+_target_: orchestrator.masks.patterns.Window
 local: 4

@@ -3,7 +3,7 @@ defaults:
   - override /mask: none
 
 op:
-  _target_: orchestrator.ops.conv2d.Conv2d
+  _target_: orchestrator.ops.gemm.Conv2d
   batch: ${batch}
   in_channels: ${heads}
   out_channels: ${head_dim}

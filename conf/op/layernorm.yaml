@@ -3,7 +3,7 @@ defaults:
   - override /mask: none
 
 op:
-  _target_: orchestrator.ops.layernorm.Layernorm
+  _target_: orchestrator.ops.norm.Layernorm
   shape: null  # [batch, seq_len, heads x head_dim]
   axes: 1
   eps: 1.0e-5

@@ -3,7 +3,7 @@ defaults:
   - override /mask: none
 
 op:
-  _target_: orchestrator.ops.matmul.Matmul
+  _target_: orchestrator.ops.gemm.Matmul
   batch: ${batch}
   heads: ${heads}
   m: ${seq_len}

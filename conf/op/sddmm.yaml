@@ -1,4 +1,4 @@
-_target_: orchestrator.ops.sddmm.Sddmm
+_target_: orchestrator.ops.masked_matmul.Sddmm
 batch: ${batch}
 heads: ${heads}
 m: ${seq_len}

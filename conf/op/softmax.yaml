@@ -3,7 +3,7 @@ defaults:
   - override /mask: none
 
 op:
-  _target_: orchestrator.ops.softmax.Softmax
+  _target_: orchestrator.ops.norm.Softmax
   shape: null  # [batch, heads, seq_len, seq_len]
   batch: ${batch}
   seq_len: ${seq_len}

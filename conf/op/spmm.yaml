@@ -1,4 +1,4 @@
-_target_: orchestrator.ops.spmm.Spmm
+_target_: orchestrator.ops.masked_matmul.Spmm
 batch: ${batch}
 heads: ${heads}
 m: ${seq_len}

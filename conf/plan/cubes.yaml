@@ -1,3 +1,3 @@
-_target_: orchestrator.search.plans.cubes.Cubes
+_target_: orchestrator.search.plans.boxes.Cubes
 granularity: auto
 max_boxes: 512

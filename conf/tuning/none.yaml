@@ -1,1 +1,1 @@
-_target_: orchestrator.search.heuristic.Heuristic
+_target_: orchestrator.search.shortlist.Heuristic

@@ -16,7 +16,7 @@ from orchestrator.api.sizing import Sizing, sizing
 from orchestrator.api.sweeping import one_kernel
 from orchestrator.api.values import command_line
 from orchestrator.ops.base import DType, Shape
-from orchestrator.planning.base import Layout
+from orchestrator.planning.planners import Layout
 from orchestrator.runtime.hosts import CpuHost, device_name, device_of, dtype_name
 from orchestrator.runtime.kernel import Kernel
 from orchestrator.runtime.package import SIGNATURE_FILE, Package, package_in

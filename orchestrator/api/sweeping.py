@@ -69,6 +69,6 @@ def _run(call: SweepCall, in_child: bool = False) -> Finished:
     clusters = [text[8:].strip("'") for text in call.arguments if text.startswith("cluster=")]
     if not in_child and clusters[-1:] in ([], ["none"]):
         return call.run()
-    from orchestrator.api.child import run_in_child
+    from orchestrator.api.call import run_in_child
 
     return run_in_child(call)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from orchestrator.api.call import overrides_of
 from orchestrator.config.arguments import respelt, spelt
@@ -79,7 +78,7 @@ def _saved(mask: Any, key: str, workdir: Path) -> Path:
     return path
 
 
-def _as_numpy(mask: Any) -> NDArray[Any]:
+def _as_numpy(mask: Any) -> np.ndarray:
     """Floats that NumPy cannot save, such as bfloat16, become float32, which holds them exactly."""
     if hasattr(mask, "detach"):
         mask = mask.detach().cpu().to_dense()

@@ -3,14 +3,13 @@
 import functools
 from abc import abstractmethod
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 from orchestrator.backends.dependencies import Dependencies
 from orchestrator.kernels.common.program import Step
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.base import Plan, Planner
+from orchestrator.planning.planners import Plan, Planner
 from orchestrator.runtime.build import Build, Span
 from orchestrator.runtime.calls import Call
 from orchestrator.util.component import Component
@@ -68,9 +67,6 @@ class Backend(Component):
     """
 
     imports: ClassVar[tuple[str, ...]] = ()  # Modules of `prepare` that are slow to import.
-
-    def files(self) -> list[Path]:
-        return [*super().files(), *sorted(Path(__file__).parent.glob("*.py"))]
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         """Why this problem can't run on this device, if it can't."""

@@ -1,25 +1,22 @@
 """What the back ends share that compile our kernels: TVM, Triton and the templates."""
 
 from abc import abstractmethod
-from pathlib import Path
 
 from orchestrator.backends.base import Assembly, Backend, Candidate
-from orchestrator.kernels.common.program import Kernel, Program
+from orchestrator.kernels.common.program import Kernel, Written
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.base import Layout, Plan
+from orchestrator.planning.planners import Layout, Plan
 from orchestrator.runtime.build import Build, Runtime
 from orchestrator.runtime.calls import Call
 from orchestrator.runtime.launcher import bound_call
 from orchestrator.util.devices import Device
-from orchestrator.util.keys import PACKAGE
 
 
 class Compiler(Backend):
     """A back end whose builds a `Runtime` launches, so that they can be loaded and exported."""
 
-    def files(self) -> list[Path]:
-        return [*super().files(), *(PACKAGE / name for name in ("backends", "kernels", "runtime"))]
+    reads = "kernels", "runtime"
 
     @abstractmethod
     def runtime(self, device: Device) -> Runtime: ...
@@ -36,15 +33,12 @@ class Compiler(Backend):
     ) -> Call:
         return bound_call(self.runtime(device).kind, build, device.kind, buffers)
 
-    def _candidate(
-        self, plan: Plan, program: Program, params: Params, arch: str, toolchain: dict[str, str]
-    ) -> Candidate:
+    def _candidate(self, written: Written, arch: str, toolchain: dict[str, str]) -> Candidate:
         """A program of several kernels becomes an assembly."""
+        plan, program, params = written
 
-        def of(kernel: Kernel, plan: Plan, params: Params) -> Candidate:
-            return Candidate(
-                self, plan, kernel.source, params, arch, toolchain, None, kernel.recipe
-            )
+        def of(one: Kernel, plan: Plan, params: Params) -> Candidate:
+            return Candidate(self, plan, one.source, params, arch, toolchain, recipe=one.recipe)
 
         renames = any(arg != to for step in program.steps for arg, to in step.args.items())
         if len(program.steps) == 1 and not program.spans and not renames:

@@ -12,8 +12,7 @@ from pydantic import Field, InstanceOf
 from orchestrator.backends.base import Backend, Candidate
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.base import Layout, Plan, Planner
-from orchestrator.planning.planners import Dense, Tiles
+from orchestrator.planning.planners import Dense, Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.calls import Call, Returning
 from orchestrator.util.callables import Pickled

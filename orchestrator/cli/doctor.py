@@ -18,11 +18,11 @@ from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.engine.jobs import Job
 from orchestrator.executors.sandbox import Sandbox
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.measure import cpu, harness
 from orchestrator.measure.records import MeasureSettings, Runnable
 from orchestrator.ops.base import Problem
-from orchestrator.ops.softmax import Softmax
+from orchestrator.ops.norm import Softmax
 from orchestrator.planning.planners import Tiles
 from orchestrator.util import devices
 from orchestrator.util.devices import Device, Machine
@@ -131,7 +131,7 @@ def _tried(sandbox: Sandbox, backend: Backend, device: Device, runs: bool) -> _L
     problem = Softmax(shape=[8, 64]).problem(Absent(), "float32")
     environment = cpu.environment(device.units) if device.kind == "cpu" else {}
     work = pickle.dumps(partial(_run, backend, problem, device, runs))
-    failure = pickle.loads(sandbox.run(Job("measure", work, _TIMEOUT_S, environment)))
+    failure = sandbox.run(Job("measure", work, _TIMEOUT_S, environment))
     if isinstance(failure, Failure):
         return _Line(
             name, "missing" if "not found" in failure.message else "fails", failure.message

@@ -70,7 +70,7 @@ def _write(name: str, rows: list[Row], progress: Progress, folder: Path) -> None
         print(f"Break-even sparsity{f' of {crossing.label}' * bool(crossing.label)}: {crossing}")
     if len(crossings) > _MOST_PRINTED:
         print(f"The page has {len(crossings) - _MOST_PRINTED:,} more.")
-    print(f"TrialRecord:    {folder / 'report.html'}")
+    print(f"Page:    {folder / 'report.html'}")
     print(f"Figures: {folder / 'figures'}: {', '.join(chart.name for chart in found)}")
     if cut:
         most = _MOST_FIGURES * figures.PANELS_A_FIGURE

@@ -8,9 +8,9 @@ import webbrowser
 from pathlib import Path
 
 from orchestrator.cli.options import parsed
-from orchestrator.tracking import location, records, sweeps, view
+from orchestrator.tracking import location, records, sweeps, ui
 from orchestrator.tracking.reader import Reader, open_reader
-from orchestrator.tracking.server import USUAL_PORT, Server, free_port
+from orchestrator.tracking.ui import USUAL_PORT, Server, free_port
 
 
 def main(arguments: list[str]) -> None:
@@ -61,7 +61,7 @@ def _place(reader: Reader, name: str | None) -> str:
     axes = {key: key in metrics for key in swept} or dict.fromkeys(("op", "mask"), False)
     table = f"/#/experiments/{info.experiment_id}/runs?workflowType=machine_learning"
     if not reader.tag_experiment(
-        info.experiment_id, view.TAG, view.view_of(info.run_name, info.run_id, axes)
+        info.experiment_id, ui.TAG, ui.view_of(info.run_name, info.run_id, axes)
     ):
         return table
-    return f"{table}&viewStateShareKey={view.KEY}"
+    return f"{table}&viewStateShareKey={ui.KEY}"

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -38,16 +38,6 @@ class PythonValue(NamedTuple):
 
 
 PythonValues = Mapping[tuple[str, str], PythonValue]  # By group and name.
-
-
-class Source(Protocol):
-    """Gives the configs of a sweep's jobs."""
-
-    def given(self, job: Job) -> dict[str, object]:
-        """The keys that the job sets. They are known without composing it."""
-
-    def compose(self, job: Job) -> Composed | str:
-        """Or, for an option that a glob need not have named, why it is left out."""
 
 
 @dataclass(frozen=True)
@@ -106,10 +96,12 @@ class Composer:
         self._globbed = {filled_key(key) for key, value in typed if str(value).startswith("glob(")}
 
     def given(self, job: Job) -> dict[str, object]:
+        """The keys that the job sets. They are known without composing it."""
         overrides = (self._parse(text) for text in job if "${" not in text)
         return {_key(o): o.value() for o in overrides if not isinstance(o.value(), dict)}
 
     def compose(self, job: Job) -> Composed | str:
+        """Or, for an option that a glob need not have named, why it is left out."""
         typed = list(map(self._parse, job))
         named = [self._values.get((_key(o), str(o.value()))) for o in typed]
         texts = (

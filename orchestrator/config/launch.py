@@ -19,7 +19,6 @@ from orchestrator.config.compose import (
     Composer,
     PythonValues,
     Single,
-    Source,
     by_key,
     resolved,
 )
@@ -87,7 +86,7 @@ def launch_one(config: DictConfig) -> Finished:
 
 
 def _launch(
-    space: Space, source: Source, settings: SpaceSettings, folder: str, how: Invocation
+    space: Space, source: Composer | Single, settings: SpaceSettings, folder: str, how: Invocation
 ) -> Finished:
     arguments = cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
     environment = {name: os.environ[name] for name in HydraConfig.get().job.env_set}

@@ -12,14 +12,13 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from orchestrator.backends.base import Backend
-from orchestrator.config.compose import Composed, Source, value_at
+from orchestrator.config.compose import Composed, Composer, Single, value_at
 from orchestrator.engine.point import Options, Request
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.groups import MASK_KEYS
 from orchestrator.ops.base import Op
-from orchestrator.planning.base import Planner
-from orchestrator.search.base import Tuner
-from orchestrator.search.plans.base import Strategy
+from orchestrator.planning.planners import Planner
+from orchestrator.search.base import Strategy, Tuner
 from orchestrator.sweeps.axes import Job
 from orchestrator.sweeps.constraints import Constraint
 from orchestrator.sweeps.settings import SpaceSettings, SweepSettings
@@ -34,7 +33,7 @@ _components: Callable[[], dict[tuple[str, str], Component]] = per_sweep(dict)
 class Validator:
     """Makes the requests of a sweep's jobs, and passes over those that aren't wanted."""
 
-    def __init__(self, source: Source, space: SpaceSettings) -> None:
+    def __init__(self, source: Composer | Single, space: SpaceSettings) -> None:
         self._source = source
         self._constraints = [Constraint(text) for text in space.where]
         self._first: dict[str, Any] | None = None

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from orchestrator.engine.point import Point
 from orchestrator.measure.harness import conditions_key, version
 from orchestrator.measure.records import is_disturbed
-from orchestrator.planning.base import Planner
+from orchestrator.planning.planners import Planner
 from orchestrator.search.base import Attempt, Proposal, Trial
-from orchestrator.store.records import TrialRecord, Winner
-from orchestrator.store.store import Store
+from orchestrator.store.store import Store, TrialRecord, Winner
 from orchestrator.util.keys import digest
 
 # Distances count in doublings of a size.
@@ -23,15 +22,18 @@ class History:
 
     def attempts(self, point: Point, study: str, planners: Sequence[Planner]) -> list[Attempt]:
         by_key = {planner.key: planner for planner in planners}
-        pages = self._store.study(_key(point, study))
-        return [Attempt(Proposal(by_key[page.planner], page.params), page.trial) for page in pages]
+        records = self._store.study(_key(point, study))
+        return [
+            Attempt(Proposal(by_key[record.planner], record.params), record.trial)
+            for record in records
+        ]
 
     def known(self, point: Point, study: str, proposals: list[Proposal]) -> list[Trial | None]:
         """What need not be tried again."""
         trials = {
-            digest(page.planner, page.params): page.trial
-            for page in self._store.study(_key(point, study))
-            if page.trial.is_lasting
+            digest(record.planner, record.params): record.trial
+            for record in self._store.study(_key(point, study))
+            if record.trial.is_lasting
         }
         return [trials.get(digest(p.planner.key, p.params)) for p in proposals]
 
@@ -43,8 +45,8 @@ class History:
             if not is_disturbed(t.outcome)
         )
         old = self._store.study(key)
-        pages = {digest(page.planner, page.params): page for page in (*old, *new)}
-        self._store.put_study(key, list(pages.values()))
+        records = {digest(record.planner, record.params): record for record in (*old, *new)}
+        self._store.put_study(key, list(records.values()))
 
     def nearest(self, point: Point, planners: Sequence[Planner]) -> Proposal | None:
         """The winner of the most similar problem and device."""
@@ -56,11 +58,11 @@ class History:
     def record_winner(self, point: Point, trial: Trial) -> None:
         """It replaces an earlier winner of that problem and device, unless that was faster."""
         winner, family = _winner(point, trial), self._family(point)
-        for rival in [w for w in family if w.labels == winner.labels]:
-            is_faster = rival.harness == winner.harness and rival.time_us < winner.time_us
+        for earlier in [w for w in family if w.labels == winner.labels]:
+            is_faster = earlier.harness == winner.harness and earlier.time_us < winner.time_us
             if is_faster and self._store.epoch.mode != "refresh":
                 return
-            family.remove(rival)
+            family.remove(earlier)
         family.append(winner)
         self._store.put_winner(_family_key(point), digest(winner.labels), winner)
 
@@ -76,7 +78,7 @@ def _key(point: Point, study: str) -> str:
 
 
 def _family_key(point: Point) -> str:
-    """No code is part of it: a winner is only a lead, and stays one after an edit."""
+    """No code is part of it: a winner only suggests where to start, also after an edit."""
     request = point.request
     return digest(request.op.kind, type(request.backend).__qualname__, point.device.kind)
 

@@ -15,9 +15,8 @@ from orchestrator.measure.records import MeasureSettings
 from orchestrator.ops.base import BlockSide, DType, Op, Problem, Size
 from orchestrator.ops.strict import check_masks
 from orchestrator.ops.user import UserOp
-from orchestrator.planning.base import Planner
-from orchestrator.search.base import Tuner
-from orchestrator.search.plans.base import Strategy
+from orchestrator.planning.planners import Planner
+from orchestrator.search.base import Strategy, Tuner
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.component import Settings
 from orchestrator.util.devices import Device

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.backends.library.backend import Library
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.engine.point import Point
-from orchestrator.masks.dense import Dense
+from orchestrator.masks.patterns import Dense
 from orchestrator.measure.records import Timing, Untimed
 from orchestrator.measure.roofline import Roofline
 from orchestrator.search.base import Trial, distinct

@@ -6,13 +6,14 @@ import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, TypeVar
 
 from orchestrator.backends.base import Backend, Candidate
 from orchestrator.backends.compiler import Compiler
 from orchestrator.backends.link import link
 from orchestrator.engine import stages
 from orchestrator.engine.point import Point
+from orchestrator.engine.scheduler import Scheduler
 from orchestrator.measure import harness, roofline
 from orchestrator.measure.records import (
     Measurement,
@@ -25,7 +26,7 @@ from orchestrator.measure.records import (
     is_lasting,
 )
 from orchestrator.measure.roofline import Roofline
-from orchestrator.measure.stopping import longest_s
+from orchestrator.measure.sampling import longest_s
 from orchestrator.ops.base import DType, Problem
 from orchestrator.runtime.build import Build
 from orchestrator.search.base import Proposal, Trial
@@ -41,29 +42,17 @@ CacheKind = Literal["measurements", "screenings", "costs"] | None
 # Screening needs no more than an order, and starting a trace takes longer than all of its samples.
 _SCREENING = {"min_samples": 9, "min_time": 0.0, "timer": "events"}
 _LONGEST_SCREENING_S = 0.4
-# Gives the work of timing runnables on a device.
-Order = Callable[[Device, list[Runnable]], Callable[[], Measurement]]
+BestSoFar = Callable[[], float]  # It is asked at the last moment, once the device is free.
 
 
-class Workers(Protocol):
-    """Runs a function somewhere else. Whatever goes wrong there comes back as a failure."""
+@dataclass(frozen=True)
+class Conditions:
+    """What a point's kernels are timed on, how patiently, and where the times are kept."""
 
-    @property
-    def builders(self) -> int: ...
-
-    async def build(
-        self, stage: str, work: Callable[[], T], timeout: float, device: Device, *tools: str
-    ) -> T | Failure:
-        """On a node that can build for the device with these tools."""
-
-    async def measure(
-        self,
-        device: Device,
-        order: Callable[[], Callable[[], Measurement]],
-        timeout: float,
-        affinity: str,
-    ) -> Measurement | Crash:
-        """`order` gives the work once the device is free. Work of one affinity runs in a row."""
+    point: Point
+    problem: Problem  # The point's own, or that of one box of its plan.
+    settings: MeasureSettings
+    kind: CacheKind = "measurements"
 
 
 @dataclass(frozen=True)
@@ -92,8 +81,8 @@ class Compiled:
 
 
 class Runner:
-    def __init__(self, workers: Workers, store: Store) -> None:
-        self._workers, self._store = workers, store
+    def __init__(self, scheduler: Scheduler, store: Store) -> None:
+        self._scheduler, self._store = scheduler, store
         self._running: dict[str, asyncio.Task[Any]] = {}
         self._uncached: dict[str, Measurement] = {}
         # What hung or ran out of memory isn't stored, and still gets only one try in a sweep.
@@ -102,20 +91,20 @@ class Runner:
 
     @property
     def builders(self) -> int:
-        return self._workers.builders
+        return self._scheduler.builders
 
-    async def errand(self, point: Point, work: Callable[[], T]) -> tuple[T, float] | Failure:
+    async def on_builder(self, point: Point, work: Callable[[], T]) -> tuple[T, float] | Failure:
         """The value, and the milliseconds that it took."""
         timed = partial(stages.timed, work)
         return await self._job(point, point.request.backend, "generate", timed)
 
     async def compile(
-        self, point: Point, problem: Problem, backend: Backend, proposal: Proposal, draw: bool
+        self, point: Point, problem: Problem, backend: Backend, what: Proposal, draw: bool = False
     ) -> Compiled | Trial:
-        work = partial(stages.generate, backend, problem, point.device, proposal, draw)
+        work = partial(stages.generate, backend, problem, point.device, what, draw)
         generated = await self._job(point, backend, "generate", work)
         if isinstance(generated, Failure):
-            return Trial(generated, params=proposal.params, plan=proposal.planner.name)
+            return Trial(generated, params=what.params, plan=what.planner.name)
         candidate, generate_ms, picture = generated
         if picture:
             self._store.put_picture(candidate.key, picture)
@@ -126,32 +115,12 @@ class Runner:
             return _trial(candidate, generate_ms, build)
         return Compiled(candidate, build, generate_ms)
 
-    async def measure(
-        self,
-        point: Point,
-        problem: Problem,
-        entries: list[Compiled],
-        settings: MeasureSettings,
-        kind: CacheKind,
-    ) -> Measurement:
-        def order(device: Device, runnables: list[Runnable]) -> Callable[[], Measurement]:
-            return partial(harness.measure, problem, device, settings, runnables)
-
-        return await self._measure(point, problem, entries, settings, kind, order)
-
-    async def screen(
-        self, point: Point, entry: Compiled, best_us: Callable[[], float]
-    ) -> Measurement:
-        """The best time so far is asked for at the last moment."""
-        problem, asked = point.problem, point.request.options.measure
+    async def screen(self, point: Point, entry: Compiled, best_us: BestSoFar) -> Measurement:
+        asked = point.request.options.measure
         longest = min(asked.max_time, _LONGEST_SCREENING_S)
         settings = asked.model_copy(update=_SCREENING | {"max_time": longest})
-
-        def order(device: Device, runnables: list[Runnable]) -> Callable[[], Measurement]:
-            (runnable,) = runnables
-            return partial(harness.screen, problem, device, settings, runnable, best_us())
-
-        return await self._measure(point, problem, [entry], settings, "screenings", order)
+        conditions = Conditions(point, point.problem, settings, "screenings")
+        return await self.measure(conditions, [entry], best_us)
 
     async def roofline(self, point: Point, fewer_threads: int | None) -> Roofline | Failure:
         """On the threads that the point was timed on. A busy CPU's is kept for this sweep alone."""
@@ -161,7 +130,7 @@ class Runner:
         work, timeout = partial(roofline.measure, device, dtype), point.request.options.timeout
 
         async def take() -> Measurement:
-            found = await self._workers.measure(device, lambda: work, timeout.measure, key)
+            found = await self._scheduler.measure(device, lambda: work, timeout.measure, key)
             return _unmeasured([found.failure] * 2) if isinstance(found, Crash) else found
 
         found = await self._cached(key, None if fewer_threads else "measurements", take)
@@ -174,15 +143,11 @@ class Runner:
             timings.append(outcome)
         return Roofline.of(device, *timings)
 
-    async def _measure(
-        self,
-        point: Point,
-        problem: Problem,
-        entries: list[Compiled],
-        settings: MeasureSettings,
-        kind: CacheKind,
-        order: Order,
+    async def measure(
+        self, conditions: Conditions, entries: list[Compiled], best_us: BestSoFar | None = None
     ) -> Measurement:
+        """With `best_us`, it is a screening of the one entry."""
+        point, problem, settings = conditions.point, conditions.problem, conditions.settings
         device, candidates = point.device, [entry.candidate for entry in entries]
         if device.kind == "rocm":
             message = f"it is built for {device.arch}, and kernelsweep runs nothing on AMD GPUs"
@@ -193,13 +158,18 @@ class Runner:
         def mark(candidate: Candidate) -> str:
             return digest(problem, device, candidate, point.request.options.timeout.measure)
 
+        def order(timed_on: Device, runnables: list[Runnable]) -> Callable[[], Measurement]:
+            if best_us:
+                return partial(harness.screen, problem, timed_on, settings, runnables[0], best_us())
+            return partial(harness.measure, problem, timed_on, settings, runnables)
+
         async def take_on(timed_on: Device) -> Measurement:
             """A runnable that takes its process down fails alone. The rest start again."""
             known = [self._overruns.get(mark(c)) if self._overruns else None for c in candidates]
             found, seconds = _unmeasured([]), 0.0
             while left := [place for place, failure in enumerate(known) if not failure]:
                 work = partial(order, timed_on, [entries[place].runnable for place in left])
-                reply = await self._workers.measure(timed_on, work, timeout, problem.key)
+                reply = await self._scheduler.measure(timed_on, work, timeout, problem.key)
                 if isinstance(reply, Measurement):
                     found = reply
                     break
@@ -224,7 +194,7 @@ class Runner:
 
         key = harness.measurement_key(problem, device, settings, candidates)
         may_lower = device.kind == "cpu" and not settings.threads
-        return await self._cached(key, kind, take, may_lower)
+        return await self._cached(key, conditions.kind, take, may_lower)
 
     async def _cached(
         self,
@@ -233,7 +203,7 @@ class Runner:
         take: Callable[[], Awaitable[Measurement]],
         may_lower: bool = False,
     ) -> Measurement:
-        """A point that fixes its threads shares no taking with one that `may_lower` them."""
+        """A point that fixes its threads shares no measurement with one that `may_lower` them."""
 
         def stored() -> Measurement | None:
             return self._store.measurement(key, kind) if kind else self._uncached.get(key)
@@ -288,14 +258,14 @@ class Runner:
     ) -> T | Failure:
         timeout = getattr(point.request.options.timeout, stage)
         tools = backend.tools(point.device) if isinstance(backend, Compiler) else ()
-        return await self._workers.build(stage, work, timeout, point.device, *tools)
+        return await self._scheduler.build(stage, work, timeout, point.device, *tools)
 
     def _note(self, mark: str, failure: Failure) -> None:
         if failure.status in (Status.TIMEOUT, Status.OUT_OF_MEMORY):
             self._overruns[mark] = failure
 
     async def _once(self, key: str, make: Callable[[], Awaitable[T]]) -> T:
-        """Points that need the same thing at the same time share one making of it."""
+        """Points that need the same thing at the same time share one task that makes it."""
 
         async def run() -> T:
             try:

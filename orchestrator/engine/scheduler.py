@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 from orchestrator.engine.dispatch import JobQueues
@@ -65,9 +66,8 @@ class Scheduler:
     async def build(
         self, stage: str, work: Callable[[], T], timeout: float, device: Device, *tools: str
     ) -> T | Failure:
-        def job() -> Job:
-            return self._job(stage, work, timeout, None)
-
+        """On a node that can build for the device with these tools."""
+        job = partial(self._job, stage, work, timeout, None)
         value: T | Crash = await self._run(PendingJob(Need(device, tools), stage, job, ""))
         return value.failure if isinstance(value, Crash) else value
 
@@ -78,6 +78,8 @@ class Scheduler:
         timeout: float,
         affinity: str,
     ) -> Measurement | Crash:
+        """`order` gives the work once the device is free. Work of one affinity runs in a row."""
+
         def job() -> Job:
             return self._job("measure", order(), timeout, device)
 

@@ -62,7 +62,7 @@ class Screener:
 
     async def _try(self, point: Point, proposal: Proposal, best_us: Callable[[], float]) -> Trial:
         runner, backend = self._runner, point.request.backend
-        entry = await runner.compile(point, point.problem, backend, proposal, draw=False)
+        entry = await runner.compile(point, point.problem, backend, proposal)
         if isinstance(entry, Compiled):
             measurement = await runner.screen(point, entry, best_us)
             trial, seconds = entry.timed(measurement, 0), measurement.seconds

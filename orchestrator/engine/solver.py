@@ -3,30 +3,30 @@
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from orchestrator.engine.history import History
 from orchestrator.engine.point import Point
 from orchestrator.engine.result import Result
-from orchestrator.engine.runner import CacheKind, Compiled, Runner, Workers
+from orchestrator.engine.runner import CacheKind, Compiled, Conditions, Runner
+from orchestrator.engine.scheduler import Scheduler
 from orchestrator.engine.screening import Screener
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.measure.buffers import least_bytes
-from orchestrator.measure.records import MeasureSettings, Outcome, Timing, is_disturbed
-from orchestrator.ops.base import Problem
-from orchestrator.planning.base import Plan
-from orchestrator.planning.planners import Dense
+from orchestrator.measure.records import Outcome, Timing, is_disturbed
+from orchestrator.planning.planners import Dense, Plan
 from orchestrator.search.base import (
     Comparison,
     CostQuery,
-    Errand,
-    Errands,
+    CpuJobs,
     HistoryQuery,
     PastSearches,
     Proposal,
     Screening,
+    SearchContext,
+    Strategy,
     Trial,
 )
-from orchestrator.search.plans.base import SearchContext, Strategy
 from orchestrator.search.verdict import Verdict
 from orchestrator.store.store import Store
 from orchestrator.util.errors import Failure, Status
@@ -57,9 +57,8 @@ def _is_whole(point: Point, verdict: Verdict, store: Store) -> bool:
     winner = verdict.winner
     if winner.build_key and not store.build(winner.build_key):
         return False
-    return not verdict.is_portable(point.request.backend) or bool(
-        store.tables(winner.candidate_key)
-    )
+    needs_tables = verdict.is_portable(point.request.backend)
+    return not needs_tables or bool(store.tables(winner.candidate_key))
 
 
 def _unsupported(point: Point) -> str | None:
@@ -67,10 +66,8 @@ def _unsupported(point: Point) -> str | None:
     for group, source in point.request.masks.items():
         if group not in problem.op.roles and not isinstance(source, Absent):
             return f"op={problem.op.name} takes no {group}: use {group}=none"
-    tuner = point.request.tuning
-    if reason := backend.unsupported(problem, device) or tuner.unsupported(
-        problem, device, backend
-    ):
+    context = SearchContext(problem, device, backend, point.request.tuning)
+    if reason := backend.unsupported(problem, device) or context.tuner.unsupported(context):
         return reason
     plan = point.request.plan
     planners = plan.planners(problem) if isinstance(plan, Strategy) else [plan]
@@ -82,9 +79,9 @@ def _unsupported(point: Point) -> str | None:
 
 class Solver:
     def __init__(
-        self, workers: Workers, store: Store, on_trial: Callable[[Point, Trial], None]
+        self, scheduler: Scheduler, store: Store, on_trial: Callable[[Point, Trial], None]
     ) -> None:
-        self._runner = Runner(workers, store)
+        self._runner = Runner(scheduler, store)
         self._store, self._on_trial = store, on_trial
         self._history = History(store)
         self._screener = Screener(self._runner, self._history, on_trial)
@@ -96,11 +93,9 @@ class Solver:
         search = plan.search(context) if isinstance(plan, Strategy) else context.tune(plan)
         baseline = None
         if point.baseline:
-            entry = self._runner.compile(
-                point, problem, point.baseline, Proposal(Dense(), {}), False
-            )
+            entry = self._runner.compile(point, problem, point.baseline, Proposal(Dense(), {}))
             baseline = asyncio.create_task(entry)
-        settings = request.options.measure
+        usual = Conditions(point, problem, request.options.measure)
         trials: list[Trial] = []
         plans: dict[str, Plan] = {}  # Of the candidates that may win.
         costs: list[Trial] = []
@@ -108,12 +103,9 @@ class Solver:
         try:
             while True:
                 step = search.send(reply)
-                if isinstance(step, Errand):
-                    reply = await self._runner.errand(point, step.work)
-                    trials += [Trial(reply)] if isinstance(reply, Failure) else []
-                elif isinstance(step, Errands):
-                    errands = (self._runner.errand(point, work) for work in step.works)
-                    reply = replies = await asyncio.gather(*errands)
+                if isinstance(step, CpuJobs):
+                    jobs = (self._runner.on_builder(point, work) for work in step.works)
+                    reply = replies = await asyncio.gather(*jobs)
                     for failure in dict.fromkeys(r for r in replies if isinstance(r, Failure)):
                         trials.append(Trial(failure))
                         self._on_trial(point, trials[-1])
@@ -129,9 +121,7 @@ class Solver:
                     costs += timed
                     trials += [trial for trial in timed if not trial.passed]
                 else:
-                    runs = (
-                        self._compare(point, problem, h, settings, baseline, plans) for h in step
-                    )
+                    runs = (self._compare(usual, one, baseline, plans) for one in step)
                     reply = batch = [trial for run in await asyncio.gather(*runs) for trial in run]
                     trials += batch
         except StopIteration as end:
@@ -145,10 +135,7 @@ class Solver:
             verdict = dataclasses.replace(verdict, roofline=roofline)
         if is_timed and not verdict.disturbed and any(trial.screened for trial in trials):
             self._history.record_winner(point, verdict.winner)
-        if (
-            verdict.is_portable(point.request.backend)
-            and (key := verdict.winner.candidate_key) in plans
-        ):
+        if verdict.is_portable(request.backend) and (key := verdict.winner.candidate_key) in plans:
             self._store.put_tables(key, plans[key])
         if verdict.lasting:
             self._store.put_verdict(point.key, verdict)
@@ -161,56 +148,38 @@ class Solver:
         settings = point.request.options.measure.model_copy(update=_BRIEF if query.brief else {})
         kind: CacheKind = "costs" if query.database else None
         runs = (
-            self._compare(
-                point, problem, comparison, settings, None, {}, kind, draw=not query.brief
-            )
-            for problem, comparison in query.comparisons
+            self._compare(Conditions(point, part, settings, kind), one, None, {}, not query.brief)
+            for part, one in query.comparisons
         )
         return [trial for run in await asyncio.gather(*runs) for trial in run]
 
     async def _compare(
         self,
-        point: Point,
-        problem: Problem,
+        conditions: Conditions,
         comparison: Comparison,
-        settings: MeasureSettings,
         baseline: Awaitable[Compiled | Trial] | None,
         plans: dict[str, Plan],
-        kind: CacheKind = "measurements",
         draw: bool = True,
     ) -> list[Trial]:
-        async def enter(proposal: Proposal) -> Compiled | Trial:
-            entry = await self._runner.compile(
-                point, problem, point.request.backend, proposal, draw
-            )
-            if isinstance(entry, Trial):
-                self._on_trial(point, entry)
-            return entry
-
-        entries = await asyncio.gather(*map(enter, comparison))
+        point, problem = conditions.point, conditions.problem
+        build = partial(self._runner.compile, point, problem, point.request.backend, draw=draw)
+        entries = await asyncio.gather(*map(build, comparison))
         built = [entry for entry in entries if isinstance(entry, Compiled)]
         plans |= {entry.candidate.key: entry.candidate.plan for entry in built}
         dense = await baseline if baseline and built else None
-        timed = await self._time(point, problem, built, settings, dense, kind) if built else []
-        for trial in timed:
+        timed = await self._time(conditions, built, dense) if built else []
+        trials = [timed.pop(0) if isinstance(entry, Compiled) else entry for entry in entries]
+        for trial in trials:
             self._on_trial(point, trial)
-        return [timed.pop(0) if isinstance(entry, Compiled) else entry for entry in entries]
+        return trials
 
     async def _time(
-        self,
-        point: Point,
-        problem: Problem,
-        entries: list[Compiled],
-        settings: MeasureSettings,
-        baseline: Compiled | Trial | None,
-        kind: CacheKind,
+        self, conditions: Conditions, entries: list[Compiled], baseline: Compiled | Trial | None
     ) -> list[Trial]:
         if isinstance(baseline, Trial):
             return [entry.trial(_of_baseline(baseline.outcome)) for entry in entries]
-        everyone = (
-            [*entries, dataclasses.replace(baseline, is_baseline=True)] if baseline else entries
-        )
-        measurement = await self._runner.measure(point, problem, everyone, settings, kind)
+        last = [dataclasses.replace(baseline, is_baseline=True)] if baseline else []
+        measurement = await self._runner.measure(conditions, entries + last)
         dense = _of_baseline(measurement.outcomes[-1]) if baseline else None
         return [
             dataclasses.replace(entry.timed(measurement, place), baseline=dense)

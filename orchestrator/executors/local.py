@@ -87,9 +87,7 @@ def _probed(gpus: bool, surroundings: str) -> devices.Machine:
     """In a child, which has neither this process's libraries nor their settings."""
     work = pickle.dumps(functools.partial(devices.probe, gpus))
     with closing(Sandbox()) as sandbox:
-        machine: devices.Machine | Failure = pickle.loads(
-            sandbox.run(Job("inspect", work, _JOB_S, {}))
-        )
+        machine: devices.Machine | Failure = sandbox.run(Job("inspect", work, _JOB_S, {}))
     if isinstance(machine, Failure):
         raise UsageError(f"cannot start a worker process: {machine.message}")
     return machine

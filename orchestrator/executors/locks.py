@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import os
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -24,7 +23,10 @@ class Locks:
 
     def __init__(self) -> None:
         self._files: dict[str, int] = {}
-        weakref.finalize(self, lambda files: list(map(os.close, files.values())), self._files)
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1])
 
     def acquire(self, device: str | None, held: ExitStack) -> Iterator[None]:
         """For timing `CPU_LOCK` or a GPU's UUID, or for other work. It yields while it waits."""

@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable, Generator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -51,11 +52,11 @@ class Sandbox:
     def __init__(self) -> None:
         self._child: _Child | None = None
 
-    def run(self, job: Job) -> bytes:
-        """The work's value, or a `Failure`, pickled."""
+    def run(self, job: Job) -> Any:
+        """The work's value, or a `Failure`."""
         *_, reply = self.follow(job)
         assert reply
-        return reply.value if isinstance(reply.value, bytes) else pickle.dumps(reply.value.failure)
+        return pickle.loads(reply.value) if isinstance(reply.value, bytes) else reply.value.failure
 
     def follow(self, job: Job) -> Generator[Reply | None, None, None]:
         """None as it starts and every so often while the job runs, and then the reply."""
@@ -206,7 +207,7 @@ def serve(descriptor: int) -> None:
 def _done(job: Job) -> Reply | Failure:
     if job.prelude:
         with contextlib.suppress(Exception):  # The work will meet the same fault, and report it.
-            gc.disable()  # Imports leave no garbage, and looking for it slows them down.
+            gc.disable()  # Collecting would find nothing, and slow the imports down.
             pickle.loads(job.prelude)()
         freeze_objects()
         gc.enable()

@@ -52,3 +52,4 @@ class Supervisor:
     def close(self) -> None:
         with self._turn:
             self._sandbox.close()
+            self._locks.close()

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from orchestrator.backends.tvm.scheduled import RECORD_FILE, SOURCE_FILE
+from orchestrator.backends.tvm.expr import RECORD_FILE, SOURCE_FILE
 from orchestrator.export.rendering import one_line, rendered
 from orchestrator.ops.base import Problem
 from orchestrator.ops.expr import Expr

@@ -11,9 +11,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_
 from orchestrator.masks.base import Indices, MaskSource, Reach, Seed
 from orchestrator.masks.build import from_layout
 from orchestrator.masks.mask import MOST_BLOCKS, Grid, Mask, Pair, grid_shape
+from orchestrator.masks.patterns import some_of_each_row
 from orchestrator.masks.readers.content import about
 from orchestrator.masks.readers.deepspeed import read_section
-from orchestrator.masks.seeded import some_of_each_row
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.component import Settings, of_validation
 from orchestrator.util.errors import UsageError

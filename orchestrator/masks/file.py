@@ -1,25 +1,30 @@
 """A mask from a file, which also sets the problem's shape."""
 
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from orchestrator.masks.axes import by_heads, matrix_shape
 from orchestrator.masks.base import Extent, MaskSource
 from orchestrator.masks.build import from_entries, from_layout, from_strips, inverted
 from orchestrator.masks.mask import Mask, Pair
 from orchestrator.masks.readers.content import about
 from orchestrator.masks.readers.detect import read_matrix
 from orchestrator.masks.readers.sparse import Sparse
-from orchestrator.masks.values import HOW_TO_SETTLE, Reading, differ, reading_of
+from orchestrator.masks.values import (
+    HOW_TO_SETTLE,
+    Reading,
+    by_heads,
+    differ,
+    matrix_shape,
+    reading_of,
+)
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.errors import UsageError
 
 
 class File(MaskSource):
-    by_position: ClassVar[bool] = False
+    by_position = False
 
     path: str
     additive: bool | None = None
@@ -104,7 +109,7 @@ def _of_entries(file: File, matrix: Sparse, block: Pair) -> _Content:
     return _Content(inverted(mask) if keeps_zeros else mask, 1, reading)
 
 
-def _of_array(file: File, array: NDArray[Any], block: Pair) -> _Content:
+def _of_array(file: File, array: np.ndarray, block: Pair) -> _Content:
     stack = by_heads(array, file.index)
     # A layer of nothing but zeros means what zeros mean in the other layers.
     is_blank = stack.dtype.kind in "if" and not stack.any()

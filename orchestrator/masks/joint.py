@@ -1,10 +1,8 @@
 """The share of a matrix product's work that its masks leave."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from orchestrator.masks.mask import Mask
 
@@ -42,7 +40,7 @@ def joint_density(masks: Mapping[str, Mask]) -> float:
     return min(1.0, total / heads)
 
 
-def _shares(mask: Mask, head: int, rows: slice, *fine: bool) -> NDArray[Any]:
+def _shares(mask: Mask, head: int, rows: slice, *fine: bool) -> np.ndarray:
     """The kept share of each block of some block rows, or along a fine axis of each line."""
     extents = mask.extents(0)[rows], mask.extents(1)
     if not any(fine):

@@ -1,13 +1,63 @@
-"""What an array's values mean: weights, where zero is dropped, or terms added to scores."""
+"""What a mask's array means: its axes, and whether its values are weights or terms added to scores."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from orchestrator.masks.mask import Grid
 from orchestrator.util.errors import UsageError
+
+_LONGEST_SIDE = 2**30
+_REPEAT_THE_ROW = "repeat one sequence's row for each query, to the shape (queries, keys)"
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    if len(shape) == 1:
+        raise UsageError(
+            f"its shape is {shape}, and a mask has rows and columns. "
+            f"A key-padding row is not supported: {_REPEAT_THE_ROW}"
+        )
+    if not shape or 0 in shape or max(shape) > _LONGEST_SIDE:
+        raise UsageError(
+            f"its shape is {shape}, and a mask has rows and columns, "
+            f"from 1 to {_LONGEST_SIDE:,} of each"
+        )
+    return shape[-2], shape[-1]
+
+
+def by_heads(array: np.ndarray, index: int | list[int] | None) -> np.ndarray:
+    """(heads, rows, columns), after `index` has picked from the first axes."""
+    picks = [index] if isinstance(index, int) else index or []
+    if len(picks) > array.ndim - 2 or any(map(int.__ge__, picks, array.shape)):
+        raise UsageError(f"index={index} is outside the leading axes of its shape {array.shape}")
+    rest: np.ndarray = array[tuple(picks)]
+    if max(rest.shape[:-3], default=1) == 1:
+        return rest.reshape(-1, *rest.shape[-2:])
+    if rest.shape[-3:-1] == (1, 1):
+        raise UsageError(
+            f"its shape {array.shape} is that of a key-padding row for each sequence of a batch, "
+            f"and masks have no batch axis: {_REPEAT_THE_ROW}"
+        )
+    raise UsageError(
+        f"its shape {array.shape} has a batch or layer axis before the heads, and masks have no "
+        f"batch axis: pick one, as with index={str([*picks, 0]).replace(' ', '')}, "
+        "or give the shape (heads, rows, columns) if the mask differs by head"
+    )
+
+
+def refuse_key_padding(shape: tuple[int, int], asked: int, key: str, batch: int = 1) -> None:
+    """A file of scores with one row, or one for each sequence, is not for so few queries.
+
+    `shape` is the file's, and `asked` is the number of queries in the op's `key`.
+    """
+    rows, columns = shape
+    if rows in (1, batch) and rows != asked and rows < columns:
+        found = "one row" if rows == 1 else f"{rows} rows, one for each sequence of the batch"
+        raise UsageError(
+            f"the mask has {found}, and {key} is {asked}. A key-padding row is not supported: "
+            f"{_REPEAT_THE_ROW}. If its rows are queries, set {key}={rows}"
+        )
+
 
 # Swin drops with -100. Other models take -1e4, -1e9, the lowest finite value or -inf.
 LARGE_NEGATIVE = -100
@@ -31,14 +81,14 @@ class Reading:
     invert: bool = False
     biased: bool = False  # It is additive, and its kept values differ.
 
-    def keeps(self, values: NDArray[Any]) -> Grid:
+    def keeps(self, values: np.ndarray) -> Grid:
         if self.cutoff is None:
             return np.asarray((values != 0) != self.invert)
         return values > np.float64(self.cutoff)
 
 
 def reading_of(
-    values: NDArray[Any], additive: bool | None, invert: bool, sparse: bool = False
+    values: np.ndarray, additive: bool | None, invert: bool, sparse: bool = False
 ) -> Reading:
     """`additive` and `invert` are the user's keys. Being additive implies `invert`.
 
@@ -74,12 +124,12 @@ def reading_of(
     return Reading(invert=invert)
 
 
-def differ(values: NDArray[Any], among: Grid) -> bool:
+def differ(values: np.ndarray, among: Grid) -> bool:
     """Whether the chosen values are not all the same."""
     return bool((among & (values != values.flat[among.argmax()])).any())
 
 
-def _additive(values: NDArray[Any], low: float) -> Reading:
+def _additive(values: np.ndarray, low: float) -> Reading:
     """A bias fills each power of two down to its lowest value. What drops lies beyond a gap."""
     filled = _filled_powers(values)
     reaches = (_BIAS_REACH, _BIAS_REACH_BESIDE_INF) if low == -np.inf else (_BIAS_REACH,)
@@ -92,7 +142,7 @@ def _additive(values: NDArray[Any], low: float) -> Reading:
     return Reading(cutoff, biased=True)
 
 
-def _filled_powers(values: NDArray[Any]) -> set[int]:
+def _filled_powers(values: np.ndarray) -> set[int]:
     """The bit lengths of the magnitudes of the finite values far below zero."""
     found: set[int] = set()
     flat = values.ravel(order="K")

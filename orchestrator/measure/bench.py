@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 from orchestrator.ops.base import Array, Shape
 from orchestrator.runtime.calls import Call
@@ -34,7 +33,7 @@ class Bench(ABC):
         """The next standard normal values from the seeded generator."""
 
     @abstractmethod
-    def upload(self, array: NDArray[Any]) -> Array: ...
+    def upload(self, array: np.ndarray) -> Array: ...
 
     @abstractmethod
     def float64(self, array: Array) -> Array:

@@ -2,16 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from orchestrator.measure.bench import Bench
 from orchestrator.ops.base import ITEM_BYTES, Array, Problem, Shape
 from orchestrator.ops.hard_inputs import HardInputs
 from orchestrator.ops.unmasked import Declared
-from orchestrator.planning.base import Layout
+from orchestrator.planning.planners import Layout
 from orchestrator.runtime.build import Span
 from orchestrator.util.errors import StageError, Status, UsageError
 
@@ -116,7 +114,7 @@ class Inputs:
         }
         self.values = InputValues(exact, self.masked(exact))
 
-    def _made(self) -> dict[str, NDArray[Any]]:
+    def _made(self) -> dict[str, np.ndarray]:
         made = self._problem.op.make_inputs(self._problem, self._random)
         shapes = {name: tuple(operand.shape) for name, operand in self._operands.items()}
         for name in (name for name in made if np.shape(made[name]) != shapes.get(name)):

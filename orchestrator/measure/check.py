@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.measure.bench import Bench
-from orchestrator.ops.base import Array, Lines, Problem, Reference
-from orchestrator.ops.unmasked import as_matrix, unmasked_block, whole_reference
-from orchestrator.planning.base import Layout
+from orchestrator.ops.base import Array, Problem
+from orchestrator.ops.reference import Lines, Reference, as_matrix, unmasked_block, whole_reference
+from orchestrator.planning.planners import Layout
 from orchestrator.util.errors import StageError, Status, UsageError
 
 # A few elements can be near zero by cancellation, so an error is held against at least this

@@ -3,10 +3,8 @@
 import statistics
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from orchestrator.measure import contention
 from orchestrator.measure.bench import Bench, Sample
@@ -63,7 +61,7 @@ class CpuBench(Bench):
         array[...] = self._random.standard_normal(shape, dtype=np.float32)
         return array
 
-    def upload(self, array: NDArray[Any]) -> Array:
+    def upload(self, array: np.ndarray) -> Array:
         return aligned.copy(array)
 
     def float64(self, array: Array) -> Array:

@@ -3,14 +3,12 @@
 import dataclasses
 import time
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from orchestrator.measure.bench import Bench, Sample
-from orchestrator.measure.clocks import Clocks
-from orchestrator.measure.nvml import Gpu
+from orchestrator.measure.nvml import Clocks, Gpu
 from orchestrator.measure.preemption import Neighbours
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.measure.trace import Activity, spans_between_markers
@@ -61,7 +59,7 @@ class CudaBench(Bench):
     def normal(self, shape: Shape, dtype: str) -> Array:
         return torch.randn(shape, generator=self._random, device="cuda").to(getattr(torch, dtype))
 
-    def upload(self, array: NDArray[Any]) -> Array:
+    def upload(self, array: np.ndarray) -> Array:
         return torch.tensor(array, device="cuda")
 
     def float64(self, array: Array) -> Array:

@@ -9,7 +9,7 @@ from orchestrator.measure.buffers import Inputs
 from orchestrator.measure.check import checks_of
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.hard_inputs import LOWEST, HardInputs
-from orchestrator.planning.base import Layout
+from orchestrator.planning.planners import Layout
 from orchestrator.util.errors import StageError, Status, UsageError
 
 _TOLERANCE = 0.05

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from orchestrator.backends.base import Backend
-from orchestrator.planning.base import Plan
+from orchestrator.planning.planners import Plan
 from orchestrator.runtime.build import Build
 from orchestrator.util.component import Settings
 from orchestrator.util.errors import Failure, Status

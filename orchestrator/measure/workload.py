@@ -15,7 +15,7 @@ from orchestrator.measure.hard_check import verify_hard
 from orchestrator.measure.records import MeasureSettings, Runnable
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.hard_inputs import HardInputs
-from orchestrator.planning.base import Layout
+from orchestrator.planning.planners import Layout
 from orchestrator.runtime.calls import Call, OwnWorkspace, Restoring, Returning
 from orchestrator.runtime.launcher import launcher_class
 from orchestrator.util.devices import Device

@@ -1,30 +1,27 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
-from orchestrator.masks.axes import refuse_key_padding
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.formula import shifted
 from orchestrator.masks.mask import Pair
+from orchestrator.masks.values import refuse_key_padding
 from orchestrator.ops.base import (
     Array,
     BlockSide,
     DType,
-    Lines,
     Op,
     Problem,
-    Reference,
-    Role,
     Shape,
     Size,
-    Upload,
     fixed_sizes,
 )
 from orchestrator.ops.hard_inputs import Arrays, HardInputs
+from orchestrator.ops.reference import Lines, Reference, Upload
 from orchestrator.util.errors import UsageError
 
 _FIELDS = {"heads": "heads", "m": "q_len", "n": "kv_len"}
@@ -38,9 +35,9 @@ class Attention(Op):
     To a planner its scores are a product, so the mask has the role of an output mask.
     """
 
-    name: ClassVar[str] = "attention"
-    family: ClassVar[str] = "attention"
-    roles: ClassVar[dict[str, Role]] = {"mask": "output"}
+    name = "attention"
+    family = "attention"
+    roles = {"mask": "output"}
 
     batch: Size
     heads: Size

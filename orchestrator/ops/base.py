@@ -3,19 +3,19 @@
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
-from orchestrator.masks.absent import Absent
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.joint import joint_density
 from orchestrator.masks.mask import Mask, Pair
+from orchestrator.masks.patterns import Absent
 from orchestrator.ops.hard_inputs import HardInputs, scaled_and_shifted
+from orchestrator.ops.reference import FLOAT64_TOLERANCE, TOLERANCE, Reference, Upload
 from orchestrator.util.component import Component
 from orchestrator.util.errors import UsageError
 from orchestrator.util.keys import digest
@@ -26,26 +26,12 @@ DType = Literal["float32", "float16", "bfloat16"]
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float64": 8}
 ITEM_BYTES |= {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8}
 
-Lines = NDArray[np.intp]  # Some rows or some columns.
-Upload = Callable[[NDArray[Any]], Array]  # Copies to the device.
-# Of the relative norm error overall; one block may have twice as much. Rounding the output costs
-# at most half of this in the 16-bit types. TF32 errs by 3e-4, so it fails as float32.
-TOLERANCE = {"float32": 3e-5, "float16": 1e-3, "bfloat16": 8e-3}
-FLOAT64_TOLERANCE = 1e-12
 
 Role = Literal["weight", "input", "output"]
 AXES: dict[Role, str] = {"weight": "mk", "input": "kn", "output": "mn"}
 
 Size = Annotated[int, Field(gt=0, le=2**30)]
 BlockSide = Annotated[int, Field(gt=0, le=4096)]
-
-
-class Reference(NamedTuple):
-    """The right values of one output, computed a part at a time so that memory stays bounded."""
-
-    # The dense output at a run of rows and any columns, for some matrices of one layout.
-    at: Callable[[slice, Lines, Lines], Array]
-    scale: float  # The typical magnitude of an output element, for inputs of unit variance.
 
 
 @dataclass(frozen=True)
@@ -193,7 +179,7 @@ class Op(Component):
         }
         return inputs | {"O": Operand(self.result_shape(), dtype, "output")}
 
-    def make_inputs(self, problem: Problem, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+    def make_inputs(self, problem: Problem, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """New values for the inputs that standard normal ones don't suit, such as indices."""
         return {}
 

@@ -2,22 +2,20 @@ import importlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar
 
-from orchestrator.masks.absent import Absent
 from orchestrator.masks.base import MaskSource
-from orchestrator.ops.base import Array, DType, Operand, Problem, Reference, Shape, Upload
-from orchestrator.ops.kernel_file import KernelFile, is_shape
-from orchestrator.ops.unmasked import whole_reference
-from orchestrator.ops.user import UserOp
+from orchestrator.masks.patterns import Absent
+from orchestrator.ops.base import Array, DType, Operand, Problem, Shape
+from orchestrator.ops.reference import Reference, Upload, whole_reference
+from orchestrator.ops.user import KernelFile, UserOp, is_shape
 from orchestrator.util.errors import UsageError
 
 
 class Custom(UserOp):
     """Whatever a user's file with a Triton kernel says."""
 
-    name: ClassVar[str] = "custom"
-    family: ClassVar[str] = "custom"
+    name = "custom"
+    family = "custom"
 
     path: str
 

@@ -5,26 +5,16 @@ import re
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, PrivateAttr, field_validator
 
 from orchestrator.masks.base import MaskSource
-from orchestrator.ops.base import (
-    ITEM_BYTES,
-    Array,
-    DType,
-    Operand,
-    Problem,
-    Reference,
-    Upload,
-)
+from orchestrator.ops.base import ITEM_BYTES, Array, DType, Operand, Problem
 from orchestrator.ops.expression import Expression, Input, Script
-from orchestrator.ops.kernel_file import KernelFile, is_shape
-from orchestrator.ops.unmasked import whole_reference
-from orchestrator.ops.user import UserOp
+from orchestrator.ops.reference import Reference, Upload, whole_reference
+from orchestrator.ops.user import KernelFile, UserOp, is_shape
 from orchestrator.util.component import Settings
 from orchestrator.util.errors import UsageError
 from orchestrator.util.imports import with_tvm
@@ -40,8 +30,8 @@ class InputKeys(Settings):
 class Expr(UserOp):
     """A user's tensor expression. Only the op of a problem is traced, and knows its tensors."""
 
-    name: ClassVar[str] = "expr"
-    family: ClassVar[str] = "expr"
+    name = "expr"
+    family = "expr"
 
     path: str | None = None
     text: str | None = None
@@ -68,10 +58,6 @@ class Expr(UserOp):
         sides = [side for keys in self.inputs.values() for side in keys.shape or ()]
         words = re.findall(r"\w+", " ".join([self._file.source, *map(str, sides)]))
         self._take_sizes(self._literal("SIZES"), also_known=words)
-
-    def files(self) -> list[Path]:
-        own = (Path(__file__).with_stem(name) for name in ("expression", "tracing", "functions"))
-        return [*super().files(), *own]
 
     def key_fields(self) -> dict[str, object]:
         """Equal expressions are one op, however they are written."""
@@ -121,9 +107,9 @@ class Expr(UserOp):
         inputs = {key: Operand(t.shape or (), t.dtype, label=t.name) for key, t in tensors.items()}
         return inputs | {"O": expression.output}
 
-    def make_inputs(self, problem: Problem, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
+    def make_inputs(self, problem: Problem, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """An input that has a range is uniform in it, without its end."""
-        made: dict[str, NDArray[Any]] = {}
+        made: dict[str, np.ndarray] = {}
         for key, (_, shape, dtype, span) in self._expression.inputs.items():
             if span and "int" in dtype:
                 made[key] = rng.integers(math.ceil(span[0]), math.ceil(span[1]), shape or ())
@@ -201,9 +187,9 @@ class Expr(UserOp):
         return Input(name, sides, keys.dtype or dtype, span)
 
 
-def _on_host(array: Array) -> NDArray[Any]:
+def _on_host(array: Array) -> np.ndarray:
     """A copy. NumPy has bfloat16 from TVM's ml_dtypes, which torch doesn't convert to."""
     if isinstance(array, np.ndarray):
         return array.copy()
-    copy: NDArray[Any] = (array.double() if array.is_floating_point() else array).cpu().numpy()
+    copy: np.ndarray = (array.double() if array.is_floating_point() else array).cpu().numpy()
     return copy.astype(str(array.dtype).removeprefix("torch."))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from orchestrator.ops.base import Operand, Shape
-from orchestrator.ops.kernel_file import KernelFile
+from orchestrator.ops.user import KernelFile
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.imports import with_tvm
 from orchestrator.util.sources import run_script

@@ -109,7 +109,7 @@ def spread_over_threads(schedule: s_tir.Schedule) -> None:
             schedule.parallel(schedule.fuse(*free))
 
 
-def evaluate(saved: str, inputs: list[NDArray[Any]], widened: bool) -> NDArray[np.float64]:
+def evaluate(saved: str, inputs: list[np.ndarray], widened: bool) -> NDArray[np.float64]:
     """In the order in which it is written, and if `widened` with float64 for every narrower float.
 
     Only each tensor's independent elements are spread over the threads.

@@ -1,29 +1,28 @@
+"""Matrix products with masks: SDDMM, SpMM, and the general case."""
+
 import math
 from collections.abc import Mapping
-from typing import ClassVar
 
-from orchestrator.masks.absent import Absent
-from orchestrator.masks.axes import refuse_key_padding
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.mask import Mask, Pair, grid_shape
+from orchestrator.masks.patterns import Absent
+from orchestrator.masks.values import refuse_key_padding
 from orchestrator.ops.base import (
     AXES,
     ITEM_BYTES,
     Array,
     BlockSide,
     DType,
-    Lines,
     Op,
     Operand,
     Problem,
-    Reference,
     Role,
     Shape,
     Size,
-    Upload,
     fixed_sizes,
 )
 from orchestrator.ops.hard_inputs import HardInputs, large_values
+from orchestrator.ops.reference import Lines, Reference, Upload
 
 # The block along an axis that no mask divides.
 _FREE_BLOCK = 16
@@ -33,9 +32,9 @@ _OPERANDS: dict[str, Role] = {"W": "weight", "I": "input", "O": "output"}
 class MaskedMatmul(Op):
     """O = ((W ∘ Wmask) · (I ∘ Imask)ᵀ) ∘ Omask for each of batch x heads."""
 
-    name: ClassVar[str] = "masked_matmul"
-    family: ClassVar[str] = "masked_matmul"
-    roles: ClassVar[dict[str, Role]] = {
+    name = "masked_matmul"
+    family = "masked_matmul"
+    roles = {
         "weight_mask": "weight",
         "input_mask": "input",
         "mask": "output",
@@ -131,7 +130,7 @@ class MaskedMatmul(Op):
 class BoxProduct(MaskedMatmul):
     """The dense product of one box of a plan."""
 
-    name: ClassVar[str] = "box"
+    name = "box"
 
     # It is one of several terms of a sum, and rounding each of them would show in the total.
     partial: bool
@@ -139,3 +138,17 @@ class BoxProduct(MaskedMatmul):
     def operands(self, dtype: DType) -> dict[str, Operand]:
         output = Operand(self.output_shape(), "float32" if self.partial else dtype, "output")
         return super().operands(dtype) | {"O": output}
+
+
+class Sddmm(MaskedMatmul):
+    """O = (W · Iᵀ) ∘ mask."""
+
+    name = "sddmm"
+    roles = {"mask": "output"}
+
+
+class Spmm(MaskedMatmul):
+    """O = (W ∘ mask) · Iᵀ."""
+
+    name = "spmm"
+    roles = {"mask": "weight"}

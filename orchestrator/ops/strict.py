@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.masks.base import MaskSource
-from orchestrator.masks.causal import Causal
 from orchestrator.masks.file import File
+from orchestrator.masks.patterns import Causal
 from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import Op
 from orchestrator.util.errors import UsageError

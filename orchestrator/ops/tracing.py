@@ -15,8 +15,9 @@ import tvm_ffi
 from tvm import te, topi
 
 from orchestrator.ops import functions
-from orchestrator.ops.base import FLOAT64_TOLERANCE, ITEM_BYTES, TOLERANCE, Operand
+from orchestrator.ops.base import ITEM_BYTES, Operand
 from orchestrator.ops.expression import Expression, Input, Script, input_name, run
+from orchestrator.ops.reference import FLOAT64_TOLERANCE, TOLERANCE
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.sources import last_line
 

@@ -1,31 +1,18 @@
 """What the ops without a mask share."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar
 
 from orchestrator.masks.base import MaskSource
-from orchestrator.masks.mask import Pair
-from orchestrator.ops.base import (
-    Array,
-    DType,
-    Lines,
-    Op,
-    Operand,
-    Problem,
-    Reference,
-    Role,
-    Shape,
-    Upload,
-)
+from orchestrator.ops.base import DType, Op, Operand, Problem, Shape
+from orchestrator.ops.reference import as_matrix, unmasked_block
 from orchestrator.util.errors import UsageError
 
 
 class Unmasked(Op):
     """An op that takes no mask."""
 
-    roles: ClassVar[dict[str, Role]] = {}
+    roles = {}
 
     @property
     def has_roofline(self) -> bool:
@@ -71,24 +58,3 @@ class Declared(Unmasked):
     def _shapes(self, *roles: str) -> dict[str, Shape]:
         operands = self.operands("float32").items()
         return {name: tuple(one.shape) for name, one in operands if one.role in roles}
-
-
-def unmasked_block(rows: int) -> Pair:
-    """The 256 elements that the check judges together, in a matrix of so many rows."""
-    return min(rows, 16), 256 // min(rows, 16)
-
-
-def as_matrix(shape: Shape) -> tuple[int, int, int]:
-    """A tensor of any rank as a stack of one matrix, whose columns are its last axis."""
-    return 1, math.prod(shape[:-1]), math.prod(shape[-1:])
-
-
-def whole_reference(whole: Array, upload: Upload) -> Reference:
-    """From an output that is computed at once, as a stack of matrices."""
-
-    def at(matrices: slice, rows: Lines, columns: Lines) -> Array:
-        return whole[matrices, upload(rows)][:, :, upload(columns)]
-
-    squares = (whole * 1.0) ** 2
-    finite = squares[squares < math.inf]  # With hard inputs, not all need be.
-    return Reference(at, math.sqrt(finite.mean()) if len(finite) else 1)

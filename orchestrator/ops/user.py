@@ -1,15 +1,131 @@
-"""What the ops share that a user's own code defines."""
+"""A user's Python file, and what the ops share that such a file defines.
 
-from collections.abc import Callable, Collection
+docs/own-kernels.md and docs/expressions.md say what the file holds.
+"""
+
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from importlib.util import decode_source
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ConfigDict, Field, PrivateAttr
 
 from orchestrator.ops.base import Array, Size
-from orchestrator.ops.kernel_file import KernelFile, is_value
 from orchestrator.ops.unmasked import Declared
+from orchestrator.util.caches import per_sweep
 from orchestrator.util.errors import UsageError
+from orchestrator.util.sources import bundled, importer_of, line_of, place_in_module
+from orchestrator.util.sources.importer import Importer
+
+
+@dataclass(frozen=True)
+class KernelFile:
+    """It travels as text. Whatever is wrong with it is a `UsageError` that names the place."""
+
+    name: str
+    source: str
+    # It reads the user's modules from the disk, until `with_modules` puts them in `source`.
+    reader: Importer | None = field(default=None, kw_only=True)
+
+    @staticmethod
+    @per_sweep  # A sweep keeps one text, even if the file is edited meanwhile.
+    def read(path: str) -> "KernelFile":
+        file = Path(path).expanduser()
+        try:
+            # As Python reads it: with any mark at its start, declared encoding and line ends.
+            source = decode_source(file.read_bytes())
+        except OSError as error:
+            raise UsageError(f"op.path={path}: cannot read it: {error.strerror}") from error
+        except (SyntaxError, UnicodeError) as error:
+            raise UsageError(f"op.path={path}: it is not Python text in UTF-8: {error}") from error
+        return KernelFile(path, source, reader=Importer(source, file.resolve()))
+
+    @staticmethod
+    @per_sweep
+    def of_text(name: str, source: str) -> "KernelFile":
+        """It imports as a file in the current folder would."""
+        return KernelFile(name, source, reader=Importer(source, Path.cwd() / name))
+
+    @property
+    def importer(self) -> Importer:
+        return self.reader or importer_of(self.source)
+
+    def with_modules(self) -> Self:
+        """Once it has run, with the user's modules that it imports as part of its text."""
+        self.names()
+        return replace(self, source=bundled(self.importer), reader=None)
+
+    def error(self, message: str, line: int | None = None) -> UsageError:
+        return UsageError(f"{self.name}{f', line {line}' if line else ''}: {message}")
+
+    def names(self) -> dict[str, Any]:
+        """Its globals, once it has run."""
+        with self.running():
+            return vars(self.importer.module())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.names().get(name, default)
+
+    def takes(self, function: str) -> Mapping[str, inspect.Parameter]:
+        if not callable(found := self.get(function)):
+            raise self.error(f"it has no function {function}")
+        return inspect.signature(found).parameters
+
+    def bound(self, function: str, known: Mapping[str, Any]) -> Callable[[], Any]:
+        """The function with those of the known values that it names."""
+        takes = self.takes(function)
+        for name, parameter in takes.items():
+            if name not in known and parameter.default is parameter.empty:
+                raise self.error(f"{function} takes {name}, and there is only {', '.join(known)}")
+        return functools.partial(self.get(function), **{n: known[n] for n in takes if n in known})
+
+    def call(self, function: str, known: Mapping[str, Any]) -> Any:
+        call = self.bound(function, known)
+        with self.running():
+            return call()
+
+    def table(self, what: str, value: object, fits: Callable[[Any], bool], expected: str) -> Any:
+        """`value`, if it is a dict of names with values that fit."""
+        if not isinstance(value, dict):
+            raise self.error(f"{what} should be a dict, and is {value!r}")
+        for name, entry in value.items():
+            if not isinstance(name, str) or not fits(entry):
+                raise self.error(f"{what} has {name!r}: {entry!r}, which should be {expected}")
+        return value
+
+    def tolerance(self) -> float | None:
+        limit = self.get("TOLERANCE")
+        if limit is not None and not (isinstance(limit, float) and 0 < limit < 0.5):
+            raise self.error(f"TOLERANCE should be over 0 and under 0.5, and is {limit!r}")
+        return limit
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:  # The code is the user's, and may raise anything.
+            text = error.msg if isinstance(error, SyntaxError) else str(error).strip()
+            message = f"{type(error).__name__}: {text}"
+            if place := place_in_module(error, self.source):
+                message = f"{place}: {message}"
+            raise self.error(message, line_of(error, self.source)) from error
+
+
+def is_value(value: object) -> bool:
+    """Whether it can stand in a result file."""
+    return isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value))
+
+
+def is_shape(value: object) -> bool:
+    return isinstance(value, tuple | list) and all(
+        isinstance(size, numbers.Integral) and int(size) > 0 for size in value
+    )
 
 
 class UserOp(Declared):
@@ -23,9 +139,6 @@ class UserOp(Declared):
     heads: Size
     head_dim: Size
     _file: KernelFile = PrivateAttr()
-
-    def files(self) -> list[Path]:
-        return [*super().files(), Path(__file__).with_name("kernel_file.py")]
 
     @property
     def file(self) -> KernelFile:

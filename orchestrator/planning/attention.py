@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from orchestrator.masks.base import Indices
 from orchestrator.masks.mask import Grid, Mask
 from orchestrator.ops.base import Problem
-from orchestrator.planning.base import Layout, Plan, Tables
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Layout, Plan, Tables, Tiles
 from orchestrator.planning.similarity import Order
 from orchestrator.planning.tiles import Tiler, Tiling, within_limit
 

@@ -2,17 +2,15 @@
 the order changes no more than it must."""
 
 import heapq
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from orchestrator.planning.similarity import Order
 
 _EVEN_ENOUGH = 1.02
 
 
-def for_queue(costs: NDArray[Any]) -> Order:
+def for_queue(costs: np.ndarray) -> Order:
     """For units that each take the next tile when they are free: heavy first, and light last."""
     if not costs.any():
         return np.arange(len(costs))
@@ -20,7 +18,7 @@ def for_queue(costs: NDArray[Any]) -> Order:
     return np.argsort(-weight_class, kind="stable")
 
 
-def for_shares(costs: NDArray[Any], units: int) -> Order:
+def for_shares(costs: np.ndarray, units: int) -> Order:
     """For units that each get an equally long run of the tiles beforehand, as TVM's threads do."""
     order = np.arange(len(costs))
     length = -(-len(costs) // units)
@@ -37,7 +35,7 @@ def for_shares(costs: NDArray[Any], units: int) -> Order:
     return np.argsort(owners, kind="stable")
 
 
-def for_lists(costs: NDArray[Any], units: int) -> Order:
+def for_lists(costs: np.ndarray, units: int) -> Order:
     """For units that each work through a list of their own: a column of the result, up to a -1.
 
     The lists are what a queue would hand out if the costs were exact. None is empty.

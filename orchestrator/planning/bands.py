@@ -17,8 +17,7 @@ from orchestrator.masks.base import Indices
 from orchestrator.masks.mask import Grid, Mask
 from orchestrator.ops.base import Problem
 from orchestrator.ops.masked_matmul import BoxProduct
-from orchestrator.planning.base import Plan, Tables
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Plan, Tables, Tiles
 from orchestrator.planning.tiles import Tiler, within_limit
 from orchestrator.planning.work import Work, pooled
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.masks.absent import Absent
 from orchestrator.masks.mask import Grid, Mask
+from orchestrator.masks.patterns import Absent
 from orchestrator.ops.base import Problem
 from orchestrator.ops.masked_matmul import BoxProduct
-from orchestrator.planning.base import Layout, Tables
 from orchestrator.planning.boxes import BoxArray
+from orchestrator.planning.planners import Layout, Tables
 from orchestrator.planning.tiles import Tiling
 
 # Rows of a copy are padded with zeros to this many elements, which keeps 16-byte loads aligned.

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from orchestrator.ops.base import AXES, Problem
-from orchestrator.planning.base import Plan
+from orchestrator.planning.planners import Plan
 from orchestrator.planning.projections import Projection
 
 _SIDE = 512

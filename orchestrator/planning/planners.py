@@ -1,16 +1,77 @@
-"""The ways of covering the work that a back end can be asked for."""
+"""A plan, and the planners: the ways of covering the work that a back end can be asked for."""
 
-from typing import Annotated, ClassVar
+import functools
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
-from orchestrator.ops.base import Problem
+from orchestrator.ops.base import Problem, Role, Shape
 from orchestrator.planning import projections
-from orchestrator.planning.base import Layout, Plan, Planner, Tables
 from orchestrator.planning.boxes import BoxArray, volumes
+from orchestrator.planning.projections import Projection
 from orchestrator.planning.tiles import Tiling
 from orchestrator.planning.work import Work
+from orchestrator.util.component import Component
+from orchestrator.util.keys import digest
+
+Tables = dict[str, np.ndarray]
+
+
+class Layout(StrEnum):
+    """How a kernel stores its output.
+
+    Packed blocks are (matrices / layouts, blocks, block rows, block columns). The blocks are in
+    row-major order, one layout after the other, with zeros at the elements that the mask drops
+    and where a block sticks out of the matrix. A matrix has no output mask applied to it.
+    """
+
+    KEPT_BLOCKS = "kept_blocks"
+    ALL_BLOCKS = "all_blocks"
+    MATRIX = "matrix"
+
+    def stored(self, problem: Problem) -> NDArray[np.bool_]:
+        """The blocks of each layout that the output holds."""
+        grid = problem.masks["output"].blocks if self is Layout.KEPT_BLOCKS else True
+        return np.broadcast_to(grid, (problem.layouts, problem.grid("m"), problem.grid("n")))
+
+    def shape(self, problem: Problem) -> Shape:
+        if self is Layout.MATRIX:
+            return problem.op.output_shape()
+        blocks = int(np.count_nonzero(self.stored(problem)))
+        return problem.repeats, blocks, problem.block["m"], problem.block["n"]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    name: str
+    layout: Layout
+    tables: Tables = field(default_factory=dict)
+    stats: dict[str, float] = field(default_factory=dict)
+    projections: dict[Role, Projection] = field(default_factory=dict)
+
+    @functools.cached_property
+    def key(self) -> str:
+        return digest(self.layout, self.tables)
+
+    def output_shape(self, problem: Problem) -> Shape:
+        return self.layout.shape(problem)
+
+
+class Planner(Component):
+    """Tells a back end how to cover the work."""
+
+    if TYPE_CHECKING:  # A class attribute of some, and a field of others.
+
+        @property
+        def name(self) -> str: ...
+
+    def layout(self, problem: Problem) -> Layout:
+        return Layout.KEPT_BLOCKS if "output" in problem.masks else Layout.MATRIX
+
 
 TileSide = Annotated[int, Field(gt=0, le=4096)]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.engine.result import Result, Row
 from orchestrator.measure.records import Timing, Untimed
-from orchestrator.report.cells import as_csv
+from orchestrator.report.rows import as_csv
 from orchestrator.search.base import Trial
 from orchestrator.util.errors import Failure, Status
 

@@ -7,7 +7,6 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from pydantic import TypeAdapter
 
 from orchestrator.masks.mask import Mask, Pair
 from orchestrator.ops.base import Problem, Shape
-from orchestrator.planning.base import Layout, Tables
+from orchestrator.planning.planners import Layout, Tables
 from orchestrator.runtime.build import Build, Manifest, Runtime
 from orchestrator.util import archive
 from orchestrator.util.devices import Device
@@ -161,6 +160,6 @@ def package_in(folder: Path) -> Package:
     return read_package(read_folder(folder), f"the kernel in {folder}")
 
 
-def _arrays(content: bytes) -> dict[str, NDArray[Any]]:
+def _arrays(content: bytes) -> dict[str, np.ndarray]:
     with np.load(io.BytesIO(content)) as arrays:
         return dict(arrays)

@@ -5,14 +5,13 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.backends.base import Backend
 from orchestrator.kernels.common.space import Params
 from orchestrator.measure.records import Outcome, Timing, Untimed, is_lasting
 from orchestrator.ops.base import Problem
-from orchestrator.planning.base import Planner
+from orchestrator.planning.planners import Planner
 from orchestrator.util.component import Component
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import Failure
@@ -91,15 +90,8 @@ class CostQuery:
 
 
 @dataclass(frozen=True)
-class Errand:
-    """Work for the cluster's CPUs. The reply is its value and milliseconds, or a failure."""
-
-    work: Callable[[], Any]
-
-
-@dataclass(frozen=True)
-class Errands:
-    """Several at once. The reply is the list of theirs."""
+class CpuJobs:
+    """Work for the builders. The reply has each one's value and milliseconds, or its failure."""
 
     works: Sequence[Callable[[], Any]]
 
@@ -116,7 +108,7 @@ class Screening:
 
 @dataclass(frozen=True)
 class HistoryQuery:
-    """Asks what earlier searches have left. The reply is a memory."""
+    """Asks what earlier searches have left. The reply is `PastSearches`."""
 
     study: str
     planners: Sequence[Planner]
@@ -129,28 +121,55 @@ class PastSearches:
     builders: int  # So many candidates can compile at once.
 
 
-Step = list[Comparison] | Screening | HistoryQuery | CostQuery | Errand | Errands
+Step = list[Comparison] | Screening | HistoryQuery | CostQuery | CpuJobs
 # Yields steps, is sent their replies (of comparisons, a trial for each proposal), and
 # returns the winner.
 # Where nothing ran, the winner is the trial whose failure stands for the point.
 Search = Generator[Step, Any, Trial]
 
 
+@dataclass(frozen=True)
+class SearchContext:
+    """What a search is for, and the tuner that it runs on each plan."""
+
+    problem: Problem
+    device: Device
+    backend: Backend
+    tuner: "Tuner"
+
+    def tune(self, *planners: Planner) -> Search:
+        """Those that the back end can't follow stay out."""
+        return self.tuner.search(self, *filter(self.admits, planners))
+
+    def admits(self, planner: Planner) -> bool:
+        return not self.backend.unsupported_plan(self.problem, self.device, planner)
+
+
 class Tuner(Component):
-    def unsupported(self, problem: Problem, device: Device, backend: Backend) -> str | None:
+    """A value of the key `tuning`: a search over a kernel's parameters."""
+
+    def unsupported(self, context: SearchContext) -> str | None:
         return None
 
     @abstractmethod
-    def search(
-        self, problem: Problem, device: Device, backend: Backend, *planners: Planner
-    ) -> Search:
+    def search(self, context: SearchContext, *planners: Planner) -> Search:
         """Of several planners, the winner is the `preferred` of their best, timed side by side.
 
-        This runs on the driver, so it should do no heavy work.
+        This runs on the driver, so heavy work goes out as `CpuJobs`.
         """
 
-    def files(self) -> list[Path]:
-        return [*super().files(), Path(__file__).parent]
+
+class Strategy(Component):
+    """A value of the key `plan` that takes a search: it decides which planners compete."""
+
+    reads = ("planning",)
+
+    @abstractmethod
+    def planners(self, problem: Problem) -> list[Planner]:
+        """One of each kind that it starts with. A back end must follow at least one."""
+
+    @abstractmethod
+    def search(self, context: SearchContext) -> Search: ...
 
 
 def distinct(trials: Sequence[Trial]) -> int:
@@ -174,9 +193,9 @@ def preferred(trials: Sequence[Trial]) -> Trial:
     """The first that passed, unless a later one is faster beyond the noise."""
     best = next((trial for trial in trials if trial.passed), trials[0])
     for trial in trials[1:]:
-        held, challenge = best.outcome, trial.outcome
-        if isinstance(challenge, Timing) and (
-            not isinstance(held, Timing) or challenge.interval_us[1] < held.interval_us[0]
+        held, other = best.outcome, trial.outcome
+        if isinstance(other, Timing) and (
+            not isinstance(held, Timing) or other.interval_us[1] < held.interval_us[0]
         ):
             best = trial
     return best

@@ -5,13 +5,12 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any
 
-from orchestrator.backends.tvm.evolution import Individual, MetaSchedule
-from orchestrator.planning.base import Planner
+from orchestrator.backends.tvm.expr import Individual, MetaSchedule
+from orchestrator.planning.planners import Planner
 from orchestrator.search.base import (
     Attempt,
-    Errands,
+    CpuJobs,
     HistoryQuery,
-    PastSearches,
     Proposal,
     Screening,
     Step,
@@ -34,10 +33,10 @@ class Evolution:
 
     def attempts(self) -> Generator[Step, Any, list[Attempt]]:
         study = digest("metaschedule", self._seed, self._planner)
-        memory: PastSearches = yield HistoryQuery(study, [self._planner])
-        self._builders = memory.builders
+        past = yield HistoryQuery(study, [self._planner])
+        self._builders = past.builders
         attempts: list[Attempt] = []
-        if earlier := self._budget.affordable(memory.earlier):
+        if earlier := self._budget.affordable(past.earlier):
             attempts += yield Screening(earlier, study)
         proposals = [] if earlier else [Proposal(self._planner, self._evolver.initial())]
         under_way = 0
@@ -93,7 +92,7 @@ class Evolution:
         return [(individual, us) for individual, us in pairs if individual]
 
     def _run(self, works: list[Callable[[], Any]]) -> Generator[Step, Any, list[list[Any]]]:
-        replies = yield Errands(works)
+        replies = yield CpuJobs(works)
         done: list[tuple[list[Any], float]]
         done = [([], 0.0) if isinstance(reply, Failure) else reply for reply in replies]
         self._overhead_s += sum(ms for _, ms in done) / 1e3 / self._builders

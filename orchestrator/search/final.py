@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from orchestrator.measure.records import Untimed
-from orchestrator.planning.base import Planner
+from orchestrator.planning.planners import Planner
 from orchestrator.search.base import Attempt, Proposal, Search, Trial, preferred
 
 # Only finalists get the hard inputs. Where all of them fail, the next fastest get their turn.
@@ -39,8 +39,8 @@ def _finalists(ranked: Sequence[Attempt], places: int) -> list[Attempt]:
     chosen: list[Attempt] = []
     for attempt in ranked:
         planner, trial = attempt.proposal.planner, attempt.trial
-        rivals = [a for a in chosen if a.trial.fewer_threads == trial.fewer_threads]
-        has_place = trial.us < math.inf and len(rivals) < places
+        alike = [a for a in chosen if a.trial.fewer_threads == trial.fewer_threads]
+        has_place = trial.us < math.inf and len(alike) < places
         if has_place or all(planner != other.proposal.planner for other in chosen):
             chosen.append(attempt)
     return chosen

@@ -7,20 +7,18 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from orchestrator.backends.base import Backend
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.backends.tvm.evolution import MetaSchedule
+from orchestrator.backends.tvm.expr import MetaSchedule
 from orchestrator.kernels.common.space import Params
-from orchestrator.ops.base import Problem
-from orchestrator.planning.base import Planner
+from orchestrator.planning.planners import Planner
 from orchestrator.search.base import (
     Attempt,
-    Errand,
+    CpuJobs,
     HistoryQuery,
-    PastSearches,
     Proposal,
     Screening,
     Search,
+    SearchContext,
     Step,
     Tuner,
     comparable,
@@ -28,10 +26,8 @@ from orchestrator.search.base import (
 from orchestrator.search.budget import Budget
 from orchestrator.search.evolution import Evolution
 from orchestrator.search.final import final
-from orchestrator.search.heuristic import Heuristic
-from orchestrator.search.model import suggested
-from orchestrator.search.pool import Place, Pool
-from orchestrator.util.devices import Device
+from orchestrator.search.pool import Place, Pool, suggested
+from orchestrator.search.shortlist import Heuristic
 from orchestrator.util.errors import Failure
 from orchestrator.util.keys import digest
 
@@ -41,7 +37,7 @@ _SMALLEST_ROUND = 4
 
 
 class Full(Tuner):
-    """Searches the back end's space until that or a budget ends, then holds a final."""
+    """Searches the back end's space until that or a budget ends, then times the best again."""
 
     strategy: Literal["auto", "exhaustive", "random", "optuna", "metaschedule"]
     trials: int | None = Field(gt=0)
@@ -58,51 +54,49 @@ class Full(Tuner):
     def _budget(self) -> Budget:
         return Budget(self.trials, self.seconds)
 
-    def unsupported(self, problem: Problem, device: Device, backend: Backend) -> str | None:
-        if self.strategy == "metaschedule" and not _can_evolve(problem, backend):
+    def unsupported(self, context: SearchContext) -> str | None:
+        if self.strategy == "metaschedule" and not _can_evolve(context):
             return "MetaSchedule takes backend=tvm, and a dense op with one output or op=expr"
         return None
 
-    def search(
-        self, problem: Problem, device: Device, backend: Backend, *planners: Planner
-    ) -> Search:
+    def search(self, context: SearchContext, *planners: Planner) -> Search:
+        problem, device, backend = context.problem, context.device, context.backend
         by_default = self.strategy == "auto" and problem.op.name == "expr"
-        if (by_default or self.strategy == "metaschedule") and _can_evolve(problem, backend):
+        if (by_default or self.strategy == "metaschedule") and _can_evolve(context):
             evolver = MetaSchedule(problem, device)
             evolution = Evolution(evolver, planners[0], self._budget, self.seed)
-            generation = yield from evolution.attempts()
-            return (yield from final(generation, planners, self.finalists))
+            return (yield from final((yield from evolution.attempts()), planners, self.finalists))
         seed = None if self._strategy == "exhaustive" else self.seed
         pools = {p: Pool(backend.space(problem, device, p), seed) for p in planners}
         if not any(pools.values()):
-            return (yield from Heuristic().search(problem, device, backend, *planners))
+            return (yield from Heuristic().search(context, *planners))
         # The budget is no part of the name, so a larger one goes on in the same study.
         study = digest(self._strategy, seed, planners)
-        memory: PastSearches = yield HistoryQuery(study, planners)
-        initial_proposals = [Proposal(planner, {}) for planner in planners]
-        if not memory.earlier and (hint := memory.nearest) and (pool := pools[hint.planner]):
-            initial_proposals.insert(
-                0, Proposal(hint.planner, pool.take_at(pool.place(hint.params)))
-            )
+        past = yield HistoryQuery(study, planners)
+        initial = [Proposal(planner, {}) for planner in planners]
+        if not past.earlier and (hint := past.nearest) and (pool := pools[hint.planner]):
+            initial.insert(0, Proposal(hint.planner, pool.take_at(pool.place(hint.params))))
 
-        leads = {planner: backend.shortlist(problem, device, planner) for planner in planners}
+        shortlists = {planner: backend.shortlist(problem, device, planner) for planner in planners}
         attempts: list[Attempt] = []
-        proposals = self._budget.affordable(memory.earlier)
+        proposals = self._budget.affordable(past.earlier)
         while True:
             if proposals:
                 attempts += (batch := (yield Screening(proposals, study)))
                 for proposal, trial in batch:
                     pools[proposal.planner].discard(proposal.params or trial.params)
-            room = self._room(attempts, memory.builders)
+            room = self._room(attempts, past.builders)
             asked = [attempt.proposal for attempt in attempts]
-            proposals = [initial for initial in initial_proposals if initial not in asked][:room]
+            proposals = [proposal for proposal in initial if proposal not in asked][:room]
             # Among several plans, the heuristic's kernels first show which are worth a search.
             if not proposals or len(planners) == 1:
                 open_ = [p for p in planners if pools[p] and not _is_hopeless(p, attempts)]
                 for index, planner in enumerate(open_):
                     share = -(-(room - len(proposals)) // (len(open_) - index))
                     own = [attempt for attempt in attempts if attempt.proposal.planner == planner]
-                    found = yield from self._propose(pools[planner], own, leads[planner], share)
+                    found = yield from self._propose(
+                        pools[planner], own, shortlists[planner], share
+                    )
                     proposals += [Proposal(planner, params) for params in found]
             if not proposals:
                 return (yield from final(attempts, planners, self.finalists))
@@ -114,24 +108,27 @@ class Full(Tuner):
         return room
 
     def _propose(
-        self, pool: Pool, attempts: Sequence[Attempt], leads: list[Params], count: int
+        self, pool: Pool, attempts: Sequence[Attempt], shortlist: list[Params], count: int
     ) -> Generator[Step, Any, list[Params]]:
         if not (count := min(count, len(pool))):
             return []
         places: list[Place] = []
         if self._strategy == "optuna" and len(attempts) < _SMALLEST_ROUND:
             # The short list beats a blind start.
-            places = [pool.place(params) for params in leads[:: max(1, len(leads) // count)]]
+            places = [
+                pool.place(params) for params in shortlist[:: max(1, len(shortlist) // count)]
+            ]
         elif self._strategy == "optuna":  # On the driver, it could disturb the timing of a CPU.
             times = [(pool.place(trial.params), trial.us) for _, trial in comparable(attempts)]
-            reply = yield Errand(partial(suggested, pool.axes, times, count, self.seed))
+            (reply,) = yield CpuJobs([partial(suggested, pool.axes, times, count, self.seed)])
             places = [] if isinstance(reply, Failure) else reply[0]
         found = [pool.take_at(place) for place in places[:count]]
         return found + [pool.take() for _ in range(count - len(found))]
 
 
-def _can_evolve(problem: Problem, backend: Backend) -> bool:
-    return isinstance(backend, Tvm) and not problem.op.roles and len(problem.outputs) == 1
+def _can_evolve(context: SearchContext) -> bool:
+    problem = context.problem
+    return isinstance(context.backend, Tvm) and not problem.op.roles and len(problem.outputs) == 1
 
 
 def _is_hopeless(planner: Planner, attempts: Sequence[Attempt]) -> bool:
@@ -140,5 +137,5 @@ def _is_hopeless(planner: Planner, attempts: Sequence[Attempt]) -> bool:
     The first plan is the likely one, and one stalled timing must not cost it its search.
     """
     times = {a.proposal.planner: a.trial.us for a in comparable(attempts) if not a.proposal.params}
-    rivals = list(times)[1:]
-    return planner in rivals and _HOPELESS * min(times.values()) < times[planner] < math.inf
+    others = list(times)[1:]
+    return planner in others and _HOPELESS * min(times.values()) < times[planner] < math.inf

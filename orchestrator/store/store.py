@@ -5,21 +5,44 @@ import functools
 import os
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
 from orchestrator.backends.dependencies import Dependencies, file_digest
+from orchestrator.kernels.common.space import Params
 from orchestrator.measure.records import Measurement, Timing
-from orchestrator.planning.base import Layout, Plan
+from orchestrator.planning.planners import Layout, Plan
 from orchestrator.runtime.build import Build, Manifest
+from orchestrator.search.base import Trial
 from orchestrator.search.verdict import Verdict
 from orchestrator.store.epochs import Epoch
-from orchestrator.store.records import TrialRecord, Winner
 from orchestrator.util import archive
 from orchestrator.util.errors import Failure
 from orchestrator.util.files import write_atomically
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    """One entry of a search's study."""
+
+    planner: str  # Its key.
+    params: Params  # As they were proposed.
+    trial: Trial
+
+
+@dataclass(frozen=True)
+class Winner:
+    labels: dict[str, str]  # Its device model, dtype and problem.
+    sizes: dict[str, float]
+    plan: str = ""
+    params: Params = field(default_factory=dict)
+    time_us: float = 0.0
+    harness: str = ""  # The version that took the time. Another one's time is not trusted.
+    dependencies_key: str = ""
+
 
 FORMAT = 1
 FOLDER = "kernelsweep-cache"
@@ -31,7 +54,7 @@ _RECORDS: dict[str, TypeAdapter[Any]] = {
     "measurements": _MEASUREMENT,
     "screenings": _MEASUREMENT,
     "costs": _MEASUREMENT,
-    "logbooks": TypeAdapter(list[TrialRecord]),
+    "logbooks": TypeAdapter(list[TrialRecord]),  # The studies.
     "winners": TypeAdapter(Winner),
     "plans": TypeAdapter(None),
     "tables": TypeAdapter(Layout),
@@ -103,11 +126,11 @@ class Store:
             self._path("verdicts", key).unlink()
 
     def study(self, key: str) -> list[TrialRecord]:
-        pages = self._read("logbooks", key)[0] or []
-        return [page for page in pages if self._is_current(page.trial.dependencies_key)]
+        records = self._read("logbooks", key)[0] or []
+        return [record for record in records if self._is_current(record.trial.dependencies_key)]
 
-    def put_study(self, key: str, pages: list[TrialRecord]) -> None:
-        self._write("logbooks", key, pages, {})
+    def put_study(self, key: str, records: list[TrialRecord]) -> None:
+        self._write("logbooks", key, records, {})
 
     def winners(self, family: str) -> list[Winner]:
         paths = sorted(self._path("winners", family).parent.glob(f"{family}-*.zip"))
@@ -127,7 +150,7 @@ class Store:
     def _is_current(self, key: str) -> bool:
         """Whether the files that a compiler read are unchanged. Without their list, they aren't.
 
-        Verdicts, logbooks and winners need this: their keys are known before any source is.
+        Verdicts, studies and winners need this: their keys are known before any source is.
         """
         if key not in self._current:
             files = self._read("dependencies", key)[0]
@@ -151,7 +174,7 @@ class Store:
         if (kind in _TIMED or poor) and self.epoch.doubts(written, poor):
             return None, {}
         if kind == "logbooks" and self.epoch.doubts(written, poor=True):
-            return [page for page in record if not _failed(page.trial.outcome)], {}
+            return [record for record in record if not _failed(record.trial.outcome)], {}
         return record, files
 
     def _opened(self, kind: str, key: str, used: bool) -> tuple[Any, dict[str, bytes], int]:

@@ -23,8 +23,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from orchestrator.tracking import schema
-from orchestrator.tracking.paging import all_runs
-from orchestrator.tracking.records import RunRecord, RunStatus
+from orchestrator.tracking.records import RunRecord, RunStatus, paged
 from orchestrator.util.files import write_files
 
 _PAGE = 250
@@ -61,30 +60,26 @@ class Client:
         if self._is_server:
             return location.address_of(self._uri)
         beside = Path(sys.executable).with_name("mlflow")
-        command = (
-            ["mlflow"]
-            if shutil.which("mlflow") == str(beside)
-            else [sys.executable, "-m", "mlflow"]
+        python = [] if shutil.which("mlflow") == str(beside) else [sys.executable, "-m"]
+        return shlex.join(
+            [*python, "mlflow", "ui", "--backend-store-uri", location.shown(self._uri)]
         )
-        return shlex.join([*command, "ui", "--backend-store-uri", location.shown(self._uri)])
 
     def find(self, tag: str, value: str) -> Iterator[Run]:
         """Runs with this tag, newest first. Only keys and ids get into a filter."""
         if not re.fullmatch("[0-9a-f]+", value):
             raise ValueError(f"{tag} is {value!r}, which is no key")
-        yield from all_runs(self._mlflow, [self._experiment], f"tags.`{tag}` = '{value}'", _PAGE)
+        query = f"tags.`{tag}` = '{value}'"
+        return paged(self._mlflow.search_runs, [self._experiment], query, size=_PAGE)
 
     def add(self, record: RunRecord) -> str:
         """A new run. It has its tags from the start, and gets its status last."""
-        info = self._mlflow.create_run(
-            self._experiment, tags=record.tags, run_name=record.name
-        ).info
+        info = self._mlflow.create_run(self._experiment, None, record.tags, record.name).info
         # For a folder on this machine, the client would first read the whole run back.
         if folder := location.folder_of(info.artifact_uri):
             write_files(folder, record.files)
-        self.amend(
-            info.run_id, dataclasses.replace(record, tags={}, files={} if folder else record.files)
-        )
+        rest = dataclasses.replace(record, tags={}, files={} if folder else record.files)
+        self.amend(info.run_id, rest)
         return str(info.run_id)
 
     def amend(self, run_id: str, record: RunRecord) -> None:

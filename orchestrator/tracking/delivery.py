@@ -1,17 +1,161 @@
-"""Takes runs from the outbox to MLflow. This runs in a process of its own, which `writer` calls."""
+"""Takes records from the outbox to MLflow, in the process that `writer` calls.
 
+A sweep is a parent run and a point is a child run. The same sweep continues its parent.
+"""
+
+import dataclasses
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from mlflow.entities import Run
 from sqlalchemy import event, exc, pool
 
+from orchestrator.tracking import records
 from orchestrator.tracking.client import Client, is_refusal
 from orchestrator.tracking.location import DATABASE, shown_cause
 from orchestrator.tracking.outbox import Journal
 from orchestrator.tracking.records import POINT, Expected, RunRecord
-from orchestrator.tracking.runs import SweepRun, finish_leftover
 from orchestrator.util.collector import freeze_objects
+from orchestrator.util.keys import digest
+
+
+class _Child(NamedTuple):
+    id: str
+    status: str
+    mark: str | None
+    verdict: str | None
+
+
+class SweepRun:
+    """The parent run of one sweep, and the children that it has."""
+
+    def __init__(self, client: Client, journal: Journal) -> None:
+        """It only looks for the parent. After any error, make a new one of these."""
+        self._client, self._journal = client, journal
+        self._children: dict[int, _Child] = {}
+        self.id = ""
+        self.changed = False  # Whether the parent's table and plots are out of date.
+        self._edited = False  # Whether a user has written its description.
+        self.own = next(client.find(records.ATTEMPT, journal.id), None)
+        self.earlier = None if self.own else self._earlier()
+
+    def attach(self, expected: Expected) -> None:
+        """`expected` must be whole where there is an earlier parent."""
+        parent = self.own or self.earlier
+        partials = self._list(parent) if parent else []
+        if not (parent and (self.own or self._agrees(expected))):
+            opening = self._journal.opening
+            tags = opening.tags | {records.ATTEMPT: self._journal.id}
+            self.id = self._client.add(dataclasses.replace(opening, tags=tags))
+            self._children, self.changed = {}, True
+            return
+        self.id, tags = parent.info.run_id, parent.data.tags
+        described = tags.get(records.DESCRIPTION)
+        self._edited = bool(described) and digest(described) != tags.get(records.DESCRIBED)
+        if self.own:  # Its creation may have been cut short.
+            self._client.amend(self.id, dataclasses.replace(self._journal.opening, tags={}))
+            self.changed = True
+        elif parent.info.status == "KILLED" or partials:
+            self._reopen()
+        for partial in partials:
+            self._client.delete(partial.id, partial.status == "RUNNING")
+
+    @property
+    def held(self) -> dict[tuple[int, str | None, str], str]:
+        """The children that need no second try, by their point, mark and verdict."""
+        return {(n, c.mark, c.verdict): c.id for n, c in self._children.items() if c.verdict}
+
+    def deliver(self, record: RunRecord) -> str:
+        """The id of the point's run."""
+        point, mark, verdict = _about(record)
+        old = self._children.get(point)
+        if old and verdict and (old.mark, old.verdict) == (mark, verdict):
+            return old.id
+        self._reopen()
+        if old:
+            del self._children[point]
+            self._client.delete(old.id, running=False)
+        tags = record.tags | {records.PARENT: self.id}
+        return self._client.add(dataclasses.replace(record, tags=tags))
+
+    def drop_partial(self) -> None:
+        for run in list(self._client.find(records.PARENT, self.id)):
+            if run.info.status == "RUNNING":
+                self._client.delete(run.info.run_id, running=True)
+
+    def close(self, closing: RunRecord | None) -> None:
+        """Without a record, the sweep was cut short."""
+        if self.changed:
+            record = closing or RunRecord("", "KILLED")
+            tags = dict(record.tags)
+            if (text := tags.pop(records.DESCRIPTION, None)) and not self._edited:
+                tags |= {records.DESCRIPTION: text, records.DESCRIBED: digest(text)}
+            self._client.amend(self.id, dataclasses.replace(record, tags=tags))
+        elif closing:
+            self._client.tag(self.id, records.REPEATED, str(int(time.time() * 1e3)))
+
+    def _reopen(self) -> None:
+        if not self.changed:
+            tags = {records.ATTEMPT: self._journal.id}
+            self._client.amend(self.id, RunRecord("", "RUNNING", tags=tags))
+            self.changed = True
+
+    def _earlier(self) -> Run | None:
+        """One that is still running is another workdir's, since our dead ones have been closed."""
+        tags = self._journal.opening.tags
+        runs = self._client.find(records.SWEEP, tags[records.SWEEP])
+        newest = next((run for run in runs if run.info.status != "RUNNING"), None)
+        refresh = tags.get(records.REFRESH)
+        return (
+            newest if newest and refresh in (None, newest.data.tags.get(records.REFRESH)) else None
+        )
+
+    def _list(self, parent: Run) -> list[_Child]:
+        """Returns those that are half written, or that a newer one has replaced."""
+        partials = []
+        for run in self._client.find(records.PARENT, parent.info.run_id):
+            tags = run.data.tags
+            if records.POINT in tags:
+                marks = tags.get(records.KEY), tags.get(records.VERDICT)
+                child, point = _Child(run.info.run_id, run.info.status, *marks), tags[records.POINT]
+                if child.status not in ("FINISHED", "FAILED") or int(point) in self._children:
+                    partials.append(child)
+                else:
+                    self._children[int(point)] = child
+        return partials
+
+    def _agrees(self, expected: Expected) -> bool:
+        """If the cache was cleared, or refreshed by another sweep, the parent's figures are no
+        longer this sweep's. They stay as they are, and the new ones get a new parent."""
+        for point in self._children.keys() & expected.keys():
+            child, (mark, verdict) = self._children[point], expected[point]
+            measured = child.status == "FINISHED" and child.verdict
+            if child.mark != mark or (measured and child.verdict != verdict):
+                return False
+        return True
+
+
+def finish_leftover(client: Client, journal: Journal, deliver: Callable[..., object]) -> None:
+    """Does for an earlier command what it couldn't. `deliver` takes the run and a record."""
+    run, points = SweepRun(client, journal), journal.points()
+    closing = journal.record(None)
+    if points or (run.own and run.own.info.status == "RUNNING"):
+        about = (_about(record) for point in points if (record := journal.record(point)))
+        run.attach({point: (mark, verdict) for point, mark, verdict in about})
+        for point in points:
+            if record := journal.record(point):
+                deliver(run, record)
+            journal.drop(point)
+        run.close(closing)
+    journal.end()
+
+
+def _about(record: RunRecord) -> tuple[int, str, str | None]:
+    tags = record.tags
+    return int(tags[records.POINT]), tags[records.KEY], tags.get(records.VERDICT)
+
 
 _BATCH_S = 0.25  # A CPU that is to be timed waits for the end of a batch.
 

@@ -44,7 +44,7 @@ class MlflowProcess:
         work = pickle.dumps(partial(_call, method, arguments))
         with self._turn:
             job = Job("logging", work, math.inf, variables, directory=os.getcwd())
-            reply = pickle.loads(self._sandbox.run(job))
+            reply = self._sandbox.run(job)
         if isinstance(reply, Failure):  # Cutting first could leave a part of a password.
             raise MlflowError(censored(reply.message)[:300])
         value, warnings = reply

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.tracking import location, records
-from orchestrator.tracking.paging import all_experiments, all_runs
 from orchestrator.tracking.process import MLFLOW
 from orchestrator.util.errors import UsageError
 from orchestrator.util.files import read_folder
@@ -72,16 +71,19 @@ class Reader:
 
     def sweeps(self) -> list["Run"]:
         """Of all experiments, and the last to be run first."""
-        ids = [experiment.experiment_id for experiment in all_experiments(self._mlflow, _PAGE)]
+        ids = [e.experiment_id for e in records.paged(self._mlflow.search_experiments, size=_PAGE)]
         query, runs = f"tags.`{records.SWEEP}` != ''", list["Run"]()
         for first in range(0, len(ids), _EXPERIMENTS_A_SEARCH):
-            runs += all_runs(self._mlflow, ids[first : first + _EXPERIMENTS_A_SEARCH], query, _PAGE)
+            some = ids[first : first + _EXPERIMENTS_A_SEARCH]
+            runs += records.paged(self._mlflow.search_runs, some, query, size=_PAGE)
         return sorted(runs, key=_last_use, reverse=True)
 
     def children(self, parent: "Run", page: int = _PAGE) -> Iterator["Run"]:
         """Those that are whole."""
         query = f"tags.`{records.PARENT}` = '{parent.info.run_id}'"
-        for run in all_runs(self._mlflow, [parent.info.experiment_id], query, page):
+        for run in records.paged(
+            self._mlflow.search_runs, [parent.info.experiment_id], query, size=page
+        ):
             if records.POINT in run.data.tags and run.info.status in ("FINISHED", "FAILED"):
                 yield run
 

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from orchestrator.util.files import file_name
 from orchestrator.util.keys import digest
@@ -75,6 +75,13 @@ def record(
         {_metric_name(key): [(step, float(value)) for step, value in steps[key]] for key in steps},
         dict(files) | whole,
     )
+
+
+def paged(search: Callable[..., Any], *arguments: object, size: int) -> Iterator[Any]:
+    """The results of one of MLflow's searches. A page of `size` is asked for once it is needed."""
+    yield from (page := search(*arguments, max_results=size))
+    while page.token:
+        yield from (page := search(*arguments, max_results=size, page_token=page.token))
 
 
 def swept_keys(params: Mapping[str, str]) -> list[str]:

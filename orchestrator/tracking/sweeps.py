@@ -1,17 +1,19 @@
-"""Finds the sweep that a user means, in MLflow or in result files."""
+"""Finds the sweep that a user means, and reads its rows from MLflow or from result files."""
 
+import ast
+import contextlib
 import re
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.engine.result import Row
-from orchestrator.report.jsonl import RESULTS_FILE, rows_in
+from orchestrator.engine.result import FIGURES, ROW_FORMAT, Row
+from orchestrator.masks.groups import MASK_KEYS
+from orchestrator.report.rows import RESULTS_FILE, rows_in
 from orchestrator.tracking import records
 from orchestrator.tracking.location import DATABASE
 from orchestrator.tracking.reader import Reader, open_reader
-from orchestrator.tracking.rows import row_of
 from orchestrator.util.errors import UsageError
 
 if TYPE_CHECKING:
@@ -107,3 +109,44 @@ def _from_files(path: Path, workdir: Path) -> Sweep:
     name = file.parent if file.name == RESULTS_FILE else file
     shown = name.relative_to(Path.cwd()) if Path.cwd() in name.parents else name
     return Sweep(str(shown), rows, workdir, folder=file.parent)
+
+
+_CONFIGURED = (
+    "op seq_len batch heads head_dim block mask backend plan tuning device device_model threads "
+    "dtype baseline baseline_name"
+)
+_COUNTS = "samples", "trials", "tiles", "boxes", "builds", "launches"
+
+
+def row_of(run: "Run", swept: list[str]) -> Row:
+    params = {key: typed(text) for key, text in run.data.params.items()}
+    tags, metrics = run.data.tags, run.data.metrics
+    figures = {name: metrics.get(name) for name in FIGURES}
+    groups = "op", "mask", *MASK_KEYS
+    return {
+        "point": int(tags[records.POINT]),
+        "name": tags.get(records.NAME, run.info.run_name),
+        **{key: params.get(key) for key in _CONFIGURED.split()},
+        **{key: tags.get(key) for key in ("status", "error", "note")},
+        **figures,
+        **{n: int(v) for n, v in figures.items() if n.startswith(_COUNTS) and v is not None},
+        "noisy": tags.get("noisy") == "true",
+        "disturbed": tags.get("disturbed") == "true",
+        "timer": tags.get("timer"),
+        "plan_used": params.get("plan_used"),
+        "kernel_params": {k[7:]: v for k, v in params.items() if k.startswith("kernel.")},
+        "cached": tags.get("cached") == "true",
+        "run_id": run.info.run_id,
+        "format_version": ROW_FORMAT,
+        **{key: params.get(key) for key in swept},
+        **{key: value for key, value in params.items() if key.partition(".")[0] in groups},
+    }
+
+
+def typed(text: str) -> object:
+    """MLflow keeps a param as its `str`."""
+    if text in ("True", "False") or text[:1] in tuple("-0123456789["):
+        with contextlib.suppress(ValueError, SyntaxError):
+            if str(value := ast.literal_eval(text)) == text:
+                return value
+    return text

@@ -1,13 +1,13 @@
 """The base of everything that a config can name with `_target_`."""
 
-import inspect
 import re
 import weakref
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from orchestrator.util.keys import code_digest, digest
+from orchestrator.util.keys import PACKAGE, code_digest, digest
 from orchestrator.util.user_modules import UserModule, imported_by
 
 _KEYS: dict[int, str] = {}  # Not on the components, since a changed copy would take its along.
@@ -22,12 +22,17 @@ class Settings(BaseModel):
 class Component(Settings):
     """Settings with behaviour. Editing its code changes its key, as changing a field does."""
 
+    # The key of a built-in one covers its own folder of the package, and these.
+    reads: ClassVar[tuple[str, ...]] = ()
+
     def __hash__(self) -> int:
         return hash(self.model_dump_json())  # Pydantic's own fails on a field that is a list.
 
     def files(self) -> list[Path]:
         """The files and folders that decide what it does. Extend this if it reads others."""
-        own = [Path(inspect.getfile(cls)) for cls in _classes(self)]
+        homes = (cls.__module__.partition(".") for cls in _classes(self))
+        folders = {inner.partition(".")[0] for top, _, inner in homes if top == PACKAGE.name}
+        own = [PACKAGE / folder for folder in sorted(folders.union(self.reads))]
         return own + [module.file for module in self.user_modules() if module.file]
 
     def user_modules(self) -> list[UserModule]:

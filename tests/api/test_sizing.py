@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 import orchestrator
-from orchestrator.api import child
+from orchestrator.api import call
 from orchestrator.api.sizing import sizing
 from orchestrator.masks.file import File
 from tests import attentions, dense, products
@@ -43,7 +43,7 @@ texts = st.text("a\\'\"${}[],=: ")
 
 @given(st.recursive(texts | st.integers() | st.booleans() | st.none(), st.lists, max_leaves=4))
 def test_any_value_reaches_the_config_as_it_is(value):
-    parsed = PARSER.parse_override(child.override("key", value)).value()
+    parsed = PARSER.parse_override(call.override("key", value)).value()
     assert OmegaConf.to_container(OmegaConf.create({"key": parsed}), resolve=True) == {"key": value}
 
 

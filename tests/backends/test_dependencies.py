@@ -15,12 +15,11 @@ from hypothesis import strategies as st
 from orchestrator.backends.template import compilers, flags
 from orchestrator.backends.template.backend import Template
 from orchestrator.backends.template.rendering import headers_in
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.planning.planners import Tiles
 from orchestrator.search.base import Trial
 from orchestrator.search.verdict import Verdict
-from orchestrator.store.records import TrialRecord, Winner
-from orchestrator.store.store import Store
+from orchestrator.store.store import Store, TrialRecord, Winner
 from orchestrator.util import working_dir
 from orchestrator.util.errors import Failure, StageError, Status, UsageError
 from tests import support

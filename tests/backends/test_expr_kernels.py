@@ -13,7 +13,7 @@ from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.engine.point import Options, Point, Request
 from orchestrator.engine.result import Result
 from orchestrator.export.standalone import standalone_files
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.search.base import Trial
 from orchestrator.search.verdict import Verdict
 from orchestrator.util.errors import Status

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.backends.triton.backend import Triton
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.measure.records import Timing
 from orchestrator.ops.custom import Custom
 from orchestrator.planning.planners import Tiles

@@ -13,7 +13,7 @@ import yaml
 from orchestrator.backends.template.backend import Template
 from orchestrator.backends.template.rendering import UserTemplate
 from orchestrator.export.standalone import standalone_files
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.planning.planners import Tiles
 from orchestrator.util.errors import StageError, Status, UsageError
 from tests import dense, products, support

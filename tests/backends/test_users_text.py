@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from orchestrator.backends.template.backend import Template
 from orchestrator.export.rendering import one_line
 from orchestrator.export.standalone import standalone_files
-from orchestrator.masks.absent import Absent
-from orchestrator.ops.softmax import Softmax
+from orchestrator.masks.patterns import Absent
+from orchestrator.ops.norm import Softmax
 from orchestrator.planning.planners import Tiles
 from tests import support
 from tests.expressions import problem

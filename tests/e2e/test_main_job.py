@@ -104,7 +104,7 @@ def test_the_parent_run_holds_the_table_and_the_plots(project, first):
 
 
 def test_a_childs_run_gives_its_row_back(project, first):
-    from orchestrator.tracking.rows import row_of
+    from orchestrator.tracking.sweeps import row_of
 
     for row in first.rows:
         assert row_of(project.mlflow().get_run(row["run_id"]), ["seq_len"]) == row

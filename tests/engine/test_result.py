@@ -5,8 +5,7 @@ import pytest
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.engine.point import Options, Point, Request
 from orchestrator.engine.result import Result
-from orchestrator.masks.causal import Causal
-from orchestrator.masks.dense import Dense
+from orchestrator.masks.patterns import Causal, Dense
 from orchestrator.ops.attention import Attention
 from orchestrator.search.base import Trial
 from orchestrator.search.verdict import Verdict

@@ -13,9 +13,7 @@ from orchestrator.backends.library.backend import Library
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.masks.base import Pattern
-from orchestrator.masks.causal import Causal
-from orchestrator.masks.longformer import Longformer
-from orchestrator.masks.window import Window
+from orchestrator.masks.patterns import Causal, Longformer, Window
 from orchestrator.measure import harness
 from orchestrator.planning.planners import Dense, Tiles
 from orchestrator.util.errors import Status

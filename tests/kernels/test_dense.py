@@ -12,8 +12,8 @@ from orchestrator.backends.numpy.backend import Numpy
 from orchestrator.backends.torch.backend import Torch
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.masks.absent import Absent
-from orchestrator.ops.softmax import Softmax
+from orchestrator.masks.patterns import Absent
+from orchestrator.ops.norm import Softmax
 from orchestrator.planning.planners import Tiles
 from tests import dense, support
 from tests.dense import CASES, MATMULS, ROWS, agrees

@@ -11,13 +11,11 @@ from orchestrator.backends.numpy.backend import Numpy
 from orchestrator.backends.template.backend import Template
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.masks.absent import Absent
-from orchestrator.masks.causal import Causal
+from orchestrator.masks.patterns import Absent, Causal
 from orchestrator.measure import harness
 from orchestrator.measure.buffers import Output, Workspace
-from orchestrator.ops.base import TOLERANCE
-from orchestrator.ops.layernorm import Layernorm
-from orchestrator.ops.softmax import Softmax
+from orchestrator.ops.norm import Layernorm, Softmax
+from orchestrator.ops.reference import TOLERANCE
 from orchestrator.planning.planners import Dense, Tiles
 from orchestrator.runtime.calls import Returning
 from tests import dense, support

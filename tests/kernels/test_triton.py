@@ -7,10 +7,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from orchestrator.backends.triton.backend import Triton
-from orchestrator.masks.dense import Dense
-from orchestrator.masks.random import Random
+from orchestrator.masks.patterns import Dense, Random
 from orchestrator.measure.records import Timing
-from orchestrator.ops.spmm import Spmm
+from orchestrator.ops.masked_matmul import Spmm
 from orchestrator.planning.planners import Tiles
 from orchestrator.util.errors import StageError, Status
 from tests import attentions, products, support

@@ -5,9 +5,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.masks.random import Random
+from orchestrator.masks.patterns import Random
 from orchestrator.measure.records import Timing
-from orchestrator.ops.spmm import Spmm
+from orchestrator.ops.masked_matmul import Spmm
 from orchestrator.planning.planners import Dense, Tiles
 from orchestrator.util.devices import Device
 from tests import products, support

@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Dense, Tiles
 from tests import dense, products, support

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.masks.dense import Dense
-from orchestrator.masks.random import Random
+from orchestrator.masks.patterns import Dense, Random
 from orchestrator.measure import harness
 from orchestrator.measure.records import Timing
 from orchestrator.planning import planners

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.masks import build
-from orchestrator.masks.causal import Causal
 from orchestrator.masks.compound import Intersection, PerHead, Union
 from orchestrator.masks.function import Function
+from orchestrator.masks.patterns import Causal
 from orchestrator.util.errors import UsageError
 from tests import products
 

@@ -14,7 +14,7 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.masks.readers import content, suitesparse
+from orchestrator.masks.readers import content
 from orchestrator.util.errors import UsageError
 from orchestrator.util.keys import PACKAGE
 from tests.masks.saving import saved, tar_gz

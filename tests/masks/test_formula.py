@@ -5,12 +5,8 @@ from hypothesis import strategies as st
 
 from orchestrator.masks import build
 from orchestrator.masks.base import Pattern
-from orchestrator.masks.causal import Causal
 from orchestrator.masks.compound import Intersection, Union
-from orchestrator.masks.fixed import Fixed
-from orchestrator.masks.longformer import Longformer
-from orchestrator.masks.random import Random
-from orchestrator.masks.window import Window
+from orchestrator.masks.patterns import Causal, Fixed, Longformer, Random, Window
 from tests import support
 from tests.products import Drawn
 

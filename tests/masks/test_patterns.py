@@ -3,15 +3,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.masks.bigbird import BigBird
-from orchestrator.masks.causal import Causal
-from orchestrator.masks.dense import Dense
-from orchestrator.masks.document import Document
-from orchestrator.masks.fixed import Fixed
-from orchestrator.masks.longformer import Longformer
-from orchestrator.masks.random import Random
-from orchestrator.masks.stride import Stride
-from orchestrator.masks.window import Window
+from orchestrator.masks.patterns import (
+    BigBird,
+    Causal,
+    Dense,
+    Document,
+    Fixed,
+    Longformer,
+    Random,
+    Stride,
+    Window,
+)
 
 sides = st.tuples(st.integers(1, 70), st.integers(1, 70))
 blocks = st.tuples(st.integers(1, 20), st.integers(1, 20))

@@ -5,16 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.masks.bigbird import BigBird
-from orchestrator.masks.causal import Causal
 from orchestrator.masks.compound import Intersection, PerHead
-from orchestrator.masks.dense import Dense
-from orchestrator.masks.document import Document
 from orchestrator.masks.function import Function
-from orchestrator.masks.window import Window
+from orchestrator.masks.patterns import BigBird, Causal, Dense, Document, Window
 from orchestrator.ops.attention import Attention
-from orchestrator.ops.sddmm import Sddmm
-from orchestrator.ops.spmm import Spmm
+from orchestrator.ops.masked_matmul import Sddmm, Spmm
 from orchestrator.ops.strict import check_masks
 from orchestrator.util.errors import UsageError
 from tests.masks.saving import npy

@@ -5,14 +5,13 @@ import random
 import numpy as np
 import pytest
 
-from orchestrator.masks import rules
 from orchestrator.util.errors import UsageError
 
 SHAPE, HEADS = (40, 48), 3
 
 
 def evaluated(function, shape=SHAPE, **args):
-    mask = rules.evaluate(rules.Rule(function, args), shape, (4, 4), HEADS)
+    mask = function.evaluate(function.Rule(function, args), shape, (4, 4), HEADS)
     return np.broadcast_to(mask.dense(), (HEADS, *shape))
 
 

@@ -5,10 +5,7 @@ import numpy as np
 import pytest
 
 from orchestrator.backends.library.backend import Library
-from orchestrator.masks.absent import Absent
-from orchestrator.masks.causal import Causal
-from orchestrator.masks.dense import Dense
-from orchestrator.masks.window import Window
+from orchestrator.masks.patterns import Absent, Causal, Dense, Window
 from orchestrator.measure import check, harness
 from orchestrator.measure.records import Runnable, Timing
 from orchestrator.measure.workload import Workload

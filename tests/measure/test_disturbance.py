@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from orchestrator.measure import contention, harness, nvml, stopping
+from orchestrator.measure import contention, harness, nvml
 from orchestrator.measure.bench import Sample
 from orchestrator.measure.contention import Counters, Thread
 from orchestrator.measure.records import Timing, Untimed

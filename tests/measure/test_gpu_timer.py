@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from orchestrator.backends.library.backend import Library
-from orchestrator.measure.clocks import is_steady, is_throttled
+from orchestrator.measure.nvml import is_steady, is_throttled
 from orchestrator.measure.records import Timing
 from orchestrator.measure.trace import Activity, spans_between_markers
 from tests import support

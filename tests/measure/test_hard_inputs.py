@@ -6,14 +6,12 @@ import pytest
 import torch
 
 from orchestrator.backends.library.backend import Library
-from orchestrator.masks.absent import Absent
-from orchestrator.masks.dense import Dense
+from orchestrator.masks.patterns import Absent, Dense
 from orchestrator.measure.records import Runnable, Timing
 from orchestrator.ops.attention import Attention
 from orchestrator.ops.custom import Custom
-from orchestrator.ops.layernorm import Layernorm
-from orchestrator.ops.matmul import Matmul
-from orchestrator.ops.softmax import Softmax
+from orchestrator.ops.gemm import Matmul
+from orchestrator.ops.norm import Layernorm, Softmax
 from orchestrator.runtime.calls import Returning
 from orchestrator.util.errors import Status
 from tests import expressions, support

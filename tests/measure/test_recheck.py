@@ -7,10 +7,10 @@ import pytest
 
 from orchestrator.backends.library.backend import Library
 from orchestrator.backends.template.backend import Template
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.measure import harness
 from orchestrator.measure.records import Runnable, Timing
-from orchestrator.ops.matmul import Matmul
+from orchestrator.ops.gemm import Matmul
 from orchestrator.util.errors import Status
 from tests import support
 

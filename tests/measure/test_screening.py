@@ -1,7 +1,7 @@
 import math
 
 from orchestrator.measure import harness
-from orchestrator.ops.sddmm import Sddmm
+from orchestrator.ops.masked_matmul import Sddmm
 from orchestrator.util.errors import Status
 from tests import support
 from tests.faulty import Faulty

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from orchestrator.measure.stopping import is_precise, median_interval, should_stop
+from orchestrator.measure.sampling import is_precise, median_interval, should_stop
 from tests import support
 
 SETTINGS = support.QUICK.model_copy(

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.masks.fixed import Fixed
+from orchestrator.masks.patterns import Fixed
 from orchestrator.planning import boxes
 from orchestrator.planning.work import Work
 from tests import products, support

@@ -6,11 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.masks.causal import Causal
 from orchestrator.masks.compound import Intersection
-from orchestrator.masks.fixed import Fixed
-from orchestrator.masks.stride import Stride
-from orchestrator.masks.window import Window
+from orchestrator.masks.patterns import Causal, Fixed, Stride, Window
 from orchestrator.planning import balance, similarity
 from orchestrator.planning.planners import Tiles
 from orchestrator.planning.tiles import Tiler

@@ -3,8 +3,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from orchestrator.masks.random import Random
-from orchestrator.masks.window import Window
+from orchestrator.masks.patterns import Random, Window
 from orchestrator.report.mask_picture import mask_png
 
 

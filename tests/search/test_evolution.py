@@ -7,8 +7,8 @@ import pytest
 
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.backends.tvm.evolution import MetaSchedule
-from orchestrator.masks.absent import Absent
+from orchestrator.backends.tvm.expr import MetaSchedule
+from orchestrator.masks.patterns import Absent
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Tiles
 from orchestrator.search.base import Attempt, Errands, HistoryQuery, PastSearches, Screening, Trial

@@ -5,12 +5,10 @@ import pytest
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Boxes
-from orchestrator.search.base import CostQuery, Errand, Trial
-from orchestrator.search.heuristic import Heuristic
+from orchestrator.search.base import CostQuery, Errand, SearchContext, Trial
 from orchestrator.search.plans.auto import Auto
-from orchestrator.search.plans.base import SearchContext
-from orchestrator.search.plans.cubes import Cubes
-from orchestrator.search.plans.merged import Merged
+from orchestrator.search.plans.boxes import Cubes, Merged
+from orchestrator.search.shortlist import Heuristic
 from orchestrator.util.errors import Failure, StageError, Status
 from tests import support
 

@@ -4,7 +4,7 @@ from orchestrator.measure.records import Measurement, Timing
 from orchestrator.runtime.build import Build, Launch, Manifest
 from orchestrator.search.base import Trial
 from orchestrator.search.verdict import Verdict
-from orchestrator.store.records import TrialRecord, Winner
+from orchestrator.store.store import TrialRecord, Winner
 from orchestrator.util.errors import Failure, Status
 
 FAILURE = Failure(Status.COMPILE_ERROR, "line 3: µ?", "the log")

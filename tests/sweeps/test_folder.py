@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.sweeps.folder import own_folder
+from orchestrator.sweeps.result_files import own_folder
 from tests.rows import grid, written
 
 

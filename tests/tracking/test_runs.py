@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from orchestrator.tracking import records
 from orchestrator.tracking.client import Client
+from orchestrator.tracking.delivery import SweepRun, finish_leftover
 from orchestrator.tracking.outbox import Outbox
 from orchestrator.tracking.records import record
-from orchestrator.tracking.runs import SweepRun, finish_leftover
 from orchestrator.util.keys import digest
 from tests.e2e.project import Project
 

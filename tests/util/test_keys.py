@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.masks.dense import Dense
-from orchestrator.masks.window import Window
+from orchestrator.masks.patterns import Dense, Window
 from orchestrator.measure.harness import measurement_key
 from orchestrator.planning.planners import Tiles
 from orchestrator.util.keys import PACKAGE, code_digest, digest

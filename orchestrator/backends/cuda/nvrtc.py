@@ -8,7 +8,6 @@ import functools
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from cuda.bindings import nvrtc
 
 from orchestrator.backends.cuda import ptxas
 from orchestrator.kernels.common import hopper
+from orchestrator.runtime.build import Build, Manifest
 from orchestrator.util.errors import StageError, Status
 
 # No fast math: it would flush denormals. Generated code leaves variables unused (177, 550).
@@ -27,18 +27,12 @@ FLAGS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550", "--no-c
 _VERSION_FILES = "cuda_runtime_api.h", "cuda/std/__cccl/version.h"
 
 
-@dataclass(frozen=True)
-class Compiled:
-    files: dict[str, bytes]
-    resources: dict[str, dict[str, int]]
-
-
 def toolchain() -> dict[str, str]:
     _, major, minor = nvrtc.nvrtcVersion()
     return {"nvrtc": f"{major}.{minor}", "nvrtc_flags": " ".join(FLAGS), **_header_versions()}
 
 
-def compile_cuda(source: str, arch: str) -> Compiled:
+def compile_cuda(source: str, arch: str) -> Build:
     options = [f"--gpu-architecture={hopper.target(arch, source)}", *FLAGS]
     options += [f"-I{path}" for path in _headers()]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
@@ -58,7 +52,7 @@ def compile_cuda(source: str, arch: str) -> Compiled:
         nvrtc.nvrtcDestroyProgram(program)
     if sass := _disassemble(files["kernel.cubin"]):
         files["kernel.sass"] = sass
-    return Compiled(files, ptxas.resources(log))
+    return Build(Manifest("kernel.cubin", resources=ptxas.resources(log)), files)
 
 
 def _headers() -> list[str]:

@@ -10,11 +10,9 @@ from types import ModuleType
 
 import numpy as np
 
-from orchestrator.kernels.common.space import Params
 from orchestrator.masks.build import combined
-from orchestrator.masks.causal import Causal
-from orchestrator.masks.dense import Dense
 from orchestrator.masks.mask import Mask
+from orchestrator.masks.patterns import Causal, Dense
 from orchestrator.ops.base import Array, Problem
 from orchestrator.runtime.calls import Call, Returning
 from orchestrator.util.errors import StageError, Status
@@ -39,7 +37,10 @@ def is_within_causal(problem: Problem) -> bool:
     return combined([mask, _causal(mask)], np.logical_and).key == mask.key
 
 
-def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:
+def bind(
+    library: ModuleType, problem: Problem, buffers: dict[str, Array], kernel: str = ""
+) -> Call:
+    """`kernel` is one of SDPA's, which otherwise chooses by itself."""
     if library is np:
         return _in_numpy(problem.masks["output"], buffers)
     mask, (q, k, v) = problem.masks["output"], (buffers[name] for name in "QKV")
@@ -51,8 +52,8 @@ def bind(library: ModuleType, problem: Problem, buffers: dict[str, Array], param
         options["attn_mask"] = q.new_zeros(kept.shape).masked_fill_(~kept, -math.inf)
     attention = importlib.import_module("torch.nn.attention")
     choice: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    if kernel := params.get("kernel"):
-        backend = getattr(attention.SDPBackend, SDPA_KERNELS[str(kernel)])
+    if kernel:
+        backend = getattr(attention.SDPBackend, SDPA_KERNELS[kernel])
         choice = functools.partial(attention.sdpa_kernel, backend)
 
     def call() -> Array:

@@ -1,15 +1,14 @@
 import importlib
-import importlib.util
 import json
-from pathlib import Path
-from types import ModuleType
+from typing import Any
 
 from orchestrator.backends.base import Backend, Candidate
+from orchestrator.backends.library.attention import dense_twin, is_within_causal
+from orchestrator.backends.library.routines import ROUTINES
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.user import UserOp
-from orchestrator.planning.base import Layout, Plan, Planner
-from orchestrator.planning.planners import Dense
+from orchestrator.planning.planners import Dense, Layout, Plan, Planner
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.calls import Call
 from orchestrator.util.devices import Device
@@ -20,9 +19,6 @@ _GEMMS = "masked_matmul", "matmul"
 
 class Calling(Backend):
     """Calls a library. A build holds the call's settings, and any Python source that it needs."""
-
-    def files(self) -> list[Path]:
-        return [*super().files(), Path(__file__).parent]
 
     def compile(self, candidate: Candidate) -> Build:
         settings = {"plan": candidate.plan.name, **candidate.params}
@@ -40,13 +36,10 @@ class Calling(Backend):
 
 
 class Library(Calling):
-    """The baseline: the dense routine of NumPy or torch, which ignores an output mask.
-
-    Each family of ops has a module beside this one, whose `bind` returns the library call.
-    """
+    """The baseline: the dense routine of NumPy or torch, which ignores an output mask."""
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
-        if not has_routine(problem):
+        if problem.op.family not in ROUTINES:
             return f"there is no library baseline for {problem.op.name}; use baseline=own"
         if _library(problem, device) == "numpy" and problem.dtype != "float32":
             return f"NumPy's BLAS has no {problem.dtype}"
@@ -56,9 +49,7 @@ class Library(Calling):
         """What its output is checked against. Dense attention ignores the mask."""
         if problem.op.family != "attention":
             return problem
-        with_torch = _library(problem, device) == "torch"
-        twin: Problem = routines(problem).dense_twin(problem, may_be_causal=with_torch)
-        return twin
+        return dense_twin(problem, may_be_causal=_library(problem, device) == "torch")
 
     def name_for(self, problem: Problem, device: Device) -> str:
         """The library and its routine."""
@@ -66,9 +57,7 @@ class Library(Calling):
         if isinstance(op, UserOp):
             return f"baseline of {op.kind}"
         if op.family == "attention" and library == "torch":
-            return (
-                "torch sdpa causal" if routines(problem).is_within_causal(problem) else "torch sdpa"
-            )
+            return "torch sdpa causal" if is_within_causal(problem) else "torch sdpa"
         return f"{library} {'matmul' if op.family in _GEMMS else op.name}"
 
     def note(self, problem: Problem, device: Device) -> str | None:
@@ -84,7 +73,7 @@ class Library(Calling):
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
-        return bind_dense(_library(problem, device), problem, buffers, {})
+        return bind_dense(_library(problem, device), problem, buffers)
 
 
 def is_dense(problem: Problem, planner: Planner) -> bool:
@@ -92,24 +81,15 @@ def is_dense(problem: Problem, planner: Planner) -> bool:
     return isinstance(planner, Dense) or not problem.masks
 
 
-def has_routine(problem: Problem) -> bool:
-    return importlib.util.find_spec(f"{__package__}.{problem.op.family}") is not None
-
-
 def is_standard(problem: Problem) -> bool:
     """Whether the libraries know the op themselves. A user's op has only the user's baseline."""
-    return has_routine(problem) and not isinstance(problem.op, UserOp)
+    return problem.op.family in ROUTINES and not isinstance(problem.op, UserOp)
 
 
-def routines(problem: Problem) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{problem.op.family}")
-
-
-def bind_dense(name: str, problem: Problem, buffers: dict[str, Array], params: Params) -> Call:
+def bind_dense(name: str, problem: Problem, buffers: dict[str, Array], **options: Any) -> Call:
     library = importlib.import_module(name)
     arrays = {name: library.asarray(array) for name, array in buffers.items()}  # No copies.
-    call: Call = routines(problem).bind(library, problem, arrays, params)
-    return call
+    return ROUTINES[problem.op.family](library, problem, arrays, **options)
 
 
 def _library(problem: Problem, device: Device) -> str:

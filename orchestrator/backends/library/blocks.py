@@ -8,8 +8,7 @@ import numpy as np
 from orchestrator.masks.base import Indices
 from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import Array, Problem, Role
-from orchestrator.planning.base import Plan
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Plan, Tiles
 from orchestrator.planning.tiles import Tiler
 
 

@@ -5,8 +5,7 @@ from orchestrator.backends.library import blocks
 from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.base import Layout, Plan, Planner
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.calls import Call, Returning
 from orchestrator.util.devices import Device
@@ -45,7 +44,7 @@ class Numpy(Calling):
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
         if self.settings(build)["plan"] == "dense":
-            return bind_dense("numpy", problem, buffers, {})
+            return bind_dense("numpy", problem, buffers)
         from scipy.sparse import bsr_array
 
         mask, matrices = problem.masks["weight"], len(buffers["O"])

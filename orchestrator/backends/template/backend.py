@@ -23,8 +23,7 @@ from orchestrator.kernels.common.space import Params, Space, Value
 from orchestrator.kernels.masked_matmul import cpp as sddmm
 from orchestrator.kernels.norm import cpp as rows
 from orchestrator.ops.base import Problem
-from orchestrator.planning.base import Layout, Plan, Planner
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build, Runtime
 from orchestrator.runtime.template import CALL_FILE
 from orchestrator.util.devices import Device
@@ -94,9 +93,7 @@ class Template(Compiler):
             return shipped
         found = re.search(r"\.(cpp|cu|hip)(\.\w+)?$", self._own.name)
         if found and found[1] != language.suffix:
-            return (
-                f"{self._own.name} is not for device={device.kind}, which takes .{language.suffix}"
-            )
+            return f"{found.string} is not for device={device.kind}, which takes .{language.suffix}"
         first = self._chosen(problem, device, {})
         if not problem.masks:  # A fault in it is bad input, and this is the driver's moment.
             self._kernel(problem, device, first, {})
@@ -116,14 +113,13 @@ class Template(Compiler):
         return None
 
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
-        return (
-            self._own_space() if self._own else _SHIPPED[problem.op.family].space(problem, device)
-        )
+        shipped = None if self._own else _SHIPPED[problem.op.family]
+        return shipped.space(problem, device, planner) if shipped else self._own_space()
 
     def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
         if self._own:
             return self._own_space().spread()
-        return list(_SHIPPED[problem.op.family].shortlist(problem, device))
+        return list(_SHIPPED[problem.op.family].shortlist(problem, device, planner))
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 
 from orchestrator.ops.base import Problem
-from orchestrator.ops.conv2d import Conv2d
+from orchestrator.ops.gemm import Conv2d, Matmul
 from orchestrator.ops.masked_matmul import MaskedMatmul
-from orchestrator.ops.matmul import Matmul
-from orchestrator.ops.rows import RowOp
+from orchestrator.ops.norm import RowOp
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 import importlib
-from pathlib import Path
 from types import ModuleType
-from typing import ClassVar
 
 from orchestrator.backends.base import Candidate
 from orchestrator.backends.library.attention import SDPA_KERNELS
@@ -10,8 +8,7 @@ from orchestrator.backends.torch import bsr, flex
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.base import Layout, Plan, Planner
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.calls import Call
 from orchestrator.util.devices import Device
@@ -23,10 +20,7 @@ _SPARSE: dict[str, ModuleType] = {"masked_matmul": bsr, "attention": flex}
 class Torch(Calling):
     """The dense plan is `matmul` or SDPA, and tiles are torch's BSR routines or FlexAttention."""
 
-    imports: ClassVar[tuple[str, ...]] = ("torch",)
-
-    def files(self) -> list[Path]:
-        return [*super().files(), Path(__file__).parent]
+    imports = ("torch",)
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         if not is_standard(problem):
@@ -66,8 +60,8 @@ class Torch(Calling):
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
         settings = self.settings(build)
-        if settings["plan"] == "dense":
-            return bind_dense("torch", problem, buffers, settings)
+        if settings.pop("plan") == "dense":
+            return bind_dense("torch", problem, buffers, **settings)
         torch = importlib.import_module("torch")
         tensors = {name: torch.asarray(array) for name, array in buffers.items()}
         call: Call = _SPARSE[problem.op.family].bind(problem, tensors, settings, build)

@@ -9,8 +9,7 @@ from orchestrator.backends.library import blocks
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.base import Plan
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Plan, Tiles
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.calls import Call, in_order
 from orchestrator.util.devices import Device

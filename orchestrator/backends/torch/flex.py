@@ -9,8 +9,7 @@ from orchestrator.kernels.common.space import Params, Space
 from orchestrator.masks.build import reblocked
 from orchestrator.masks.mask import Grid
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.base import Layout, Plan, Tables
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Layout, Plan, Tables, Tiles
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.calls import Call, Returning
 from orchestrator.util.devices import Device

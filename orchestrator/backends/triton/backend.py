@@ -9,8 +9,7 @@ from orchestrator.kernels.common.dtypes import no_bfloat16
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.common.triton_recipe import RECIPE_FILE, SOURCE_FILE
 from orchestrator.ops.base import Problem
-from orchestrator.planning.base import Planner
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Planner, Tiles
 from orchestrator.runtime.build import Build, Launch, Manifest, Runtime
 from orchestrator.util.devices import Device, version
 
@@ -55,8 +54,8 @@ class Triton(Compiler):
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
-        plan, program, chosen = _writer(problem).write(problem, device, planner, params)
-        return self._candidate(plan, program, chosen, device.arch, _toolchain())
+        written = _writer(problem).write(problem, device, planner, params)
+        return self._candidate(written, device.arch, _toolchain())
 
     def import_compiler(self, arch: str) -> None:
         if _is_gpu(arch):

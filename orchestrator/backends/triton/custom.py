@@ -6,13 +6,13 @@ import math
 import numbers
 from typing import Any
 
-from orchestrator.kernels.common.program import Program, one_kernel
+from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.space import Params, Space, Value
 from orchestrator.kernels.common.triton_recipe import OPTIONS, Recipe, options_of, unannotated_type
 from orchestrator.ops.base import Problem
 from orchestrator.ops.custom import Custom
-from orchestrator.ops.kernel_file import KernelFile, is_shape, is_value
-from orchestrator.planning.base import Plan, Planner
+from orchestrator.ops.user import KernelFile, is_shape, is_value
+from orchestrator.planning.planners import Planner
 from orchestrator.runtime import scalars
 from orchestrator.util.devices import Device
 
@@ -35,9 +35,7 @@ def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params
     return _space(_op(problem)).spread()
 
 
-def write(
-    problem: Problem, device: Device, planner: Planner, params: Params
-) -> tuple[Plan, Program, Params]:
+def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
     op = _op(problem)
     params = params or _first(op)
     return one_kernel(planner, op.file.source, params, _recipe(problem, params))

@@ -5,9 +5,8 @@ from orchestrator.backends.base import Candidate
 from orchestrator.backends.compiler import Compiler
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Problem
-from orchestrator.ops.conv2d import Conv2d
-from orchestrator.planning.base import Planner
-from orchestrator.planning.planners import Boxes
+from orchestrator.ops.gemm import Conv2d
+from orchestrator.planning.planners import Boxes, Planner
 from orchestrator.runtime.build import Build, Runtime
 from orchestrator.util.devices import Device, version
 from orchestrator.util.imports import with_tvm
@@ -56,15 +55,15 @@ class Tvm(Compiler):
         writer = _kernels(problem, device)
         if "schedule" in params:
             writer = importlib.import_module(f"{__package__}.expr")
-        plan, program, chosen = writer.write(problem, device, planner, params)
-        return self._candidate(plan, program, chosen, device.arch, _toolchain(device.arch))
+        written = writer.write(problem, device, planner, params)
+        return self._candidate(written, device.arch, _toolchain(device.arch))
 
     def import_compiler(self, arch: str) -> None:
-        _compiler(arch)
+        with_tvm(f"{__package__}.build")
 
     def compile(self, candidate: Candidate) -> Build:
         candidate.require_toolchain(_toolchain(candidate.arch))
-        build: Build = _compiler(candidate.arch).build(candidate)
+        build: Build = with_tvm(f"{__package__}.build").build(candidate)
         return build
 
     def tools(self, device: Device) -> tuple[str, ...]:
@@ -74,10 +73,6 @@ class Tvm(Compiler):
         return Runtime("tvm" if device.kind == "cpu" else "cubin")
 
 
-def _compiler(arch: str) -> ModuleType:
-    return with_tvm(f"{__package__}.{'cuda' if _is_cuda(arch) else 'cpu'}")
-
-
 def _kernels(problem: Problem, device: Device) -> ModuleType:
     """A convolution is one product for each image, unless it has groups."""
     op = problem.op
@@ -85,13 +80,9 @@ def _kernels(problem: Problem, device: Device) -> ModuleType:
     return importlib.import_module(f"orchestrator.{_KERNELS[family].format(device=device.kind)}")
 
 
-def _is_cuda(arch: str) -> bool:
-    return arch.startswith("sm_")
-
-
 def _toolchain(arch: str) -> dict[str, str]:
     versions = {name: version(name) for name in ("apache-tvm", "apache-tvm-ffi")}
-    if _is_cuda(arch):
+    if arch.startswith("sm_"):
         from orchestrator.backends.cuda import nvrtc
 
         versions |= nvrtc.toolchain()

@@ -1,15 +1,36 @@
-"""A tensor expression, under the default schedule or one that MetaSchedule has found."""
+"""A tensor expression, under the default schedule or one that MetaSchedule has found.
 
-from orchestrator.backends.tvm.scheduled import DEFAULT, SEARCHED
+The driver holds these objects, so TVM is imported only inside their methods.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
 from orchestrator.kernels.common.dtypes import no_bfloat16
-from orchestrator.kernels.common.program import Program, one_kernel
+from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.simd import registers
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.masked_matmul import tvm
 from orchestrator.ops.base import Problem
-from orchestrator.planning.base import Plan, Planner
+from orchestrator.planning.planners import Planner
 from orchestrator.util.devices import Device
 from orchestrator.util.imports import with_tvm
+
+# The values of the parameter `schedule`, which hand-written kernels don't have.
+DEFAULT, SEARCHED = "default", "searched"
+SOURCE_FILE, RECORD_FILE = "kernel.tvm.py", "record.json"
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    function: str  # As JSON.
+    buffers: tuple[str, ...]  # The harness's names for its parameters.
+    record: str
+    key: str  # The JSON of equal functions can differ.
+
 
 # The hints of the default schedule. docs/expressions.md says what each one means.
 _AXES = {
@@ -58,9 +79,7 @@ def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params
     ]
 
 
-def write(
-    problem: Problem, device: Device, planner: Planner, params: Params
-) -> tuple[Plan, Program, Params]:
+def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
     params = completed(params, device)
     writing = with_tvm("orchestrator.backends.tvm.meta.writing")
     source, recipe = writing.write(problem, device, params)
@@ -77,3 +96,39 @@ def _usual(device: Device) -> Params:
         hints = {"threads": 512, "outputs": registers(device) // 2, "depth": 64, "fetch": 2}
         hints["unroll"] = 64
     return {"schedule": DEFAULT, "sketch": 0, **hints}
+
+
+@dataclass(frozen=True)
+class Individual:
+    """A schedule as the cost model sees it."""
+
+    params: Params
+    features: NDArray[np.float32]
+    score: float = 0.0  # The model's guess. Higher is faster.
+
+
+@dataclass(frozen=True)
+class MetaSchedule:
+    """Proposes schedules that resemble the fastest so far. It travels to the builders."""
+
+    problem: Problem
+    device: Device
+
+    def initial(self) -> Params:
+        """The schedule to start with."""
+        return completed({}, self.device)
+
+    def describe(self, configs: list[Params]) -> list[Individual | None]:
+        """Their parameters may come back in another spelling. None for one that it can't vary."""
+        return list(map(self._population(0).described, configs))
+
+    def evolve(
+        self, timed: list[tuple[Individual, float]], count: int, seed: int
+    ) -> list[Individual]:
+        """Up to `count` new ones, from those with their microseconds, infinite for a failure."""
+        return list(self._population(seed).evolve(timed, count))
+
+    def _population(self, seed: int) -> Any:
+        return with_tvm(f"{__package__}.meta.population").Population(
+            self.problem, self.device, seed
+        )

@@ -17,7 +17,7 @@ from orchestrator.executors.ray.connection import last_line
 from orchestrator.util.errors import Failure, UsageError
 
 _INSPECTION_S = 120
-_SECOND_CHANCE_S = 60
+_RETRY_S = 60
 _STRAGGLER_S = 60  # A sweep then starts with the nodes that have answered.
 
 
@@ -71,7 +71,7 @@ class NodeDiscovery:
     def _admit(self, entry: dict[str, Any], probe: Any) -> None:
         id_, name, resources = entry["NodeID"], entry["NodeManagerHostname"], entry["Resources"]
         try:
-            answer = pickle.loads(ray.get(probe))
+            answer = ray.get(probe)
             cause = answer.message if isinstance(answer, Failure) else None
         except ray.exceptions.RayError as error:
             cause = last_line(error)
@@ -79,7 +79,7 @@ class NodeDiscovery:
             cause = "it imports another version than the one that was sent"
         if cause:
             message = f"node {name} cannot run kernelsweep: {cause}"
-            self._refused[id_] = time.monotonic() + _SECOND_CHANCE_S, message
+            self._refused[id_] = time.monotonic() + _RETRY_S, message
             self._warn(message)
             return
         machine, count = answer[1], int(resources.get("GPU", 0))

@@ -109,19 +109,19 @@ class LocalNode:
         assert self._process.stdout
         if address := self._process.stdout.readline().strip():
             return str(address)
-        raise UsageError(f"Ray did not start: {self._last_words()}")
+        raise UsageError(f"Ray did not start: {self._cause()}")
 
     def wait(self) -> str:
         """Until the node fails. Returns why."""
         assert self._process.stdout
         self._process.stdout.read()
-        return self._last_words()
+        return self._cause()
 
     def stop(self) -> None:
         self._process.communicate()
         shutil.rmtree(self._home, ignore_errors=True)
 
-    def _last_words(self) -> str:
+    def _cause(self) -> str:
         lines = []
         with contextlib.suppress(OSError):
             lines = (self._home / "node.log").read_text(errors="replace").strip().splitlines()

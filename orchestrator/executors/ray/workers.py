@@ -31,7 +31,7 @@ def on(node_id: str) -> dict[str, Any]:
 
 
 @ray.remote(num_cpus=0, max_retries=0)
-def inspect(job: Job) -> bytes:
+def inspect(job: Job) -> object:
     with closing(Sandbox()) as sandbox:  # A process that has opened the GPUs isn't kept.
         return sandbox.run(job)
 

@@ -1,6 +1,6 @@
 """Chooses the attention kernel's parameters, and writes its launch."""
 
-from orchestrator.kernels.common.program import MAIN, Program
+from orchestrator.kernels.common.program import MAIN, Program, Written
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.common.triton_recipe import (
     Recipe,
@@ -13,7 +13,6 @@ from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import balance
 from orchestrator.planning.attention import plan_attention
-from orchestrator.planning.base import Plan
 from orchestrator.planning.planners import Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.util.devices import Device
@@ -64,9 +63,7 @@ def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
     ]
 
 
-def write(
-    problem: Problem, device: Device, planner: Tiles, params: Params
-) -> tuple[Plan, Program, Params]:
+def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> Written:
     op = problem.op
     assert isinstance(op, Attention)
     tiler = Tiler(planner.work(problem))

@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
-from orchestrator.kernels.common.program import MAIN, Program
+from orchestrator.kernels.common.program import MAIN, Program, Written
 from orchestrator.kernels.common.simd import registers, vector_lanes
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.common.tvm_templates import render, signature
@@ -11,7 +11,6 @@ from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance
 from orchestrator.planning.attention import plan_attention
-from orchestrator.planning.base import Plan
 from orchestrator.planning.planners import Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.util.devices import Device
@@ -39,9 +38,7 @@ def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
     return [{"tile_cols": 16}, {"tile_cols": 64}, {"reg_strips": 1}, {"reg_strips": 2}]
 
 
-def write(
-    problem: Problem, device: Device, planner: Tiles, params: Params
-) -> tuple[Plan, Program, Params]:
+def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> Written:
     op, lanes = problem.op, vector_lanes(device)
     assert isinstance(op, Attention)
     # A job has a vector of queries or more, and no more than one block's where that is a choice.

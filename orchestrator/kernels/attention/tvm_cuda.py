@@ -5,13 +5,11 @@ import math
 import numpy as np
 
 from orchestrator.kernels.common import hopper
-from orchestrator.kernels.common.program import MAIN, Program
-from orchestrator.kernels.common.schedule import Choice
-from orchestrator.kernels.common.space import Params, Space
+from orchestrator.kernels.common.program import MAIN, Program, Written
+from orchestrator.kernels.common.space import Choice, Params, Space
 from orchestrator.kernels.common.tvm_templates import ceil_div, render, signature
 from orchestrator.ops.base import Problem
 from orchestrator.planning.attention import AttentionPlan, plan_attention
-from orchestrator.planning.base import Plan
 from orchestrator.planning.planners import Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.util.devices import Device
@@ -41,9 +39,7 @@ def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
     return [{"stages": 2}, {"tile_rows": 128}, {"tile_cols": 128, "stages": 2}]
 
 
-def write(
-    problem: Problem, device: Device, planner: Tiles, params: Params
-) -> tuple[Plan, Program, Params]:
+def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> Written:
     choice = _DEFAULT | {name: int(value) for name, value in params.items()}
     tiler = Tiler(planner.work(problem))
     attention = plan_attention(problem, planner, tiler, choice["tile_rows"], choice["tile_cols"])

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.kernels.common.space import Params
-from orchestrator.planning.base import Layout, Plan, Planner, Tables
 from orchestrator.planning.copies import padded
+from orchestrator.planning.planners import Layout, Plan, Planner, Tables
 from orchestrator.runtime.build import Span
 
 MAIN = "product"  # The kernel whose tables go by their own names.
@@ -88,9 +88,10 @@ class Program:
         self.kernels[name] = Kernel(source, params, names, recipe)
 
 
-def one_kernel(
-    planner: Planner, source: str, params: Params, recipe: object = None
-) -> tuple[Plan, Program, Params]:
+Written = tuple[Plan, Program, Params]  # With the parameters that were chosen.
+
+
+def one_kernel(planner: Planner, source: str, params: Params, recipe: object = None) -> Written:
     """A call that is one kernel, with no tables."""
     program = Program()
     program.add(MAIN, source, params, recipe=recipe)

@@ -1,9 +1,11 @@
-"""A kernel's parameters, and the space that a search takes them from."""
+"""A kernel's parameters: the space that a search takes them from, and what a heuristic chooses."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from orchestrator.planning.tiles import Tiling
 
 Value = bool | int | float | str
 
@@ -28,3 +30,15 @@ class Space:
         configs = list(self)[1:]
         count = min(12, len(configs))
         return [configs[(2 * index + 1) * len(configs) // (2 * count)] for index in range(count)]
+
+
+Choice = dict[str, int]
+# The tiling whose tiles have about so many rows and columns of elements.
+Cut = Callable[[int, int], Tiling]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    template: str
+    tiling: Tiling  # In the order in which the tiles run.
+    choice: Choice

@@ -1,6 +1,6 @@
 """Chooses the dense product's kernel and parameters, and writes its launch."""
 
-from orchestrator.kernels.common.program import Program, one_kernel
+from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.space import Params, Space, Value
 from orchestrator.kernels.common.triton_recipe import (
     Recipe,
@@ -10,8 +10,8 @@ from orchestrator.kernels.common.triton_recipe import (
     source_of,
 )
 from orchestrator.ops.base import ITEM_BYTES, Problem
-from orchestrator.ops.matmul import Matmul
-from orchestrator.planning.base import Plan, Planner
+from orchestrator.ops.gemm import Matmul
+from orchestrator.planning.planners import Planner
 from orchestrator.util.devices import Device
 
 Choice = dict[str, int]
@@ -52,9 +52,7 @@ def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params
     ]
 
 
-def write(
-    problem: Problem, device: Device, planner: Planner, params: Params
-) -> tuple[Plan, Program, Params]:
+def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
     op, choice = problem.op, _choose(problem, device, params)
     assert isinstance(op, Matmul)
     programs = _tiles(problem, choice["tile_rows"], choice["tile_cols"])

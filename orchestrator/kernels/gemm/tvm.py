@@ -7,16 +7,15 @@ factor whose last axis is not k.
 import math
 
 from orchestrator.kernels.common import simd
-from orchestrator.kernels.common.program import Program, one_kernel
+from orchestrator.kernels.common.program import Program, Written, one_kernel
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.common.tvm_templates import ceil_div, render, signature
 from orchestrator.kernels.masked_matmul import tvm
-from orchestrator.masks.absent import Absent
+from orchestrator.masks.patterns import Absent
 from orchestrator.ops.base import ITEM_BYTES, Problem
+from orchestrator.ops.gemm import Matmul
 from orchestrator.ops.masked_matmul import MaskedMatmul
-from orchestrator.ops.matmul import Matmul
-from orchestrator.planning.base import Layout, Plan
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Layout, Plan, Tiles
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import UsageError
 
@@ -45,9 +44,7 @@ def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
     return [*tiles, {"depth": 128}, {"depth": 256}, {"block_cols": 128}, {"block_cols": 512}]
 
 
-def write(
-    problem: Problem, device: Device, planner: Tiles, params: Params
-) -> tuple[Plan, Program, Params]:
+def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> Written:
     values = signature(problem) | problem.sizes | {"tables": {}, "dtype": problem.dtype}
     values["matrices"] = problem.op.output_shape()[0]
     return (_on_gpu if device.kind == "cuda" else _on_cpu)(problem, device, planner, params, values)
@@ -60,7 +57,7 @@ def _register_tiles(device: Device) -> list[tuple[int, int]]:
 
 def _on_cpu(
     problem: Problem, device: Device, planner: Tiles, params: Params, values: dict[str, object]
-) -> tuple[Plan, Program, Params]:
+) -> Written:
     (matrices, m, n), k = problem.op.output_shape(), problem.sizes["k"]
     lanes = simd.vector_lanes(device)
 
@@ -88,7 +85,7 @@ def _on_cpu(
 
 def _on_gpu(
     problem: Problem, device: Device, planner: Tiles, params: Params, values: dict[str, object]
-) -> tuple[Plan, Program, Params]:
+) -> Written:
     op, product, program = problem.op, _product(problem), Program()
     buffers = {"W": "W", "I": "X"}
     copied = {"I": "right"}

@@ -6,8 +6,7 @@ from orchestrator.kernels.common import simd
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance, copies
-from orchestrator.planning.base import Plan
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Plan, Planner, Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.util.devices import Device
 
@@ -22,13 +21,13 @@ def unsupported(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def space(problem: Problem, device: Device) -> Space:
+def space(problem: Problem, device: Device, planner: Planner) -> Space:
     if device.kind == "cpu":
         return simd.space(device)
     return Space({"rows": (16, 32, 64), "span": (32, 64, 128, 256, 512), "warps": (1, 2, 4)})
 
 
-def shortlist(problem: Problem, device: Device) -> list[Params]:
+def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
     if device.kind == "cpu":
         return simd.shortlist(device)
     return [{"rows": rows, "span": span} for rows in (16, 32, 64) for span in (64, 256)]

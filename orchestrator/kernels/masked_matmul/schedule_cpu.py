@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.kernels.common.schedule import Choice, Cut, Schedule
 from orchestrator.kernels.common.simd import registers, vector_lanes
+from orchestrator.kernels.common.space import Choice, Cut, Schedule
 from orchestrator.kernels.common.tvm_templates import ceil_div
 from orchestrator.planning import balance
 from orchestrator.planning.tiles import Tiling

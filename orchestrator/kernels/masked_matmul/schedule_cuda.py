@@ -5,8 +5,7 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.kernels.common.schedule import Choice, Cut, Schedule
-from orchestrator.kernels.common.space import Params, Space
+from orchestrator.kernels.common.space import Choice, Cut, Params, Schedule, Space
 from orchestrator.kernels.common.tvm_templates import ceil_div
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance

@@ -11,22 +11,15 @@ import numpy as np
 
 from orchestrator.kernels.common import simd
 from orchestrator.kernels.common.dtypes import no_bfloat16, not_on_a_cpu
-from orchestrator.kernels.common.program import MAIN, Program
+from orchestrator.kernels.common.program import MAIN, Program, Written
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.common.tvm_templates import render
-from orchestrator.kernels.masked_matmul import (
-    schedule_banded,
-    schedule_cpu,
-    schedule_cuda,
-    tvm_banded,
-    tvm_panels,
-)
+from orchestrator.kernels.masked_matmul import schedule_cpu, schedule_cuda, tvm_banded, tvm_panels
 from orchestrator.kernels.masked_matmul.tvm_operands import add_slices, readable
 from orchestrator.masks.mask import MOST_BLOCKS
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import copies
-from orchestrator.planning.base import Layout, Plan, Planner
-from orchestrator.planning.planners import Boxes, Dense, Tiles
+from orchestrator.planning.planners import Boxes, Dense, Layout, Plan, Planner, Tiles
 from orchestrator.planning.tiles import Tiler, Tiling
 from orchestrator.util.devices import Device
 
@@ -43,7 +36,7 @@ def space(problem: Problem, device: Device, planner: Tiles) -> Space:
     if device.kind == "cpu":
         return simd.space(device)
     if tvm_banded.suits(problem, device, planner, work := planner.work(problem)):
-        return schedule_banded.space(work)
+        return tvm_banded.space(work)
     return schedule_cuda.space(problem, work, device)
 
 
@@ -51,13 +44,11 @@ def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
     if device.kind == "cpu":
         return simd.shortlist(device)
     if tvm_banded.suits(problem, device, planner, work := planner.work(problem)):
-        return schedule_banded.shortlist(work)
+        return tvm_banded.shortlist(work)
     return schedule_cuda.shortlist(problem, work)
 
 
-def write(
-    problem: Problem, device: Device, planner: Planner, params: Params
-) -> tuple[Plan, Program, Params]:
+def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
     program = Program()
     chosen: Params = {}
     if isinstance(planner, Boxes):

@@ -1,27 +1,149 @@
-"""A sparse W times a dense I on Hopper, with W packed and tiles that skip inside."""
+"""A sparse W times a dense I on Hopper, with W packed and tiles that skip inside.
 
+The constants that choose its tiles and pieces were fitted on an H100.
+"""
+
+import functools
 import math
 import time
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.kernels.common import hopper
 from orchestrator.kernels.common.program import MAIN, Program
-from orchestrator.kernels.common.schedule import Choice
-from orchestrator.kernels.common.space import Params
+from orchestrator.kernels.common.space import Choice, Params, Space
 from orchestrator.kernels.common.tvm_templates import ceil_div, render
-from orchestrator.kernels.masked_matmul import schedule_banded, schedule_cuda
-from orchestrator.kernels.masked_matmul.schedule_banded import Banded
+from orchestrator.kernels.masked_matmul import schedule_cuda
 from orchestrator.kernels.masked_matmul.tvm_operands import packed
 from orchestrator.masks.base import Indices
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance
-from orchestrator.planning.bands import STEP, can_band
-from orchestrator.planning.base import Plan
-from orchestrator.planning.planners import Tiles
-from orchestrator.planning.tiles import within_limit
+from orchestrator.planning.bands import STEP, Bands, can_band, plan_bands
+from orchestrator.planning.planners import Plan, Tiles
+from orchestrator.planning.tiles import Tiler, within_limit
 from orchestrator.planning.work import Work
 from orchestrator.util.devices import Device
+
+_SHAPES = (256, 128), (128, 256), (128, 128), (256, 64), (128, 64), (64, 128), (64, 64)
+_BANDS = 16, 32, 64, 128, 256
+_ROOM = hopper.SHARED_BYTES - 18 * 1024  # For the stages, beside the staged output.
+_MOST_STAGES = 8
+
+
+@dataclass(frozen=True)
+class Banded:
+    bands: Bands
+    choice: Choice
+    costs: NDArray[np.float64]  # Of a job of each group, in cycles.
+
+
+def space(work: Work) -> Space:
+    def allows(config: Choice) -> bool:
+        rows = config["cta_rows"]
+        return (rows, config["cta_cols"]) in _SHAPES and config["band"] <= rows
+
+    band, grain = _finest(work)
+    axes = {
+        "cta_rows": (64, 128, 256),
+        "cta_cols": (64, 128, 256),
+        "band": [side for side in _BANDS if side >= band],
+        "cta_depth": [side for side in _BANDS if grain <= side <= STEP],
+    }
+    return Space(axes, allows)
+
+
+def shortlist(work: Work) -> list[Params]:
+    """Each shape with the finest pieces, and the largest ones with all that the heuristic knows."""
+    return [
+        dict(choice)
+        for choice in _choices(*_finest(work))
+        if (choice["band"], choice["cta_depth"]) == _finest(work)
+        or (choice["cta_rows"], choice["cta_cols"]) in _SHAPES[:2]
+    ]
+
+
+def choose(problem: Problem, device: Device, planner: Tiles, work: Work, given: Choice) -> Banded:
+    tiler, (band, grain) = Tiler(work), _finest(work)
+    band, grain = given.get("band", band), given.get("cta_depth", grain)
+
+    @functools.cache
+    def plan(rows: int, own_band: int, own_grain: int) -> Bands:
+        if own_grain > grain:
+            return plan(rows, own_band, grain).coarser(own_band, own_grain)
+        if own_band > band:
+            return plan(rows, own_band // 2, grain).coarser(own_band, grain)
+        return plan_bands(problem, planner, tiler, rows, band, grain)
+
+    def option(shape: Choice) -> Banded:
+        bands = plan(shape["cta_rows"], shape["band"], shape["cta_depth"])
+        choice = _completed(shape) | given
+        return Banded(bands, choice, _job_cycles(bands, choice))
+
+    shapes = (c for c in _choices(band, grain) if all(given.get(k, c[k]) == c[k] for k in c))
+    return min(map(option, shapes), key=lambda found: _cycles(problem, device, found))
+
+
+def stages(choice: Choice, pieces: int) -> int:
+    """As many as fit, where a step has up to so many pieces."""
+    stage = 2 * (pieces * choice["band"] * choice["cta_depth"] + choice["cta_cols"] * STEP)
+    return min(_MOST_STAGES, _ROOM // stage)
+
+
+def _finest(work: Work) -> tuple[int, int]:
+    """Smaller pieces than these would skip no more."""
+    if work.weight is None:
+        return STEP, STEP
+    band, _, grain = (max(16, math.gcd(side, STEP)) for side in work.block)
+    return band, grain
+
+
+def _choices(band: int, grain: int) -> list[Choice]:
+    """Bands from the given one up, and for each shape the piece that is a whole step."""
+    return [
+        {"cta_rows": rows, "cta_cols": cols, "band": own_band, "cta_depth": own_grain}
+        for rows, cols in _SHAPES
+        for own_band, own_grain in dict.fromkeys(
+            [(side, grain) for side in _BANDS if band <= side <= rows] + [(rows, STEP)]
+        )
+    ]
+
+
+def _completed(choice: Choice) -> Choice:
+    """Shares a tile out: a warpgroup has `reach` x 64 columns of one of `parts` of its rows."""
+    rows, cols, band = choice["cta_rows"], choice["cta_cols"], choice["band"]
+    reach, parts = max(1, cols // 128), 1
+    if band < 64:  # Each piece is a branch, so a warpgroup should have few, and wide ones.
+        reach = min(2, cols // 64)
+        parts = min(4 * 64 * reach // cols, rows // 32)
+    # With I in registers, a step's pieces share one read of it. Two warpgroups have room for that.
+    in_registers = (rows, cols, band) == (256, 128, 32)
+    shares = {"reach": reach, "parts": 2 if in_registers else parts}
+    return choice | shares | {"in_registers": int(in_registers)}
+
+
+def _job_cycles(bands: Bands, choice: Choice) -> NDArray[np.float64]:
+    """Loading, multiplying and branching overlap, though not fully. Storing does not."""
+    rows, cols = choice["cta_rows"], choice["cta_cols"]
+    weights = bands.counts * float(bands.band * bands.grain)
+    gathered = bands.grains * bands.grain * cols * (1.85 if bands.grain == 16 else 1)
+    loading = (gathered + weights) / 31
+    multiplying = weights * cols * (0.7 + 31 / bands.band) / 2048
+    branching = 390 * bands.steps + 23 * bands.counts / choice["parts"]
+    looping: NDArray[np.float64] = np.cbrt(loading**3 + multiplying**3 + branching**3)
+    return looping + 760 + 0.19 * rows * cols
+
+
+def _cycles(problem: Problem, device: Device, found: Banded) -> float:
+    bands, (m, n, k) = found.bands, (problem.sizes[axis] for axis in "mnk")
+    each = problem.repeats * ceil_div(n, found.choice["cta_cols"])
+    waves = each * len(found.costs) / device.units
+    # Jobs of uneven length make up for part of a last wave that isn't full.
+    busy = max(found.costs.mean() * math.sqrt(waves * math.ceil(waves)), found.costs.max())
+    elements = problem.repeats * (bands.counts.sum() * bands.band * bands.grain + n * (m + k))
+    return float((busy**6 + (elements / 750) ** 6) ** (1 / 6))  # The latter is memory's time.
+
 
 # From so many columns and multiplications on, packing W pays even within one call.
 _WIDE, _MANY = 1024, 2**31
@@ -43,7 +165,7 @@ def write(
     program: Program, problem: Problem, device: Device, planner: Tiles, work: Work, given: Choice
 ) -> tuple[Plan, Params]:
     started = time.perf_counter()
-    found = schedule_banded.choose(problem, device, planner, work, given)
+    found = choose(problem, device, planner, work, given)
     bands, choice = found.bands, found.choice
     pieces, steps = bands.in_steps()
     run = math.gcd(work.block[0], 16)  # So many rows in a row are neighbours.
@@ -60,7 +182,7 @@ def write(
         **choice | values,
         tables=tables,
         most=most,
-        stages=schedule_banded.stages(choice, most),
+        stages=stages(choice, most),
         whole=len(pieces) == bands.kept.shape[1] * STEP // bands.grain * bands.steps.sum(),
         run=run,
     )

@@ -8,15 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.kernels.common.program import MAIN, Program
-from orchestrator.kernels.common.schedule import Choice
 from orchestrator.kernels.common.simd import registers, vector_lanes
-from orchestrator.kernels.common.space import Params
+from orchestrator.kernels.common.space import Choice, Params
 from orchestrator.kernels.common.tvm_templates import ceil_div, render
 from orchestrator.kernels.masked_matmul.tvm_operands import packed
 from orchestrator.ops.base import Problem
 from orchestrator.planning.bands import Bands, can_band, plan_bands
-from orchestrator.planning.base import Plan, Tables
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import Plan, Tables, Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.planning.work import Work
 from orchestrator.util.devices import Device

@@ -7,6 +7,7 @@ import math
 
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import ITEM_BYTES, Problem
+from orchestrator.planning.planners import Planner
 from orchestrator.util.devices import Device
 
 _MOST_THREADS = 1024
@@ -29,7 +30,7 @@ def is_resident(problem: Problem, threads: int) -> bool:
     return turns(problem, threads) * piece(problem) <= _MOST_VALUES >> (threads == _MOST_THREADS)
 
 
-def space(problem: Problem, device: Device) -> Space:
+def space(problem: Problem, device: Device, planner: Planner) -> Space:
     if device.kind == "cpu":
         return Space({"accumulators": (1, 2, 4, 8)})
 
@@ -43,8 +44,8 @@ def space(problem: Problem, device: Device) -> Space:
     return Space({"threads": sizes, "block_rows": sizes[:9]}, allows)
 
 
-def shortlist(problem: Problem, device: Device) -> list[Params]:
-    configs = list(space(problem, device))
+def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
+    configs = list(space(problem, device, planner))
     if device.kind == "cpu":
         return configs
     return [c for c in configs if c["block_rows"] == _block_rows(int(c["threads"]))]

@@ -1,11 +1,11 @@
 """Chooses the parameters of layernorm and softmax, and writes their launch."""
 
-from orchestrator.kernels.common.program import Program, one_kernel
+from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.space import Params, Space, Value
 from orchestrator.kernels.common.triton_recipe import Recipe, options_of, power_of_two, source_of
 from orchestrator.ops.base import Problem
-from orchestrator.ops.layernorm import Layernorm
-from orchestrator.planning.base import Plan, Planner
+from orchestrator.ops.norm import Layernorm
+from orchestrator.planning.planners import Planner
 from orchestrator.util.devices import Device
 
 _LONGEST_STEP = 32768  # Values of a row that registers hold.
@@ -32,9 +32,7 @@ def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params
     return [c for c in space(problem, device, planner) if c["tile_rows"] in (rows, 2 * rows)]
 
 
-def write(
-    problem: Problem, device: Device, planner: Planner, params: Params
-) -> tuple[Plan, Program, Params]:
+def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
     op, choice = problem.op, _choose(problem, params)
     m, n = problem.sizes["m"], problem.sizes["n"]
     constants: dict[str, Value] = {"EPS": op.eps} if isinstance(op, Layernorm) else {}

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
 from orchestrator.masks.mask import Pair
 from orchestrator.masks.readers.content import check_size
@@ -20,7 +19,7 @@ from orchestrator.util.errors import UsageError
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
-def read_npy(content: bytes) -> NDArray[Any]:
+def read_npy(content: bytes) -> np.ndarray:
     stream = io.BytesIO(content)
     shape, fortran, dtype = _header(stream)
     if dtype.hasobject:
@@ -42,7 +41,7 @@ def _header(stream: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         raise UsageError(f"its .npy header is damaged or cut short: {error}") from error
 
 
-def read_npz(content: bytes, wanted: str | None, shape: Pair | None) -> Sparse | NDArray[Any]:
+def read_npz(content: bytes, wanted: str | None, shape: Pair | None) -> Sparse | np.ndarray:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             return _pick(archive, wanted, shape)
@@ -50,9 +49,7 @@ def read_npz(content: bytes, wanted: str | None, shape: Pair | None) -> Sparse |
         raise UsageError(f"its zip archive is damaged or cut short: {error}") from error
 
 
-def _pick(
-    archive: zipfile.ZipFile, wanted: str | None, shape: Pair | None
-) -> Sparse | NDArray[Any]:
+def _pick(archive: zipfile.ZipFile, wanted: str | None, shape: Pair | None) -> Sparse | np.ndarray:
     names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     if not names:
         raise UsageError(
@@ -60,7 +57,7 @@ def _pick(
             "run code: save the mask with numpy.save, or a spreadsheet as CSV"
         )
 
-    def member(name: str) -> NDArray[Any]:
+    def member(name: str) -> np.ndarray:
         check_size(archive.getinfo(f"{name}.npy").file_size, f"unpacked, its {name} is")
         return read_npy(archive.read(f"{name}.npy"))
 

@@ -1,18 +1,17 @@
 """Finds a file's format from its content, because names are often wrong."""
 
 import re
-from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 from orchestrator.masks.mask import Pair
-from orchestrator.masks.readers import arrays, matrix_market, smtx, suitesparse, table, tensors
+from orchestrator.masks.readers import arrays, matrix_market, smtx, table, tensors
 from orchestrator.masks.readers.content import decode, is_too_large, plain_file, read
 from orchestrator.masks.readers.sparse import Sparse
 from orchestrator.util.errors import UsageError
 
 
-def read_matrix(path: str, array: str | None, shape: Pair | None) -> Sparse | NDArray[Any]:
+def read_matrix(path: str, array: str | None, shape: Pair | None) -> Sparse | np.ndarray:
     """`array` picks one of several matrices, and `shape` is for sparse arrays without one."""
     with plain_file(path) as file, file.open("rb") as stream:
         if is_too_large(file) and tensors.is_safetensors(stream.read(16)):
@@ -20,8 +19,8 @@ def read_matrix(path: str, array: str | None, shape: Pair | None) -> Sparse | ND
     content = read(path)
     if content.startswith((b"PK\3\4", b"PK\5\6")):
         return arrays.read_npz(content, array, shape)
-    if suitesparse.is_tar(content):
-        return matrix_market.read(decode(suitesparse.matrix_in(content, array)))
+    if matrix_market.is_tar(content):
+        return matrix_market.read(decode(matrix_market.matrix_in(content, array)))
     if tensors.is_safetensors(content):
         return tensors.read(content, array, shape)
     if array is not None:

@@ -1,12 +1,14 @@
-"""Matrix Market, through SciPy."""
+"""Matrix Market through SciPy, by itself or in one of SuiteSparse's archives."""
 
 import io
+import itertools
 import re
-from typing import Any
+import tarfile
+from pathlib import PurePosixPath
 
 import numpy as np
-from numpy.typing import NDArray
 
+from orchestrator.masks.readers.content import check_size, choose
 from orchestrator.masks.readers.sparse import Sparse, from_coo
 from orchestrator.util.errors import UsageError
 
@@ -14,7 +16,7 @@ from orchestrator.util.errors import UsageError
 BANNER = re.compile(r"^\s*%+\s*MatrixMarket", re.IGNORECASE)
 
 
-def read(text: str) -> Sparse | NDArray[Any]:
+def read(text: str) -> Sparse | np.ndarray:
     from scipy.io import mminfo, mmread
 
     if not BANNER.match(text):
@@ -45,3 +47,42 @@ def read(text: str) -> Sparse | NDArray[Any]:
     if isinstance(matrix, np.ndarray):
         return matrix
     return from_coo((rows, columns), matrix.row, matrix.col, matrix.data)
+
+
+MOST_MEMBERS = 10_000
+
+
+def is_tar(content: bytes) -> bool:
+    return content[257:265] in (b"ustar\x0000", b"ustar  \x00")
+
+
+def matrix_in(content: bytes, wanted: str | None) -> bytes:
+    """The content of the Matrix Market file that is `wanted`, or else of the main one."""
+    try:
+        with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
+            members = list(itertools.islice(archive, MOST_MEMBERS + 1))
+            if len(members) > MOST_MEMBERS:
+                raise UsageError(f"it has over {MOST_MEMBERS:,} members, which is the limit")
+            member = _chosen(members, wanted)
+            check_size(member.size, f"unpacked, its {member.name} is")
+            stream = archive.extractfile(member)
+            assert stream  # It is a plain file.
+            return stream.read()
+    except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
+        raise UsageError(f"its tar archive is damaged or cut short: {error}") from error
+
+
+def _chosen(members: list[tarfile.TarInfo], wanted: str | None) -> tarfile.TarInfo:
+    files = {PurePosixPath(member.name): member for member in members if member.isfile()}
+    # A Mac adds a file ._NAME for each file NAME.
+    paths = [p for p in files if p.suffix.lower() == ".mtx" and not p.name.startswith("._")]
+    if not paths:
+        raise UsageError(
+            "it is a tar archive without an .mtx file: from SuiteSparse, take the Matrix Market one"
+        )
+    by_stem = {path.stem: path for path in paths}
+    named = by_stem if len(by_stem) == len(paths) else {str(p.with_suffix("")): p for p in paths}
+    main = [name for name, path in named.items() if path.stem == path.parent.name]
+    if wanted is None and len(main) == 1:
+        wanted = main[0]
+    return files[named[choose(list(named), wanted and wanted.removesuffix(".mtx"))]]

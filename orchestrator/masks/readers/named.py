@@ -1,7 +1,6 @@
 """Finds a matrix among named arrays: a dense one, or the parts of a sparse one."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,15 +27,15 @@ _INDICES: dict[str, list[tuple[str, ...]]] = {
 _VALUES = ("data", "values", "value", "vals", "val")
 _SHAPES = ("shape", "size", "dense_shape")
 
-Loader = Callable[..., NDArray[Any] | None]
+Loader = Callable[..., np.ndarray | None]
 
 
 def pick(
     axes: dict[str, int],
-    member: Callable[[str], NDArray[Any]],
+    member: Callable[[str], np.ndarray],
     wanted: str | None,
     shape: Pair | None,
-) -> Sparse | NDArray[Any]:
+) -> Sparse | np.ndarray:
     """`axes` has each array's number of axes by its name, and `member` loads one."""
     sparse = _sparse_groups(list(axes))
     taken = {p + end for p, (_, ends) in sparse.items() for end in (*ends, *_VALUES)}
@@ -50,7 +49,7 @@ def pick(
         return member(choice)
     prefix = prefixes[choice]
 
-    def load(*ends: str) -> NDArray[Any] | None:
+    def load(*ends: str) -> np.ndarray | None:
         return next((member(prefix + end) for end in ends if prefix + end in axes), None)
 
     return _sparse(load, *sparse[prefix], shape)
@@ -108,7 +107,7 @@ def _sparse(load: Loader, kind: str, ends: tuple[str, ...], shape: Pair | None) 
     return from_csr(shape, indices[0], indices[1], values)
 
 
-def _diagonals(shape: Pair, offsets: NDArray[np.int64], values: NDArray[Any]) -> Sparse:
+def _diagonals(shape: Pair, offsets: NDArray[np.int64], values: np.ndarray) -> Sparse:
     if values.ndim != 2 or len(values) != len(offsets):
         raise UsageError("it should have a row of values for each of its offsets")
     diagonal, columns = np.nonzero(values[:, : shape[1]])

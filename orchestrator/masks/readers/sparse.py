@@ -1,7 +1,6 @@
 """Stored entries, and the checks that their index arrays must pass."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +14,10 @@ class Sparse:
     shape: Pair
     rows: NDArray[np.int64]
     columns: NDArray[np.int64]
-    values: NDArray[Any]
+    values: np.ndarray
 
 
-def integers(array: NDArray[Any], what: str) -> NDArray[np.int64]:
+def integers(array: np.ndarray, what: str) -> NDArray[np.int64]:
     whole = array.dtype.kind in "iu" or (
         array.dtype.kind == "f" and np.isfinite(array).all() and (array == array.round()).all()
     )
@@ -29,7 +28,7 @@ def integers(array: NDArray[Any], what: str) -> NDArray[np.int64]:
 
 
 def from_coo(
-    shape: Pair, rows: NDArray[Any], columns: NDArray[Any], values: NDArray[Any] | None
+    shape: Pair, rows: np.ndarray, columns: np.ndarray, values: np.ndarray | None
 ) -> Sparse:
     rows, columns = integers(rows, "rows"), integers(columns, "columns")
     values = np.ones(len(rows), dtype=bool) if values is None else values
@@ -45,7 +44,7 @@ def from_coo(
 
 
 def from_csr(
-    shape: Pair, offsets: NDArray[Any], columns: NDArray[Any], values: NDArray[Any] | None
+    shape: Pair, offsets: np.ndarray, columns: np.ndarray, values: np.ndarray | None
 ) -> Sparse:
     offsets = integers(offsets, "offsets")
     if len(offsets) != shape[0] + 1:

@@ -4,7 +4,6 @@ import csv
 import functools
 import re
 from collections import Counter
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +24,7 @@ _QUOTED = re.compile(r'(?<![^\n\t;|,])"(?:[^"]|""){0,80}"(?![^\n\t;|,])')
 _Line = tuple[int, list[str]]  # Its number, and its cells.
 
 
-def read(text: str) -> NDArray[Any]:
+def read(text: str) -> np.ndarray:
     check_size(len(text), "as a table, it is", MOST_CHARACTERS)
     lines = _cells(text)
     data = [n for n, (_, cells) in enumerate(lines) if _is_data(cells)]

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, deserialize, safe_open
 
 from orchestrator.masks.mask import Pair
@@ -28,13 +27,13 @@ def is_safetensors(start: bytes) -> bool:
     return start[4:9] == b"\0\0\0\0{"
 
 
-def read(content: bytes, wanted: str | None, shape: Pair | None) -> Sparse | NDArray[Any]:
+def read(content: bytes, wanted: str | None, shape: Pair | None) -> Sparse | np.ndarray:
     try:
         tensors = dict(sorted(deserialize(content), key=lambda pair: pair[0]))
     except SafetensorError as error:
         raise _damaged(error) from error
 
-    def member(name: str) -> NDArray[Any]:
+    def member(name: str) -> np.ndarray:
         tensor = tensors[name]
         array = np.frombuffer(tensor["data"], _dtype(name, tensor["dtype"]))
         return _widened(array.reshape(tensor["shape"]), tensor["dtype"])
@@ -42,10 +41,10 @@ def read(content: bytes, wanted: str | None, shape: Pair | None) -> Sparse | NDA
     return pick({name: len(t["shape"]) for name, t in tensors.items()}, member, wanted, shape)
 
 
-def read_checkpoint(file: Path, wanted: str | None, shape: Pair | None) -> Sparse | NDArray[Any]:
+def read_checkpoint(file: Path, wanted: str | None, shape: Pair | None) -> Sparse | np.ndarray:
     """For a file past the limit, of which only the chosen tensor is loaded."""
 
-    def member(name: str) -> NDArray[Any]:
+    def member(name: str) -> np.ndarray:
         code, sides = slices[name].get_dtype(), slices[name].get_shape()
         check_size(math.prod(sides) * _dtype(name, code).itemsize, f"its {name} is")
         if code.startswith("F8"):  # The library gives these to NumPy only as a whole file's bytes.
@@ -73,5 +72,5 @@ def _dtype(name: str, code: str) -> np.dtype[Any]:
     return np.dtype(_DTYPES[code])
 
 
-def _widened(array: NDArray[Any], code: str) -> NDArray[Any]:
+def _widened(array: np.ndarray, code: str) -> np.ndarray:
     return array.astype(np.float32) if code in _NARROW else array

@@ -14,8 +14,7 @@ from orchestrator.report.axes import (
     telling,
     text_of,
 )
-from orchestrator.tracking.rows import typed
-from orchestrator.tracking.sweeps import Sweep
+from orchestrator.tracking.sweeps import Sweep, typed
 from orchestrator.util.errors import UsageError
 
 _PROBLEM = "op", "seq_len", "batch", "heads", "head_dim", "block"

@@ -4,12 +4,9 @@ import math
 from typing import Literal
 
 from orchestrator.ops.base import ITEM_BYTES, Problem
-from orchestrator.planning.base import Planner
-from orchestrator.planning.planners import Dense, Tiles
-from orchestrator.search.base import Search, Trial
-from orchestrator.search.plans.base import SearchContext, Strategy
-from orchestrator.search.plans.cubes import MostBoxes
-from orchestrator.search.plans.merged import Merged
+from orchestrator.planning.planners import Dense, Planner, Tiles
+from orchestrator.search.base import Search, SearchContext, Strategy, Trial
+from orchestrator.search.plans.boxes import Merged, MostBoxes
 from orchestrator.util.errors import Failure
 
 # A second dense output of more than this could leave no room for the baseline's.

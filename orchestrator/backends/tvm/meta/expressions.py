@@ -7,12 +7,10 @@ import tvm
 from tvm import te, topi
 
 from orchestrator.ops.base import Problem
-from orchestrator.ops.conv2d import Conv2d
 from orchestrator.ops.expr import Expr
 from orchestrator.ops.functions import renamed
-from orchestrator.ops.layernorm import Layernorm
-from orchestrator.ops.matmul import Matmul
-from orchestrator.ops.softmax import Softmax
+from orchestrator.ops.gemm import Conv2d, Matmul
+from orchestrator.ops.norm import Layernorm, Softmax
 
 Inputs = dict[str, te.Tensor]
 Element = Callable[..., Any]

@@ -15,10 +15,9 @@ from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
 from orchestrator.backends.tvm import expr
-from orchestrator.backends.tvm.evolution import Individual
+from orchestrator.backends.tvm.expr import SEARCHED, Individual
 from orchestrator.backends.tvm.meta import writing
 from orchestrator.backends.tvm.meta.sketches import Decision, decisions_of, sketches_of
-from orchestrator.backends.tvm.scheduled import SEARCHED
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Tiles

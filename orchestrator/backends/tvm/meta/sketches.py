@@ -9,7 +9,7 @@ import tvm
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
-from orchestrator.backends.tvm.cpu import target_of
+from orchestrator.backends.tvm.build import target_of
 from orchestrator.backends.tvm.meta.expressions import function_of
 from orchestrator.backends.tvm.meta.intrinsics import wmma_groups
 from orchestrator.ops.base import Problem

@@ -6,9 +6,9 @@ import tvm
 import tvm_ffi
 from tvm import s_tir
 
+from orchestrator.backends.tvm.expr import SEARCHED, Scheduled
 from orchestrator.backends.tvm.meta.default import schedule_for
 from orchestrator.backends.tvm.meta.sketches import Sketches, sketches_of
-from orchestrator.backends.tvm.scheduled import SEARCHED, Scheduled
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Problem
 from orchestrator.ops.expr import Expr

@@ -1,7 +1,10 @@
-"""Rows as JSON lines, and back. What is read may have been edited, so it is checked."""
+"""Rows as JSON lines and as CSV. What is read may have been edited, so it is checked."""
 
+import csv
+import io
 import json
 import math
+import re
 
 from orchestrator.engine.result import FIGURES, ROW_FORMAT, Row
 from orchestrator.report.axes import is_number
@@ -47,3 +50,21 @@ def _row(line: str, place: str) -> Row:
     if (row.get("format_version") or 0) > ROW_FORMAT:
         raise UsageError(f"{place}: format {row['format_version']} needs a later kernelsweep")
     return row | {key: None for key in _OPTIONAL if key not in row}
+
+
+_FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def as_csv(rows: list[Row]) -> bytes:
+    text, keys = io.StringIO(), list(dict.fromkeys(key for row in rows for key in row))
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, keys))
+    writer.writerows([_cell(row.get(key)) for key in keys] for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):  # A spreadsheet would run it, and an apostrophe stops that.
+        return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+    return json.dumps(value) if isinstance(value, dict | list | bool) else value

@@ -1,0 +1,133 @@
+"""Builds TVMScript: with LLVM for a CPU, and through CUDA C++ and NVRTC for an NVIDIA GPU."""
+
+import dataclasses
+import math
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+from tvm.script import tirx
+
+from orchestrator.backends.base import Candidate
+from orchestrator.backends.tvm.expr import RECORD_FILE, SOURCE_FILE
+from orchestrator.kernels.common.program import Program
+from orchestrator.runtime.build import Build, Launch, Manifest, Span
+
+
+def build(candidate: Candidate) -> Build:
+    files = {SOURCE_FILE: candidate.source.encode()}
+    if scheduled := candidate.recipe:
+        files[RECORD_FILE] = scheduled.record.encode()
+        function, buffers = tvm.ir.load_json(scheduled.function), scheduled.buffers
+    else:
+        function = tvm.script.from_source(candidate.source, {"T": tirx})
+        buffers = tuple(param.name for param in function.params)
+    # The other pipeline would add barriers to hand-scheduled code, and move its buffers.
+    pipeline = "s_tir" if scheduled else "tirx"
+    for_device = _for_cuda if candidate.arch.startswith("sm_") else _for_cpu
+    made = for_device(function, buffers, candidate.arch, pipeline)
+    return Build(made.manifest, files | made.files)
+
+
+def _for_cpu(
+    function: tvm.tirx.PrimFunc, buffers: tuple[str, ...], arch: str, pipeline: str
+) -> Build:
+    module = tvm.tirx.build(function, target=target_of(arch), pipeline=pipeline)
+    assembly = module.inspect_source("asm")
+    files = {"kernel.s": assembly.encode()}
+    if linker := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
+        binary = "kernel.so"
+        with tempfile.TemporaryDirectory() as folder:
+            module.export_library(f"{folder}/{binary}", cc=linker)
+            files[binary] = Path(folder, binary).read_bytes()
+    else:
+        # With nothing to link it, the optimised IR travels, and TVM's JIT finishes it on loading.
+        binary = "kernel.ll"
+        files[binary] = module.inspect_source("ll").encode()
+    name = str(function.attrs["global_symbol"])
+    shapes = [tuple(map(int, param.shape)) for param in function.params]
+    launch = Launch(name, buffers, shapes=tuple(shapes))
+    return Build(Manifest(binary, (launch,), {name: _resources(assembly)}), files)
+
+
+def target_of(arch: str) -> dict[str, object]:
+    if arch.startswith("x86-64"):
+        return {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": arch}
+    return {"kind": "llvm", "mtriple": f"{arch}-linux-gnu"}
+
+
+def _resources(assembly: str) -> dict[str, int]:
+    """Vector registers that the code names, and vectors that it moves to or from the stack."""
+    vector = r"%[xyz]mm(\d+)|\b[vq](\d+)\b"
+    lines = [line for line in assembly.splitlines() if re.search(vector, line)]
+    registers = {x86 or arm for line in lines for x86, arm in re.findall(vector, line)}
+    spills = sum(bool(re.search(r"\(%rsp\)|\[sp\b", line)) for line in lines)
+    return {"registers": len(registers), "spill_instructions": spills, "shared_bytes": 0}
+
+
+def _for_cuda(
+    function: tvm.tirx.PrimFunc, buffers: tuple[str, ...], arch: str, pipeline: str
+) -> Build:
+    from orchestrator.backends.cuda.nvrtc import compile_cuda
+
+    # Otherwise TVM compiles by itself wherever it finds a CUDA runtime, with its own flags.
+    os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+    target = tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
+    lower, _, finish = tvm.tirx.get_tir_pipeline(pipeline)
+    with target:
+        module = lower(tvm.tirx.transform.BindTarget(target)(tvm.IRModule.from_expr(function)))
+        kernels = finish()(tvm.tirx.transform.Filter(_runs_on_device)(module))
+        code = tvm.get_global_func("target.build.cuda")(kernels, target).inspect_source("cuda")
+    compiled = compile_cuda(code, arch)
+    (host,) = (f for f in module.functions.values() if not _runs_on_device(f))
+    names = dict(zip((param.name for param in function.params), buffers, strict=True))
+    launches, workspace = _launches(module, host, names), _workspace(host)
+    manifest = dataclasses.replace(compiled.manifest, launches=launches, workspace=workspace)
+    return Build(manifest, compiled.files)
+
+
+def _runs_on_device(function: tvm.tirx.PrimFunc) -> bool:
+    return bool(function.attrs["target"].kind.name == "cuda")
+
+
+def _workspace(host: tvm.tirx.PrimFunc) -> dict[str, Span]:
+    """The tensors that the host function allocates, to pass from kernel to kernel."""
+    program = Program()
+
+    def visit(node: tvm.tirx.AllocBuffer) -> None:
+        size, kind = math.prod(map(int, node.buffer.shape)), tvm.DataType(str(node.buffer.dtype))
+        program.reserve(node.buffer.name, size, -(-kind.bits // 8) * kind.lanes, [])
+
+    tvm_ffi.structural_walk(host.body, (tvm.tirx.AllocBuffer, visit))
+    return program.spans
+
+
+def _launches(
+    module: tvm.IRModule, host: tvm.tirx.PrimFunc, names: dict[str, str]
+) -> tuple[Launch, ...]:
+    """Read each launch from the call that the host function makes."""
+    launches = []
+
+    def visit(node: tvm.ir.Call) -> None:
+        if node.op.name != "tirx.call_ffi_kernel":
+            return
+        name = node.args[0].value
+        kernel = module[name]
+        own = (param.name.removesuffix("_ptr") for param in kernel.params)
+        args = tuple(names.get(buffer, buffer) for buffer in own)
+        tags = kernel.attrs["tirx.kernel_launch_params"]
+        values = node.args[1 + len(args) :]
+        sizes = {str(tag): int(value) for tag, value in zip(tags, values, strict=True)}
+
+        def extent(of: str) -> tuple[int, int, int]:
+            return sizes.get(f"{of}.x", 1), sizes.get(f"{of}.y", 1), sizes.get(f"{of}.z", 1)
+
+        shared = sizes.get("tirx.use_dyn_shared_memory", 0)
+        launches.append(Launch(name, args, extent("blockIdx"), extent("threadIdx"), shared))
+
+    tvm_ffi.structural_walk(host.body, (tvm.ir.Call, visit))
+    return tuple(launches)

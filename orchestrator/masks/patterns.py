@@ -1,0 +1,174 @@
+"""The built-in patterns. docs/masks.md has their keys."""
+
+from abc import abstractmethod
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from orchestrator.masks.base import Indices, MaskSource, Pattern, Reach, Seed
+from orchestrator.masks.build import Integers, from_intervals, normal
+from orchestrator.masks.mask import Grid, Mask, Pair, grid_shape
+
+
+def ranks(seed: int, head: int, count: int) -> NDArray[np.uint64]:
+    # NumPy promises that a bit generator's stream never changes; Generator's may.
+    return np.random.PCG64(seed).jumped(head).random_raw(count)
+
+
+def some_of_each_row(allowed: Grid, count: int, seed: int, head: int) -> Grid:
+    """`count` of each row's allowed blocks, or all of them where it has fewer."""
+    chosen = np.zeros(allowed.shape, dtype=bool)
+    if count := min(count, allowed.shape[1]):
+        order = ranks(seed, head, allowed.size).reshape(allowed.shape)
+        order[~allowed] = np.iinfo(order.dtype).max
+        np.put_along_axis(chosen, np.argpartition(order, count - 1)[:, :count], True, axis=1)
+    return chosen & allowed
+
+
+class SeededPattern(MaskSource):
+    """A rule with chance in it, which each head may draw anew."""
+
+    seed: Seed
+    per_head: bool = False
+
+    @abstractmethod
+    def draw(self, head: int, i: Indices, j: Indices) -> Grid:
+        """Whether block (i, j) is kept, for a column `i` of rows and a row `j` of columns."""
+
+    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        heads, rows, columns = grid_shape(shape, block, heads if self.per_head else 1)
+        i, j = np.arange(rows, dtype=np.int32), np.arange(columns, dtype=np.int32)
+        layouts = [self.draw(head, i[:, None], j[None, :]) for head in range(heads)]
+        return normal(shape, block, np.stack(layouts))
+
+
+class Dense(Pattern):
+    """Every block."""
+
+    by_position = False
+
+    def keeps(self, i: Indices, j: Indices) -> Grid:
+        return np.ones((i.size, j.size), dtype=bool)
+
+
+class Absent(Dense):
+    """No mask. An op leaves it out of its problem; as a part of another mask it keeps all."""
+
+
+class Window(Pattern):
+    """A band around the diagonal."""
+
+    local: Reach
+
+    def keeps(self, i: Indices, j: Indices) -> Grid:
+        return abs(i - j) < self.local
+
+
+class Stride(Pattern):
+    """A band, the first columns, and every `stride`-th diagonal."""
+
+    local: Reach
+    global_: Reach = Field(alias="global")
+    stride: Reach = Field(gt=0)
+
+    def keeps(self, i: Indices, j: Indices) -> Grid:
+        band: Grid = abs(i - j) < self.local
+        diagonals: Grid = (i - j) % self.stride == 0
+        return band | (j < self.global_) | diagonals
+
+
+class Fixed(Pattern):
+    """Square windows on the diagonal, and the last `global` columns of every window."""
+
+    local: Reach = Field(gt=0)
+    global_: Reach = Field(alias="global")
+
+    def keeps(self, i: Indices, j: Indices) -> Grid:
+        same_window: Grid = i // self.local == j // self.local
+        return same_window | (j % self.local >= self.local - self.global_)
+
+
+class Longformer(Pattern):
+    """A band of every `dilation`-th diagonal, and the first rows and columns."""
+
+    local: Reach
+    global_: Reach = Field(alias="global")
+    dilation: Reach = Field(gt=0)
+
+    def keeps(self, i: Indices, j: Indices) -> Grid:
+        steps, rest = divmod(abs(i - j), self.dilation)
+        band: Grid = (steps < self.local) & (rest == 0)
+        return band | (i < self.global_) | (j < self.global_)
+
+
+class BigBird(SeededPattern):
+    """A band, the first rows and columns, and `random` further blocks in every row."""
+
+    local: Reach
+    global_: Reach = Field(alias="global")
+    random: Reach
+
+    def draw(self, head: int, i: Indices, j: Indices) -> Grid:
+        fixed: Grid = (abs(i - j) < self.local) | (i < self.global_) | (j < self.global_)
+        return fixed | some_of_each_row(~fixed, self.random, self.seed, head)
+
+
+class Random(SeededPattern):
+    """Drops the given share of the blocks, rounded to a whole number of them.
+
+    With one seed, a sparser mask is a subset of a denser one, which keeps curves smooth.
+    """
+
+    by_position = False
+
+    sparsity: float = Field(ge=0, le=1)
+
+    def draw(self, head: int, i: Indices, j: Indices) -> Grid:
+        kept = np.zeros(i.size * j.size, dtype=bool)
+        if count := round((1 - self.sparsity) * kept.size):
+            kept[np.argpartition(ranks(self.seed, head, kept.size), count - 1)[:count]] = True
+        return kept.reshape(i.size, j.size)
+
+
+class Causal(MaskSource):
+    """Row i keeps the columns up to i + offset, exactly."""
+
+    offset: int = Field(ge=-(2**30), le=2**30)
+
+    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        return self.from_row(0, shape, block)
+
+    def from_row(self, first: int, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        return from_intervals(shape, block, lambda rows: (0, first + rows + self.offset + 1))
+
+    def formula(self, block: Pair) -> str:
+        return f"(j <= i + {self.offset})"
+
+
+Length = Annotated[int, Field(gt=0, le=2**30)]
+
+
+class Document(MaskSource):
+    """Documents packed into one sequence. A token sees its own document, exactly."""
+
+    lengths: Annotated[list[Length], Field(min_length=1)] | None
+    count: Length
+    seed: Seed
+    causal: bool
+
+    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+        def bounds(rows: Integers) -> tuple[Integers, Integers]:
+            edges = self._edges(max(shape))
+            document = np.searchsorted(edges, rows, side="right")
+            return edges[document - 1], rows + 1 if self.causal else edges[document]
+
+        return from_intervals(shape, block, bounds)
+
+    def _edges(self, tokens: int) -> Integers:
+        """Where each document starts, and where the last one ends."""
+        if self.lengths:
+            return np.cumsum([0, *self.lengths * -(-tokens // sum(self.lengths))])
+        cuts = np.argsort(ranks(self.seed, 0, tokens - 1))[: self.count - 1] + 1
+        return np.concatenate([[0], np.sort(cuts), [tokens]])
