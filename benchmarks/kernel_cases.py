@@ -13,6 +13,8 @@ _CUBE = {"heads": 1, "seq_len": 4096, "head_dim": 4096}
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """One row of a table of kernels."""
+
     op: str
     block: int
     name: str

@@ -18,7 +18,7 @@ import kernel_cases
 from kernel_cases import Case
 from sweeps import Row, finish, grid_sweep, table
 
-from orchestrator.report.break_even import break_even
+from orchestrator.report.curves import break_even
 from orchestrator.util import devices
 
 # A side is a back end and a tuning.

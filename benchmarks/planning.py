@@ -20,19 +20,18 @@ from orchestrator.masks.compound import Intersection
 from orchestrator.masks.patterns import Causal, Fixed, Random, Stride, Window
 from orchestrator.ops.base import Problem
 from orchestrator.ops.masked_matmul import Sddmm, Spmm
-from orchestrator.planning import merging
+from orchestrator.planning import boxes
 from orchestrator.planning.planners import Boxes, Tiles
-from orchestrator.planning.tiles import Tiler
-from orchestrator.planning.work import Work
-from orchestrator.search.plans.boxes import Cubes
+from orchestrator.planning.tiles import Tiler, Work
+from orchestrator.search.plans import Cubes
 from orchestrator.util import devices
 
 TOKENS = 65536
 H100 = devices.Device("cuda", "H100", "sm_90", 132, {})
-RequestFactory = Callable[[devices.Device], Problem]
+ProblemFactory = Callable[[devices.Device], Problem]
 
 
-def factory(op: Sddmm | Spmm, mask: MaskSource) -> RequestFactory:
+def factory(op: Sddmm | Spmm, mask: MaskSource) -> ProblemFactory:
     return lambda device: op.problem(mask, "float32" if device.kind == "cpu" else "float16")
 
 
@@ -40,9 +39,9 @@ def tiles(device: devices.Device, problem: Problem) -> None:
     Tvm().generate(problem, device, Tiles(), {})
 
 
-def boxes(device: devices.Device, problem: Problem) -> None:
+def box_plans(device: devices.Device, problem: Problem) -> None:
     (split,) = Cubes(granularity="auto", max_boxes=512).splits(problem)
-    merging.tree(split)
+    boxes.tree(split)
     Tvm().generate(problem, device, Boxes.of("cubes", split), {})
 
 
@@ -58,7 +57,7 @@ def speed() -> dict[str, bool]:
         "sddmm, causal band": factory(sddmm, band),
     }
     cpu = devices.probe(gpus=False).cpu
-    plans = {"tiles, CPU": (tiles, cpu), "tiles, H100": (tiles, H100), "boxes": (boxes, cpu)}
+    plans = {"tiles, CPU": (tiles, cpu), "tiles, H100": (tiles, H100), "boxes": (box_plans, cpu)}
     seconds, peaks = {}, {}
     for name, make in problems.items():
         seconds[name] = [

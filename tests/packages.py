@@ -20,7 +20,7 @@ from orchestrator.masks.patterns import Absent
 from orchestrator.measure import harness
 from orchestrator.measure.buffers import Inputs
 from orchestrator.measure.check import Check
-from orchestrator.ops.custom import Custom
+from orchestrator.ops.user import Custom
 from orchestrator.runtime.kernel import Kernel
 from orchestrator.runtime.package import build_files, package_files, read_package
 from orchestrator.util import archive

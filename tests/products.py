@@ -9,9 +9,9 @@ from orchestrator.masks import build
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.patterns import Absent
 from orchestrator.ops.masked_matmul import MaskedMatmul
-from orchestrator.planning import boxes, merging
+from orchestrator.planning import boxes
 from orchestrator.planning.planners import Boxes, Dense, Layout, Tiles
-from orchestrator.planning.work import Work
+from orchestrator.planning.tiles import Work
 from tests import support
 
 
@@ -69,7 +69,7 @@ class Case:
 
 
 def merged(found, cost, margin=0.0):
-    merger = merging.Merger(merging.tree(found), margin)
+    merger = boxes.Merger(boxes.tree(found), margin)
     while wanted := merger.wanted():
         merger.tell([cost(box) for box in wanted])
     return merger.boxes()

@@ -7,8 +7,8 @@ import time
 import numpy as np
 import psutil
 
+from orchestrator.backends.compiler import link
 from orchestrator.backends.library.backend import Library
-from orchestrator.backends.link import link
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.engine.jobs import Job
 from orchestrator.executors.sandbox import Sandbox
@@ -20,7 +20,7 @@ from orchestrator.measure.records import MeasureSettings, Runnable
 from orchestrator.measure.workload import Workload
 from orchestrator.ops.masked_matmul import Sddmm
 from orchestrator.planning.planners import Tiles
-from orchestrator.runtime.calls import Returning
+from orchestrator.runtime.launcher import Returning
 from orchestrator.util import devices
 from orchestrator.util.errors import Failure, Status, failure_of
 

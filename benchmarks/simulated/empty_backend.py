@@ -10,12 +10,14 @@ from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.planners import Layout, Plan, Planner
 from orchestrator.runtime.build import Build
-from orchestrator.runtime.calls import Call
+from orchestrator.runtime.launcher import Call
 from orchestrator.util.devices import Device
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """A call that does no work."""
+
     buffers: dict[str, Array]
     time_us: float
     device_ms: float
@@ -29,6 +31,8 @@ class Kernel:
 
 
 class Empty(Backend):
+    """A back end whose points cost only the framework's own time."""
+
     device_ms: float = 0.0  # For how long a measurement holds its device.
 
     def generate(

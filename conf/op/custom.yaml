@@ -4,7 +4,7 @@ defaults:
   - override /backend: triton
 
 op:
-  _target_: orchestrator.ops.custom.Custom
+  _target_: orchestrator.ops.user.Custom
   path: ???
   seq_len: ${seq_len}
   batch: ${batch}

@@ -1,3 +1,3 @@
-_target_: orchestrator.search.plans.auto.Auto
+_target_: orchestrator.search.plans.Auto
 boxes: auto
 max_boxes: 64

@@ -1,3 +1,3 @@
-_target_: orchestrator.search.plans.boxes.Cubes
+_target_: orchestrator.search.plans.Cubes
 granularity: auto
 max_boxes: 512

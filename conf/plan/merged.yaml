@@ -1,4 +1,4 @@
-_target_: orchestrator.search.plans.boxes.Merged
+_target_: orchestrator.search.plans.Merged
 granularity: auto
 max_boxes: 512
 margin: 0.1

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from orchestrator.api.call import SweepCall
 from orchestrator.api.sweeping import one_kernel
 from orchestrator.config.arguments import escaped
@@ -104,18 +106,12 @@ def _plain(value: Any) -> object:
 
 def _read(row: dict[str, Any], files: dict[str, bytes]) -> TunedKernel:
     summary = json.loads(files["summary.json"])
-    source, code = (
-        ("kernel.cu", "launch.cu") if "launch.cu" in files else ("kernel.tvm.py", "launch.py")
-    )
-    launches = (
-        KernelLaunch(**{key: tuple(v) if isinstance(v, list) else v for key, v in launch.items()})  # type: ignore[arg-type]
-        for launch in summary["launches"]
-    )
+
     return TunedKernel(
-        source=files[source].decode(),
-        launch_code=files[code].decode(),
+        source=files.get("kernel.cu", files["kernel.tvm.py"]).decode(),
+        launch_code=(files.get("launch.cu") or files["launch.py"]).decode(),
         time_us=row["time_us"],
-        launches=tuple(launches),
+        launches=TypeAdapter(tuple[KernelLaunch, ...]).validate_python(summary["launches"]),
         workspace_bytes=summary["workspace_bytes"],
         files=files,
         row=row,

@@ -6,8 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from orchestrator.engine.result import FIGURES, Row
-from orchestrator.report.axes import axes_of
-from orchestrator.report.break_even import break_evens
+from orchestrator.report.curves import axes_of, break_evens
 from orchestrator.tracking.sweeps import find_sweep
 from orchestrator.util.errors import as_value_error
 

@@ -11,7 +11,7 @@ from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.planners import Plan, Planner
 from orchestrator.runtime.build import Build, Span
-from orchestrator.runtime.calls import Call
+from orchestrator.runtime.launcher import Call
 from orchestrator.util.component import Component
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import StageError, Status

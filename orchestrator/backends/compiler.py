@@ -1,15 +1,16 @@
 """What the back ends share that compile our kernels: TVM, Triton and the templates."""
 
+import dataclasses
 from abc import abstractmethod
+from collections.abc import Mapping
 
 from orchestrator.backends.base import Assembly, Backend, Candidate
 from orchestrator.kernels.common.program import Kernel, Written
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.planners import Layout, Plan
-from orchestrator.runtime.build import Build, Runtime
-from orchestrator.runtime.calls import Call
-from orchestrator.runtime.launcher import bound_call
+from orchestrator.runtime.build import Build, Launch, Manifest, Runtime
+from orchestrator.runtime.launcher import Call, bound_call
 from orchestrator.util.devices import Device
 
 
@@ -46,3 +47,42 @@ class Compiler(Backend):
         parts = {n: of(k, Plan(n, Layout.MATRIX), k.params) for n, k in program.kernels.items()}
         assembly = Assembly(parts, tuple(program.steps), program.spans)
         return Candidate(self, plan, "", params, arch, toolchain, assembly)
+
+
+# With more parts than this, each brings only its binary and its source.
+_FEW_PARTS = 4
+_SOURCES = (".py", ".cu", ".s")
+
+
+def link(assembly: Assembly, builds: Mapping[str, Build]) -> Build:
+    def launches(once: bool) -> tuple[Launch, ...]:
+        return tuple(
+            dataclasses.replace(
+                launch,
+                args=tuple(step.args.get(name, name) for name in launch.args),
+                binary=f"{step.part}/{builds[step.part].manifest.binary}",
+            )
+            for step in assembly.steps
+            if step.once == once
+            for launch in builds[step.part].manifest.launches
+        )
+
+    manifests = {part: build.manifest for part, build in builds.items()}
+    manifest = Manifest(
+        launches=launches(once=False),
+        resources={
+            f"{part}/{kernel}": resources
+            for part, own in manifests.items()
+            for kernel, resources in own.resources.items()
+        },
+        setup=launches(once=True),
+        workspace=assembly.workspace,
+        compile_ms=sum(own.compile_ms for own in manifests.values()),
+    )
+    files = {
+        f"{part}/{name}": content
+        for part, build in builds.items()
+        for name, content in build.files.items()
+        if len(builds) <= _FEW_PARTS or name == build.manifest.binary or name.endswith(_SOURCES)
+    }
+    return Build(manifest, files)

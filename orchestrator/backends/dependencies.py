@@ -14,6 +14,8 @@ _LARGE_BYTES = 2**22
 
 @dataclass(frozen=True)
 class Dependencies:
+    """Their contents at the time of the build, which are part of its key."""
+
     # Each file's digest, by its path on the driver. ABSENT marks a place where a new file would be
     # read instead of one of the others.
     files: dict[str, str]

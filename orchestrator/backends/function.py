@@ -14,7 +14,7 @@ from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.planners import Dense, Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build
-from orchestrator.runtime.calls import Call, Returning
+from orchestrator.runtime.launcher import Call, Returning
 from orchestrator.util.callables import Pickled
 from orchestrator.util.devices import Device
 from orchestrator.util.user_modules import UserModule

@@ -18,8 +18,8 @@ from orchestrator.config.job import missing_variable
 from orchestrator.config.loader import CONF
 from orchestrator.config.messages import as_usage_error
 from orchestrator.sweeps.axes import Space
-from orchestrator.util.collector import freeze_objects
 from orchestrator.util.errors import UsageError
+from orchestrator.util.imports import freeze_objects
 from orchestrator.util.instruction_sets import lift_limits
 from orchestrator.util.threads import any_left
 

@@ -37,11 +37,8 @@ def main(arguments: list[str]) -> None:
     if options.format == "json":
         print(json.dumps(found, indent=1))
     else:
-        print(
-            (output.as_table if options.format == "table" else output.as_markdown)(
-                found, options.diff
-            )
-        )
+        as_text = output.as_table if options.format == "table" else output.as_markdown
+        print(as_text(found, options.diff))
     sys.exit(1 if found["regressions"] else 0)
 
 

@@ -29,16 +29,7 @@ from orchestrator.util.devices import Device, Machine
 from orchestrator.util.errors import Failure, StageError
 
 _TIMEOUT_S = 120
-_BRIEF = MeasureSettings(
-    precision=0.5,
-    min_samples=6,
-    min_time=0.0,
-    max_time=0.01,
-    l2="warm",
-    timer="events",
-    threads=None,
-    seed=0,
-)
+_BRIEF = MeasureSettings(precision=0.5, max_time=0.01, l2="warm", timer="events")
 # What each is for, and the extra that has it.
 _PACKAGES = {
     "apache-tvm": ("backend=tvm", "."),
@@ -133,9 +124,8 @@ def _tried(sandbox: Sandbox, backend: Backend, device: Device, runs: bool) -> _L
     work = pickle.dumps(partial(_run, backend, problem, device, runs))
     failure = sandbox.run(Job("measure", work, _TIMEOUT_S, environment))
     if isinstance(failure, Failure):
-        return _Line(
-            name, "missing" if "not found" in failure.message else "fails", failure.message
-        )
+        state = "missing" if "not found" in failure.message else "fails"
+        return _Line(name, state, failure.message)
     return _Line(name, "works") if runs else _Line(name, "builds only", f"for {device.arch}")
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from orchestrator.cli.options import parsed
 from orchestrator.engine.result import Row
-from orchestrator.report.axes import axes_of, text_of
-from orchestrator.report.break_even import break_evens
 from orchestrator.report.charts import Progress, charts, setting
+from orchestrator.report.curves import axes_of, break_evens, text_of
 from orchestrator.report.page import page
 from orchestrator.report.trials import improvements
 from orchestrator.tracking import sweeps

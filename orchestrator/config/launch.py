@@ -28,8 +28,8 @@ from orchestrator.config.loader import config_loader
 from orchestrator.config.messages import as_usage_error
 from orchestrator.config.validate import Validator, space_settings
 from orchestrator.sweeps.axes import Space
+from orchestrator.sweeps.points import GridSampler
 from orchestrator.sweeps.run import Finished, Invocation, run_sweep
-from orchestrator.sweeps.sampler import GridSampler
 from orchestrator.sweeps.settings import SpaceSettings
 from orchestrator.util.errors import UsageError
 

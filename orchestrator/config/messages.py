@@ -23,15 +23,10 @@ def unknown_key(key: str, config: DictConfig, choices: Mapping[str, str]) -> str
         return f"{group} has no keys until it is chosen, as with {group}=random"
     parent, _, name = key.rpartition(".")
     section = OmegaConf.select(config, parent, default=None) if parent else config
-    names = (
-        [str(k) for k in section if k not in ("hydra", "_target_")] if _has_keys(section) else []
-    )
+    keys = section if isinstance(section, DictConfig) else []
+    names = [str(key) for key in keys if key not in ("hydra", "_target_")]
     owner = f"{parent}={choices[parent]}" if parent in choices else parent or "the config"
     return f"unknown key {key}: {owner} has {_options(name, names, 'no keys')}"
-
-
-def _has_keys(section: object) -> bool:
-    return isinstance(section, DictConfig)
 
 
 def _options(wanted: str, names: list[str], otherwise: str) -> str:

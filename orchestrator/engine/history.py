@@ -16,6 +16,8 @@ _OTHER = {"device": 1.0, "dtype": 2.0, "problem": 0.25}
 
 
 class History:
+    """Reads and writes studies and winners in the cache."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._winners: dict[str, list[Winner]] = {}
@@ -23,10 +25,7 @@ class History:
     def attempts(self, point: Point, study: str, planners: Sequence[Planner]) -> list[Attempt]:
         by_key = {planner.key: planner for planner in planners}
         records = self._store.study(_key(point, study))
-        return [
-            Attempt(Proposal(by_key[record.planner], record.params), record.trial)
-            for record in records
-        ]
+        return [Attempt(Proposal(by_key[r.planner], r.params), r.trial) for r in records]
 
     def known(self, point: Point, study: str, proposals: list[Proposal]) -> list[Trial | None]:
         """What need not be tried again."""
@@ -39,11 +38,8 @@ class History:
 
     def write(self, point: Point, study: str, attempts: Sequence[Attempt]) -> None:
         key = _key(point, study)
-        new = (
-            TrialRecord(p.planner.key, p.params, t)
-            for p, t in attempts
-            if not is_disturbed(t.outcome)
-        )
+        kept = (attempt for attempt in attempts if not is_disturbed(attempt.trial.outcome))
+        new = (TrialRecord(proposal.planner.key, proposal.params, t) for proposal, t in kept)
         old = self._store.study(key)
         records = {digest(record.planner, record.params): record for record in (*old, *new)}
         self._store.put_study(key, list(records.values()))

@@ -24,6 +24,8 @@ from orchestrator.util.keys import digest
 
 
 class Timeouts(Settings):
+    """The keys under `timeout`, in seconds."""
+
     generate: float = Field(gt=0, le=1e6)
     compile: float = Field(gt=0, le=1e6)
     measure: float = Field(gt=0, le=1e6)
@@ -51,6 +53,8 @@ class Options(Settings):
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """A point's validated config."""
+
     options: Options
     op: Op
     fitted: dict[str, int]  # The sizes of the op that mask files have set.
@@ -76,6 +80,8 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class Point:
+    """A request with its number in the sweep and its device."""
+
     index: int
     request: Request
     device: Device
@@ -120,10 +126,7 @@ class Point:
         """What the baseline runs. Speedups over different ones don't compare."""
         if self.request.options.baseline == "own":
             return f"{self.request.choices['backend']} dense"
-        baseline = self.baseline
-        return (
-            baseline.name_for(self.problem, self.device) if isinstance(baseline, Library) else None
-        )
+        return Library().name_for(self.problem, self.device) if self.baseline else None
 
     @property
     def lacks_torch(self) -> bool:

@@ -11,8 +11,7 @@ from orchestrator.engine.point import Point
 from orchestrator.masks.patterns import Dense
 from orchestrator.measure.records import Timing, Untimed
 from orchestrator.measure.roofline import Roofline
-from orchestrator.search.base import Trial, distinct
-from orchestrator.search.verdict import Verdict
+from orchestrator.search.base import Trial, Verdict, distinct
 from orchestrator.util.errors import Failure, Status
 
 ROW_FORMAT = 1
@@ -60,6 +59,8 @@ FIGURES = (
 
 @dataclass(frozen=True)
 class Result:
+    """A point with the verdict of its search."""
+
     point: Point
     verdict: Verdict
     cached: bool

@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from orchestrator.backends.base import Backend, Candidate
-from orchestrator.backends.compiler import Compiler
-from orchestrator.backends.link import link
+from orchestrator.backends.compiler import Compiler, link
 from orchestrator.engine import stages
 from orchestrator.engine.point import Point
 from orchestrator.engine.scheduler import Scheduler
@@ -81,6 +80,8 @@ class Compiled:
 
 
 class Runner:
+    """Runs each stage through the scheduler, once for all points that need it."""
+
     def __init__(self, scheduler: Scheduler, store: Store) -> None:
         self._scheduler, self._store = scheduler, store
         self._running: dict[str, asyncio.Task[Any]] = {}
@@ -164,7 +165,7 @@ class Runner:
             return partial(harness.measure, problem, timed_on, settings, runnables)
 
         async def take_on(timed_on: Device) -> Measurement:
-            """A runnable that takes its process down fails alone. The rest start again."""
+            """A kernel that takes its process down fails alone. The rest start again."""
             known = [self._overruns.get(mark(c)) if self._overruns else None for c in candidates]
             found, seconds = _unmeasured([]), 0.0
             while left := [place for place, failure in enumerate(known) if not failure]:

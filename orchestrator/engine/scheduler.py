@@ -10,12 +10,19 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
-from orchestrator.engine.dispatch import JobQueues
 from orchestrator.engine.executor import ClusterSettings, Executor, WorkerLostError
 from orchestrator.engine.jobs import CPU_LOCK, Job, Reply, error_status
 from orchestrator.engine.nodes import Node, given_gpu
 from orchestrator.engine.profile import DeviceTime, SweepProfile
-from orchestrator.engine.slots import ExclusivePhase, Need, NodeSlots, PendingJob, Run, Slot
+from orchestrator.engine.slots import (
+    ExclusivePhase,
+    JobQueues,
+    Need,
+    NodeSlots,
+    PendingJob,
+    Run,
+    Slot,
+)
 from orchestrator.measure import cpu
 from orchestrator.measure.records import Measurement
 from orchestrator.util.crashes import Crash
@@ -83,9 +90,8 @@ class Scheduler:
         def job() -> Job:
             return self._job("measure", order(), timeout, device)
 
-        value: Measurement | Crash = await self._run(
-            PendingJob(Need(device), "measure", job, affinity)
-        )
+        pending = PendingJob(Need(device), "measure", job, affinity)
+        value: Measurement | Crash = await self._run(pending)
         return value
 
     def expect(self, device: Device, imports: Callable[[], object]) -> None:

@@ -32,9 +32,8 @@ class Locks:
         """For timing `CPU_LOCK` or a GPU's UUID, or for other work. It yields while it waits."""
         if device not in (None, CPU_LOCK):
             yield from self._in_turn(str(device), fcntl.LOCK_EX, held)
-        yield from self._in_turn(
-            CPU_LOCK, fcntl.LOCK_EX if device == CPU_LOCK else fcntl.LOCK_SH, held
-        )
+        mode = fcntl.LOCK_EX if device == CPU_LOCK else fcntl.LOCK_SH
+        yield from self._in_turn(CPU_LOCK, mode, held)
 
     def _in_turn(self, name: str, mode: int, held: ExitStack) -> Iterator[None]:
         """Whoever waits holds the gate, so that later comers can't keep the lock from it."""

@@ -26,9 +26,9 @@ import psutil
 
 from orchestrator.engine.jobs import Job, Reply, error_status
 from orchestrator.util import crashes, memory
-from orchestrator.util.collector import freeze_objects
 from orchestrator.util.crashes import Crash
 from orchestrator.util.errors import Failure, Status, failure_of
+from orchestrator.util.imports import freeze_objects
 from orchestrator.util.instruction_sets import lift_limits
 
 # Ray runs with a HOME of its own (see ray/node.py), and keeps the real one here.

@@ -11,7 +11,6 @@ import numpy as np
 
 from orchestrator.backends.template.rendering import headers_in
 from orchestrator.export import toolkit
-from orchestrator.export.assembly import standalone
 from orchestrator.export.interface import functions_of
 from orchestrator.export.rendering import rendered
 from orchestrator.kernels.common import hopper
@@ -108,3 +107,22 @@ def _command(package: Package) -> tuple[str, str]:
     compiler, *words = (re.sub(r"^(?=profiler\.c)", "kernel/", word) for word in runtime.command)
     words += [f"-Iinclude{number}" for number in range(len(runtime.includes))]
     return shlex.quote(compiler), shlex.join(words).replace("$", "$$").replace("#", r"\#")
+
+
+_SECTION = re.compile(r"\s*\.(section\s|text\b|data\b|bss\b)")
+_DEBUG_LINE = re.compile(r"\s*\.(file\s+\d|loc\s|cfi_sections|addrsig)")
+
+
+def standalone(assembly: str, library: str, part: str) -> str:
+    """Its functions start with `part`, and what it needs of TVM's runtime with `library`.
+
+    The debug information goes, because GNU's assembler doesn't take LLVM's form of it.
+    """
+    lines, debug = [], False
+    for line in assembly.splitlines():
+        if _SECTION.match(line):
+            debug = ".debug_" in line
+        if not (debug or _DEBUG_LINE.match(line)):
+            lines.append(line)
+    text = re.sub(r"\b__tvm_ffi_", f"{part}_", "\n".join(lines))
+    return re.sub(r"\b(?:__)?(TVM(?:Backend|FFI)\w+)", rf"{library}_\1", text) + "\n"

@@ -10,8 +10,7 @@ from typing import Any
 from orchestrator.backends.tvm.expr import RECORD_FILE, SOURCE_FILE
 from orchestrator.export.rendering import one_line, rendered
 from orchestrator.ops.base import Problem
-from orchestrator.ops.expr import Expr
-from orchestrator.ops.expression import input_name
+from orchestrator.ops.expr import Expr, input_name
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.template import CALL_FILE
 

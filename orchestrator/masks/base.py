@@ -20,12 +20,16 @@ Seed = Annotated[int, Field(ge=0)]
 
 
 class Extent(NamedTuple):
+    """The size of a mask that comes in only one."""
+
     heads: int | None  # None where the mask fits any number of heads.
     rows: int
     columns: int
 
 
 class MaskSource(Component):
+    """A value of the key `mask`. It makes a `Mask` for a given shape and block."""
+
     # Whether a row's elements follow from that row's position in a sequence.
     by_position: ClassVar[bool] = True
 

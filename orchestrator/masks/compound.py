@@ -54,6 +54,8 @@ class _Compound(MaskSource):
 
 
 class Union(_Compound):
+    """Keeps what any part keeps."""
+
     def _combined(self, masks: list[Mask], heads: int) -> Mask:
         return combined(masks, np.logical_or)
 
@@ -62,6 +64,8 @@ class Union(_Compound):
 
 
 class Intersection(_Compound):
+    """Keeps what all parts keep."""
+
     def _combined(self, masks: list[Mask], heads: int) -> Mask:
         return combined(masks, np.logical_and)
 

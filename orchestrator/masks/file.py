@@ -24,6 +24,8 @@ from orchestrator.util.errors import UsageError
 
 
 class File(MaskSource):
+    """`mask=file`."""
+
     by_position = False
 
     path: str

@@ -28,7 +28,7 @@ def some_of_each_row(allowed: Grid, count: int, seed: int, head: int) -> Grid:
 
 
 class SeededPattern(MaskSource):
-    """A rule with chance in it, which each head may draw anew."""
+    """A rule with random choices, which each head may draw anew."""
 
     seed: Seed
     per_head: bool = False

@@ -1,4 +1,4 @@
-"""What a mask's array means: its axes, and whether its values are weights or terms added to scores."""
+"""What a mask's array means: its axes, and whether it holds weights or terms added to scores."""
 
 from dataclasses import dataclass
 

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.ops.base import Array, Shape
-from orchestrator.runtime.calls import Call
+from orchestrator.runtime.hosts import Host
+from orchestrator.runtime.launcher import Call
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One time of one call."""
+
     time_us: float
     disturbance: str = ""  # The evidence that something else has changed this time.
     exposed: bool = False  # The GPU got to the call before the host had queued all of it.
@@ -20,20 +23,23 @@ class Sample:
 class Bench(ABC):
     """Memory and a timer. Arrays are the device's own, aligned to 64 bytes or more."""
 
+    host: Host
     timer: str  # What the samples come from. It is settled by the warm-up.
 
     @abstractmethod
     def free_bytes(self) -> int: ...
 
-    @abstractmethod
-    def full(self, size: int, value: float, dtype: str) -> Array: ...
+    def full(self, size: int, value: float, dtype: str) -> Array:
+        array = self.host.empty((size,), self.host.dtype(dtype))
+        array[...] = value
+        return array
 
     @abstractmethod
     def normal(self, shape: Shape, dtype: str) -> Array:
         """The next standard normal values from the seeded generator."""
 
-    @abstractmethod
-    def upload(self, array: np.ndarray) -> Array: ...
+    def upload(self, array: np.ndarray) -> Array:
+        return self.host.upload(array)
 
     @abstractmethod
     def float64(self, array: Array) -> Array:

@@ -172,9 +172,8 @@ class Check:
             columns = columns[columns < n]
             if packed:  # Only the kept elements count. The others must be zero.
                 mask = problem.masks["output"]
-                elements = mask.at(
-                    np.ravel_multi_index((head % mask.heads, top + i, used[j]), grid.shape)
-                )
+                blocks = head % mask.heads, top + i, used[j]
+                elements = mask.at(np.ravel_multi_index(blocks, grid.shape))
                 kept, counts = bench.upload(elements), np.count_nonzero(elements, axis=(1, 2))
             else:
                 counts = np.minimum(bm, m - (top + i) * bm) * np.minimum(bn, n - used[j] * bn)

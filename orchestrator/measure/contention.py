@@ -15,12 +15,16 @@ _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
 
 class Thread(NamedTuple):
+    """What Linux has counted for one thread."""
+
     cpu: int  # The last one that it ran on.
     ran_s: float
     waited_s: float  # Ready to run, in a CPU's run queue.
 
 
 class Counters(NamedTuple):
+    """One reading of all counters."""
+
     threads: dict[int, Thread]
     stolen_s: dict[int, float]  # By CPU: the time that the hypervisor gave to other machines.
 

@@ -10,7 +10,8 @@ from orchestrator.measure import contention
 from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.ops.base import Array, Shape
-from orchestrator.runtime.calls import Call, Restoring
+from orchestrator.runtime.hosts import CpuHost
+from orchestrator.runtime.launcher import Call, Restoring
 from orchestrator.util import aligned, memory
 from orchestrator.util.devices import Device, numpy_blas
 from orchestrator.util.errors import StageError, Status
@@ -36,7 +37,9 @@ def environment(threads: int) -> dict[str, str]:
 
 
 class CpuBench(Bench):
-    timer = "clock"
+    """Times by the clock, with the threads that its process was started with."""
+
+    host, timer = CpuHost(), "clock"
 
     def __init__(self, device: Device, settings: MeasureSettings) -> None:
         for pool in numpy_blas():
@@ -51,18 +54,10 @@ class CpuBench(Bench):
     def free_bytes(self) -> int:
         return memory.available()
 
-    def full(self, size: int, value: float, dtype: str) -> Array:
-        array = aligned.empty((size,), dtype)
-        array.fill(value)
-        return array
-
     def normal(self, shape: Shape, dtype: str) -> Array:
         array = aligned.empty(shape, dtype)
         array[...] = self._random.standard_normal(shape, dtype=np.float32)
         return array
-
-    def upload(self, array: np.ndarray) -> Array:
-        return aligned.copy(array)
 
     def float64(self, array: Array) -> Array:
         return array.astype(np.float64)

@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from orchestrator.measure.bench import Bench, Sample
@@ -13,7 +12,8 @@ from orchestrator.measure.preemption import Neighbours
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.measure.trace import Activity, spans_between_markers
 from orchestrator.ops.base import Array, Shape
-from orchestrator.runtime.calls import Call, Restoring
+from orchestrator.runtime.cuda_host import CudaHost
+from orchestrator.runtime.launcher import Call, Restoring
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import StageError, Status
 
@@ -26,6 +26,8 @@ _LONGEST_WARM_UP_S = 2.0
 
 
 class CudaBench(Bench):
+    """Times by a trace of the GPU's kernels, or by events."""
+
     def __init__(self, device: Device, settings: MeasureSettings) -> None:
         try:
             properties = torch.cuda.get_device_properties(0)
@@ -35,11 +37,11 @@ class CudaBench(Bench):
             message = f"cannot open the GPU: {error}"
             raise StageError(Status.RUNTIME_ERROR, message, transient=True) from error
         if properties.name != device.model:
-            message = f"the point is for {device.model}, but Ray gave it {properties.name}"
+            message = f"the point is for {device.model}, but its worker has {properties.name}"
             raise StageError(Status.RUNTIME_ERROR, message, transient=True)
         torch.set_float32_matmul_precision("highest")  # float32 means float32, not TF32.
         torch.backends.cudnn.allow_tf32 = False
-        self._cold = settings.l2 == "cold"
+        self.host, self._cold = CudaHost(0), settings.l2 == "cold"
         self._random = torch.Generator("cuda").manual_seed(settings.seed)
         gpu = Gpu(f"GPU-{properties.uuid}")
         self._clocks, self._neighbours = Clocks(gpu), Neighbours(gpu, device.arch)
@@ -53,14 +55,8 @@ class CudaBench(Bench):
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info()[0])
 
-    def full(self, size: int, value: float, dtype: str) -> Array:
-        return torch.full((size,), value, dtype=getattr(torch, dtype), device="cuda")
-
     def normal(self, shape: Shape, dtype: str) -> Array:
         return torch.randn(shape, generator=self._random, device="cuda").to(getattr(torch, dtype))
-
-    def upload(self, array: np.ndarray) -> Array:
-        return torch.tensor(array, device="cuda")
 
     def float64(self, array: Array) -> Array:
         return array.to(torch.float64, copy=True)

@@ -105,9 +105,8 @@ def _outcomes(
         calls = list(map(workload.timed_call, passed.values()))
         timings = time_in_turns(workload.bench, calls, settings, best_us)
         for (place, loaded), timing in zip(passed.items(), timings, strict=True):
-            outcomes[place] = dataclasses.replace(
-                timing, rel_error=loaded.rel_error, prepare_ms=loaded.prepare_ms
-            )
+            error, prepare_ms = loaded.rel_error, loaded.prepare_ms
+            outcomes[place] = dataclasses.replace(timing, rel_error=error, prepare_ms=prepare_ms)
         damage = _damage(workload)
         workload.renew_inputs()
         for place, loaded in list(passed.items()):

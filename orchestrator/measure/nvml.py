@@ -56,6 +56,8 @@ def is_throttled(mhz: int, reasons: int, settled_mhz: int) -> bool:
 
 
 class Clocks:
+    """Tells when a GPU's clock has settled, and when it is throttled."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._readings: list[int] = []

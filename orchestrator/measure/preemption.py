@@ -11,8 +11,7 @@ import torch
 
 from orchestrator.measure.nvml import Gpu
 from orchestrator.runtime.build import Build, Launch, Manifest
-from orchestrator.runtime.calls import Call
-from orchestrator.runtime.launcher import bound_call
+from orchestrator.runtime.launcher import Call, bound_call
 
 _PROBE = """
 extern "C" __global__ void probe(long long* times) {

@@ -14,18 +14,22 @@ from orchestrator.util.errors import Failure, Status
 
 
 class MeasureSettings(Settings):
+    """The keys under `measure`."""
+
     precision: float = Field(gt=0, lt=1)
-    min_samples: int = Field(ge=6)  # No fewer give a 95% interval for the median.
-    min_time: float = Field(ge=0)
+    min_samples: int = Field(default=9, ge=6)  # No fewer give a 95% interval for the median.
+    min_time: float = Field(default=0.0, ge=0)
     max_time: float = Field(gt=0)
-    l2: Literal["cold", "warm"]
-    timer: Literal["auto", "events"]
-    threads: int | None = Field(gt=0)
-    seed: int = Field(ge=0, lt=2**63)
+    l2: Literal["cold", "warm"] = "cold"
+    timer: Literal["auto", "events"] = "auto"
+    threads: int | None = Field(default=None, gt=0)
+    seed: int = Field(default=0, ge=0, lt=2**63)
 
 
 @dataclass(frozen=True)
 class Runnable:
+    """A build, with all that the harness needs to call it."""
+
     backend: Backend
     plan: Plan
     build: Build
@@ -34,6 +38,8 @@ class Runnable:
 
 @dataclass(frozen=True)
 class Timing:
+    """The samples of a kernel that has passed the check."""
+
     samples_us: tuple[float, ...]
     interval_us: tuple[float, float]  # The median's 95% confidence interval.
     timer: str
@@ -68,9 +74,7 @@ Outcome = Timing | Untimed | Failure
 
 def is_disturbed(outcome: object) -> bool:
     """Whether an idle machine would have given another outcome."""
-    return isinstance(outcome, Untimed) or bool(
-        isinstance(outcome, Timing) and outcome.fewer_threads
-    )
+    return isinstance(outcome, Untimed) or bool(getattr(outcome, "fewer_threads", None))
 
 
 def is_lasting(outcome: object) -> bool:

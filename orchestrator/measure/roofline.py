@@ -18,21 +18,14 @@ from orchestrator.ops.base import ITEM_BYTES, DType
 from orchestrator.util.devices import Device
 
 # Whatever patience a sweep has, so that all its points and all sweeps share one roofline.
-_SETTINGS = MeasureSettings(
-    precision=0.02,
-    min_samples=9,
-    min_time=0.0,
-    max_time=0.5,
-    l2="cold",
-    timer="auto",
-    threads=None,
-    seed=0,
-)
+_SETTINGS = MeasureSettings(precision=0.02, max_time=0.5)
 _COPIED_BYTES = 2**28
 
 
 @dataclass(frozen=True)
 class Roofline:
+    """A device's measured peaks of arithmetic and of memory traffic."""
+
     tflops: float
     gbps: float
 

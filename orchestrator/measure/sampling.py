@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.measure.bench import Bench, Sample
 from orchestrator.measure.records import MeasureSettings, Timing, Untimed
-from orchestrator.runtime.calls import Call
+from orchestrator.runtime.launcher import Call
 
 # However slow a call is, it is timed this often.
 FEWEST_SAMPLES = 3

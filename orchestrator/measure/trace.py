@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Activity(NamedTuple):
+    """A kernel or a copy in the trace."""
+
     start_us: float
     end_us: float
     name: str

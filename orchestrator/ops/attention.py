@@ -1,7 +1,9 @@
+"""`op=attention`."""
+
 import functools
 import math
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -16,6 +18,7 @@ from orchestrator.ops.base import (
     DType,
     Op,
     Problem,
+    Role,
     Shape,
     Size,
     fixed_sizes,
@@ -37,7 +40,7 @@ class Attention(Op):
 
     name = "attention"
     family = "attention"
-    roles = {"mask": "output"}
+    roles: ClassVar[dict[str, Role]] = {"mask": "output"}
 
     batch: Size
     heads: Size
@@ -130,6 +133,3 @@ class Attention(Op):
 
     def flops(self, problem: Problem) -> float:
         return 4 * math.prod(self.output_shape()) * self.kv_len * problem.density
-
-    def bytes_moved(self, problem: Problem) -> float:
-        return sum(operand.nbytes for operand in problem.operands.values())

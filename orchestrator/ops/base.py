@@ -138,7 +138,7 @@ class Op(Component):
     name: ClassVar[str]
     family: ClassVar[str]
     # The config groups that it takes masks from.
-    roles: ClassVar[dict[str, Role]]
+    roles: ClassVar[dict[str, Role]] = {}
 
     @property
     def static_operands(self) -> frozenset[str]:
@@ -158,11 +158,11 @@ class Op(Component):
     @property
     def has_roofline(self) -> bool:
         """Whether its times are held against the device's measured peaks."""
-        return False
+        return not self.roles
 
-    @abstractmethod
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
         """The values that masks of a fixed size demand of its fields."""
+        return {}
 
     @abstractmethod
     def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
@@ -227,9 +227,9 @@ class Op(Component):
     def flops(self, problem: Problem) -> float | None:
         """The useful work of one call, if known: what the masks drop doesn't count."""
 
-    @abstractmethod
     def bytes_moved(self, problem: Problem) -> float:
-        """The bytes of the inputs and of the output that the masks keep."""
+        """The bytes of the inputs and of the outputs that the masks keep."""
+        return sum(one.nbytes for one in (*problem.inputs.values(), *problem.outputs.values()))
 
 
 def fixed_sizes(op: Op, sources: Mapping[str, MaskSource]) -> dict[str, int]:

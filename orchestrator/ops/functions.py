@@ -13,7 +13,7 @@ import tvm_ffi
 from numpy.typing import NDArray
 from tvm import s_tir, tirx
 
-from orchestrator.ops.expression import input_name
+from orchestrator.ops.expr import input_name
 from orchestrator.util.devices import usable_cpus
 from orchestrator.util.errors import UsageError
 

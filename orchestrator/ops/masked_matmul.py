@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.mask import Mask, Pair, grid_shape
@@ -34,7 +35,7 @@ class MaskedMatmul(Op):
 
     name = "masked_matmul"
     family = "masked_matmul"
-    roles = {
+    roles: ClassVar[dict[str, Role]] = {
         "weight_mask": "weight",
         "input_mask": "input",
         "mask": "output",
@@ -67,9 +68,8 @@ class MaskedMatmul(Op):
         for group, source in ({"mask": mask} | others).items():
             if not isinstance(source, Absent):
                 axes = AXES[role := self.roles[group]]
-                masks[role] = source.mask(
-                    self._along(axes), self._along(axes, "block_"), self.heads
-                )
+                shape, sides = self._along(axes), self._along(axes, "block_")
+                masks[role] = source.mask(shape, sides, self.heads)
         block = {"m": _FREE_BLOCK, "n": _FREE_BLOCK, "k": self.k}
         for role, found in masks.items():
             block.update(zip(AXES[role], found.block, strict=True))
@@ -144,11 +144,11 @@ class Sddmm(MaskedMatmul):
     """O = (W · Iᵀ) ∘ mask."""
 
     name = "sddmm"
-    roles = {"mask": "output"}
+    roles: ClassVar[dict[str, Role]] = {"mask": "output"}
 
 
 class Spmm(MaskedMatmul):
     """O = (W ∘ mask) · Iᵀ."""
 
     name = "spmm"
-    roles = {"mask": "weight"}
+    roles: ClassVar[dict[str, Role]] = {"mask": "weight"}

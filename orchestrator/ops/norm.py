@@ -15,6 +15,8 @@ _LONGEST_ROW = 2**30
 
 
 class RowOp(Unmasked):
+    """An op on a tensor whose last axes make a row."""
+
     family = "rows"
 
     shape: Annotated[list[Size], Field(min_length=1)] | None

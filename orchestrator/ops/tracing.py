@@ -16,7 +16,7 @@ from tvm import te, topi
 
 from orchestrator.ops import functions
 from orchestrator.ops.base import ITEM_BYTES, Operand
-from orchestrator.ops.expression import Expression, Input, Script, input_name, run
+from orchestrator.ops.expr import Expression, Input, Script, input_name, run
 from orchestrator.ops.reference import FLOAT64_TOLERANCE, TOLERANCE
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.sources import last_line
@@ -27,7 +27,7 @@ _SMALL_INTEGERS = 8  # Without a range, integers are under this, and from its ne
 Lines = dict[Any, int | None]  # Where each of the user's operations was made.
 
 
-def at_hand(script: Script) -> dict[str, Any]:
+def predefined_names(script: Script) -> dict[str, Any]:
     names = {"__name__": "expression", "tvm": tvm, "te": te, "topi": topi, "np": np}
     inputs = {
         name: te.placeholder(shape, dtype, name=name)
@@ -175,10 +175,8 @@ def _inputs(script: Script, placeholders: list[te.Tensor]) -> dict[str, Input]:
 
 def _tolerance(tensors: list[te.Tensor]) -> tuple[float, str | None]:
     """That of the narrowest type. A sum in 16 bits loses more, by the root of its length."""
-    limit, note = (
-        max(TOLERANCE.get(str(tensor.dtype), FLOAT64_TOLERANCE) for tensor in tensors),
-        None,
-    )
+    limit = max(TOLERANCE.get(str(tensor.dtype), FLOAT64_TOLERANCE) for tensor in tensors)
+    note = None
     for tensor in tensors:
         dtype, axes = str(tensor.dtype), getattr(tensor.op, "reduce_axis", ())
         if dtype in ("float16", "bfloat16") and axes:

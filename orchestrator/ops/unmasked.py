@@ -1,7 +1,6 @@
 """What the ops without a mask share."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
 
 from orchestrator.masks.base import MaskSource
 from orchestrator.ops.base import DType, Op, Operand, Problem, Shape
@@ -12,15 +11,6 @@ from orchestrator.util.errors import UsageError
 class Unmasked(Op):
     """An op that takes no mask."""
 
-    roles = {}
-
-    @property
-    def has_roofline(self) -> bool:
-        return True
-
-    def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
-        return {}
-
     def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
         _, m, n = self.output_shape()
         sizes = {"m": m, "n": n} | self.further_sizes()
@@ -29,9 +19,6 @@ class Unmasked(Op):
     def further_sizes(self) -> dict[str, int]:
         """Beside the output's rows and columns."""
         return {}
-
-    def bytes_moved(self, problem: Problem) -> float:
-        return sum(one.nbytes for one in (*problem.inputs.values(), *problem.outputs.values()))
 
 
 class Declared(Unmasked):

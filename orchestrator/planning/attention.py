@@ -9,7 +9,6 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from orchestrator.masks.base import Indices
 from orchestrator.masks.mask import Grid, Mask
@@ -70,7 +69,8 @@ def plan_attention(
             columns = columns[np.argsort(~plain, kind="stable")]
             easy, steps = int(plain.sum()) * bn // step, -(-len(columns) * bn // step)
             spanned = (lines[:, None] * bm + np.arange(bm)).ravel()
-            own = _padded(spanned[spanned < m], rows, -1).reshape(-1, rows)
+            own = spanned[spanned < m]
+            own = np.pad(own, (0, -len(own) % rows), constant_values=-1).reshape(-1, rows)
             within_limit((first + len(own) * (steps - easy)) * bits[0].size)
             skipped, offset = divmod(easy * step, bn)
             kept = _kept(mask, layout, lines, columns[skipped:], grain)[:, offset:]
@@ -125,7 +125,3 @@ def _words(kept: Grid, rows: int, steps: int, step: int) -> Indices:
         whole.reshape(rows, steps, step), 2, bitorder="little"
     )
     return octets.view("<i4").transpose(1, 2, 0)
-
-
-def _padded(values: NDArray[np.intp], multiple: int, filler: int) -> NDArray[np.intp]:
-    return np.concatenate([values, np.full(-len(values) % multiple, filler)])

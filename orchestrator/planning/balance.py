@@ -38,7 +38,7 @@ def for_shares(costs: np.ndarray, units: int) -> Order:
 def for_lists(costs: np.ndarray, units: int) -> Order:
     """For units that each work through a list of their own: a column of the result, up to a -1.
 
-    The lists are what a queue would hand out if the costs were exact. None is empty.
+    The lists are what a queue would give out if the costs were exact. None is empty.
     """
     order = for_queue(costs)
     units = min(units, len(costs))

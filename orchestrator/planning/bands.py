@@ -18,8 +18,7 @@ from orchestrator.masks.mask import Grid, Mask
 from orchestrator.ops.base import Problem
 from orchestrator.ops.masked_matmul import BoxProduct
 from orchestrator.planning.planners import Plan, Tables, Tiles
-from orchestrator.planning.tiles import Tiler, within_limit
-from orchestrator.planning.work import Work, pooled
+from orchestrator.planning.tiles import Tiler, Work, pooled, within_limit
 
 STEP = 64  # Values of k that a GPU gathers at a time.
 _SLICE = 16

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from orchestrator.masks.mask import Grid, Mask
 from orchestrator.masks.patterns import Absent
@@ -80,20 +79,20 @@ def box_problem(problem: Problem, box: BoxArray) -> Problem:
 
 
 @dataclass(frozen=True)
-class Slices:
-    """Where the slices of one operand lie in a buffer of `size` elements."""
+class Packing:
+    """Where slices or products lie in a buffer of `size` elements, with a kernel's tables."""
 
     parts: list[tuple[int, int]]  # Each one's start and size.
     size: int
-    # For each patch: its layout, row, height, column, width, and the column where its slice ends.
-    # Then its place in the buffer, and there the distances between rows and between repeats.
-    patches: NDArray[np.int64]
+    tables: Tables
 
 
-def slices(spans: BoxArray, repeats: int) -> Slices:
+def slices(spans: BoxArray, repeats: int) -> Packing:
     """`spans` is (slices, 2, 3): where each starts and ends in layouts, rows and K.
 
-    A slice is (repeats, layouts, rows, padded K). Equal spans share one.
+    A slice is (repeats, layouts, rows, padded K). Equal spans share one. `patches` has, for each
+    patch, its layout, row, height, column, width, and the column where its slice ends. Then come
+    its place in the buffer, and there the distances between rows and between repeats.
     """
     places: dict[bytes, tuple[int, int]] = {}
     size, patches = 0, [np.zeros((0, 9), dtype=np.int64)]
@@ -113,19 +112,11 @@ def slices(spans: BoxArray, repeats: int) -> Slices:
         patches.append(np.stack(np.broadcast_arrays(*fields), axis=1))
         places[span.tobytes()] = size, repeats * layouts * height * pitch
         size += padded(repeats * layouts * height * pitch, _ALIGNMENT)
-    return Slices([places[span.tobytes()] for span in spans], size, np.concatenate(patches))
+    parts = [places[span.tobytes()] for span in spans]
+    return Packing(parts, size, {"patches": np.concatenate(patches)})
 
 
-@dataclass(frozen=True)
-class Sums:
-    """Where the products lie, and which of them make up each stored block."""
-
-    parts: list[tuple[int, int]]  # Each one's start and size.
-    size: int
-    tables: Tables
-
-
-def sums(problem: Problem, boxes: BoxArray, stored: Grid) -> Sums:
+def sums(problem: Problem, boxes: BoxArray, stored: Grid) -> Packing:
     """`places` has the stored blocks. Block s sums the boxes `terms[firsts[s] : firsts[s + 1]]`.
 
     Element (layout, row, column) of a box lies at the dot product of (1, repeat, layout, row)
@@ -152,4 +143,4 @@ def sums(problem: Problem, boxes: BoxArray, stored: Grid) -> Sums:
         "terms": np.r_[terms[np.argsort(owner, kind="stable")], 0].astype(np.int32),
         "strides": np.array([*strides, (0, 0, 0, 0)], dtype=np.int64),
     }
-    return Sums(parts, size, tables)
+    return Packing(parts, size, tables)

@@ -24,9 +24,8 @@ def plan_png(problem: Problem, plan: Plan) -> bytes:
         size = [max(_SIDE // 8, round(_SIDE * side / longest)) for side in (rows, columns)]
         panels[f"{role} {rows} x {columns}"] = _panel(projection, *size)
     unit = "boxes" if "boxes" in plan.stats else "tiles"
-    title = (
-        f"{plan.name}: {unit} {plan.stats[unit]:,.0f}, padding {plan.stats['padding']:.0%} (pale)"
-    )
+    count, padding = plan.stats[unit], plan.stats["padding"]
+    title = f"{plan.name}: {unit} {count:,.0f}, padding {padding:.0%} (pale)"
     if problem.layouts > 1:
         title += f", head 0 of {problem.layouts} shown"
     widths = [max(panel.width, 150) + _MARGIN for panel in panels.values()]

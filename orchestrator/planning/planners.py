@@ -13,8 +13,7 @@ from orchestrator.ops.base import Problem, Role, Shape
 from orchestrator.planning import projections
 from orchestrator.planning.boxes import BoxArray, volumes
 from orchestrator.planning.projections import Projection
-from orchestrator.planning.tiles import Tiling
-from orchestrator.planning.work import Work
+from orchestrator.planning.tiles import Tiling, Work
 from orchestrator.util.component import Component
 from orchestrator.util.keys import digest
 
@@ -47,6 +46,8 @@ class Layout(StrEnum):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """The tables that tell a kernel its work, its output's layout, and figures about both."""
+
     name: str
     layout: Layout
     tables: Tables = field(default_factory=dict)
@@ -56,9 +57,6 @@ class Plan:
     @functools.cached_property
     def key(self) -> str:
         return digest(self.layout, self.tables)
-
-    def output_shape(self, problem: Problem) -> Shape:
-        return self.layout.shape(problem)
 
 
 class Planner(Component):
@@ -144,9 +142,8 @@ class Boxes(Planner):
     def plan(self, problem: Problem, tables: Tables) -> Plan:
         boxes = self.boxes
         stats = {"boxes": len(boxes), "padding": _padding(Work.of(problem), volumes(boxes).sum())}
-        return Plan(
-            self.name, self.layout(problem), tables, stats, projections.of_boxes(problem, boxes)
-        )
+        shown = projections.of_boxes(problem, boxes)
+        return Plan(self.name, self.layout(problem), tables, stats, shown)
 
 
 def _padding(work: Work, computed: float) -> float:

@@ -1,10 +1,9 @@
-"""Covers the work with gathered tiles.
+"""The blocks of M x N x K that a product needs, and gathered tiles that cover them.
 
 A tile is any few block rows crossed with any few block columns, which need not be neighbours. It
-walks the blocks of K that one of its rows and one of its columns both keep.
+visits the blocks of K that one of its rows and one of its columns both keep.
 """
 
-import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -12,11 +11,90 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.masks.base import Indices
-from orchestrator.masks.mask import Grid
+from orchestrator.masks.joint import joint_density
+from orchestrator.masks.mask import Grid, Mask
+from orchestrator.ops.base import Problem
 from orchestrator.planning import similarity
-from orchestrator.planning.similarity import Bits, Order
-from orchestrator.planning.work import Work
+from orchestrator.planning.similarity import Bits, Order, packed
 from orchestrator.util.errors import StageError, Status
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """Block (i, j, d) of a layout is needed where output[i, j], weight[i, d] and input[j, d].
+
+    Each grid has the layouts as its first axis. An operand that keeps every block has none.
+    """
+
+    block: tuple[int, int, int]
+    depth: int  # Blocks along K.
+    output: Grid
+    weight: Grid | None = None
+    input: Grid | None = None
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Work":
+        layouts, (rows, columns, depth) = problem.layouts, map(problem.grid, "mnk")
+        grids = {r: mask.blocks for r, mask in problem.masks.items() if mask.block_density < 1}
+        weight, input_ = grids.get("weight"), grids.get("input")
+        return cls(
+            (problem.block["m"], problem.block["n"], problem.block["k"]),
+            depth,
+            np.broadcast_to(grids.get("output", True), (layouts, rows, columns)),
+            None if weight is None else np.broadcast_to(weight, (layouts, rows, depth)),
+            None if input_ is None else np.broadcast_to(input_.mT, (layouts, columns, depth)),
+        )
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        layouts, rows, columns = self.output.shape
+        return layouts, rows, columns, self.depth
+
+    @property
+    def skips_k(self) -> bool:
+        return self.weight is not None or self.input is not None
+
+    @functools.cached_property
+    def packed_operands(self) -> tuple[Bits | None, ...]:
+        return tuple(None if grid is None else packed(grid) for grid in (self.weight, self.input))
+
+    @functools.cached_property
+    def needed(self) -> int:
+        """How many blocks."""
+        if not self.skips_k:
+            return int(np.count_nonzero(self.output)) * self.depth
+        grids = {"mn": self.output, "mk": self.weight, "nk": self.input}
+        masks = {
+            axes: Mask((grid.shape[1], grid.shape[2]), (1, 1), grid)
+            for axes, grid in grids.items()
+            if grid is not None and not grid.all()
+        }
+        return round(joint_density(masks) * self.output.size * self.depth)
+
+    def dense(self) -> "Work":
+        return Work(self.block, self.depth, np.broadcast_to(True, self.output.shape))
+
+    def coarser(self, heads: int = 1, m: int = 1, n: int = 1, k: int = 1) -> "Work":
+        """With so many layouts and blocks as one, which is needed if any of them is."""
+        return Work(
+            (self.block[0] * m, self.block[1] * n, self.block[2] * k),
+            -(-self.depth // k),
+            pooled(self.output, heads, m, n),
+            None if self.weight is None else pooled(self.weight, heads, m, k),
+            None if self.input is None else pooled(self.input, heads, n, k),
+        )
+
+
+def pooled(grid: Grid, *factors: int) -> Grid:
+    for axis, factor in enumerate(factors):
+        if factor > 1:
+            lines = np.moveaxis(grid, axis, 0)
+            merged = lines[::factor].copy(order="K")
+            for offset in range(1, min(factor, len(lines))):
+                merged[: len(lines[offset::factor])] |= lines[offset::factor]
+            grid = np.moveaxis(merged, 0, axis)
+    return grid
+
 
 _MOST_TABLE_ENTRIES = 2**28
 _TILES_AT_ONCE = 2**12
@@ -61,10 +139,8 @@ class Tiling:
         return similarity.unpacked(bits, self.work.depth)
 
     def ordered(self, order: Order) -> "Tiling":
-        arrays = {
-            name: getattr(self, name)[order] for name in ("layouts", "rows", "cols", "depths")
-        }
-        return dataclasses.replace(self, **arrays)
+        arrays = self.layouts, self.rows, self.cols, self.depths
+        return Tiling(self.work, *(array[order] for array in arrays))
 
     def tables(self) -> dict[str, Indices]:
         """What a kernel reads. Unused places hold 0, so that they are safe to load from.
@@ -124,9 +200,8 @@ class Tiler:
         depths = np.full(len(rows), self.work.depth, dtype=np.int32)
         for at in range(0, len(rows) if self.work.skips_k else 0, _TILES_AT_ONCE):
             some = slice(at, at + _TILES_AT_ONCE)
-            depths[some] = similarity.count(
-                _k_bits(self.work, layouts[some], rows[some], cols[some])
-            )
+            visited = _k_bits(self.work, layouts[some], rows[some], cols[some])
+            depths[some] = similarity.count(visited)
         return Tiling(self.work, layouts, rows, cols, depths)
 
     def _cut(self, layout: int, height: int, width: int) -> tuple[Indices, Indices]:

@@ -45,13 +45,10 @@ class Artifacts:
             return {}
         point, verdict = self.result.point, self.result.verdict
         files, backend = build_files(self.build) | self.kernel, point.request.backend
-        if verdict.is_portable(backend) and (
-            plan := self._store.tables(verdict.winner.candidate_key)
-        ):
-            assert isinstance(backend, Compiler)
-            files |= package_files(
-                point.problem, point.device, backend.runtime(point.device), *plan
-            )
+        plan = verdict.winner.passed and self._store.tables(verdict.winner.candidate_key)
+        if plan and isinstance(backend, Compiler):
+            runtime = backend.runtime(point.device)
+            files |= package_files(point.problem, point.device, runtime, *plan)
         return files
 
     @property

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from orchestrator.engine.result import Row
-from orchestrator.report.axes import (
+from orchestrator.report.curve_charts import curve_charts
+from orchestrator.report.curves import (
     count_of,
     grouped,
     is_number,
@@ -16,7 +17,6 @@ from orchestrator.report.axes import (
     telling,
     text_of,
 )
-from orchestrator.report.curve_charts import curve_charts
 from orchestrator.report.drawing import (
     COLOURS,
     Axis,
@@ -62,9 +62,8 @@ def setting(rows: Sequence[Row]) -> str:
     device = first.get("device_model") or ""
     if threads := first.get("threads"):
         device += f", {counted(threads, 'thread')}"
-    return "\n".join(
-        filter(None, (problem, f"{label_of(first, ['backend', 'dtype'])} {device}".strip()))
-    )
+    kernel = f"{label_of(first, ['backend', 'dtype'])} {device}".strip()
+    return "\n".join(filter(None, (problem, kernel)))
 
 
 def _winners(rows: Sequence[Row], axes: Sequence[str]) -> Chart:
@@ -133,9 +132,8 @@ def _roofline(rows: Sequence[Row], axes: Sequence[str]) -> Chart:
             points, colour = [row["point"] for row in own], labels.index(label) % len(COLOURS)
             series.append(Series(label or "kernel", x, y, "marks", colour, points=points))
         xs, ys = [x for s in series for x in s.x], [y for s in series for y in s.y]
-        if peaks := next(
-            ((r["peak_tflops"], r["peak_gbps"]) for r in group if r["peak_gbps"]), None
-        ):
+        known = ((row["peak_tflops"], row["peak_gbps"]) for row in group if row["peak_gbps"])
+        if peaks := next(known, None):
             ridge = 1e3 * peaks[0] / peaks[1]
             xs = [min(*xs, ridge) / 2, ridge, max(*xs, ridge) * 2]
             roof = [xs[0] * peaks[1] / 1e3, peaks[0], peaks[0]]
@@ -178,18 +176,12 @@ def _failures(rows: Sequence[Row]) -> Chart:
     series = []
     for colour, status in enumerate(Status):
         if places := [at for at, cause in enumerate(causes) if cause[0] == status]:
-            counts, own = (
-                [examples[causes[at]].total() for at in places],
-                [texts[at] for at in places],
-            )
-            series.append(Series(status, [*counts], [*places], "bars", colour, texts=own))
+            counts = [examples[causes[at]].total() for at in places]
+            own = [texts[at] for at in places]
+            series.append(Series(status, counts, places, "bars", colour, texts=own))
     names = [shortened(text, _LONGEST_CAUSE) for text in texts]
     panels = [Panel({}, Axis("points"), Axis("", names=names), series)] if series else []
     left = len(examples) - len(causes)
     caption = f"{len(failed):,} of {len(rows):,} points have no time."
-    return Chart(
-        "failures",
-        "Failures by cause",
-        caption + f" {left} rarer causes are left out." * bool(left),
-        panels,
-    )
+    caption += f" {left} rarer causes are left out." * bool(left)
+    return Chart("failures", "Failures by cause", caption, panels)

@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 from orchestrator.engine.result import Row
-from orchestrator.report.axes import Lines, count_of, curves, grouped, label_of, telling
-from orchestrator.report.break_even import break_even
+from orchestrator.report.curves import (
+    Lines,
+    break_even,
+    count_of,
+    curves,
+    grouped,
+    label_of,
+    telling,
+)
 from orchestrator.report.drawing import (
     Axis,
     Chart,

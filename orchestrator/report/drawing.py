@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.engine.result import Row
-from orchestrator.report.axes import Lines, count_of, heads_of, label_of, mark_of, telling, text_of
+from orchestrator.report.curves import (
+    Lines,
+    count_of,
+    heads_of,
+    label_of,
+    mark_of,
+    telling,
+    text_of,
+)
 
 # Six of Okabe and Ito's colours, which most colour-blind readers tell apart, and two more.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#8C564B"
@@ -19,6 +27,8 @@ Kind = Literal["line", "marks", "steps", "dashed", "crosses", "guide", "bars", "
 
 @dataclass(frozen=True)
 class Axis:
+    """The x or y axis of a panel."""
+
     label: str
     scale: Literal["linear", "log", "share"] = "linear"
     names: list[str] | None = None  # Its values then count these.
@@ -28,6 +38,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Series:
+    """Points that are drawn alike."""
+
     label: str
     x: Sequence[float]
     y: Sequence[float]
@@ -43,6 +55,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Panel:
+    """One plot, for the values in `where`."""
+
     where: dict[str, str]
     x: Axis
     y: Axis
@@ -51,6 +65,8 @@ class Panel:
 
 @dataclass(frozen=True)
 class Chart:
+    """Panels under one title."""
+
     name: str
     title: str
     caption: str

@@ -61,10 +61,8 @@ def draw(chart: Chart, setting: str, formats: Sequence[str], dpi: int) -> dict[s
     names = max((panel.y.names or [] for panel in chart.panels), key=len)
     width = columns * ((3.3 if columns > 1 else 4.6) + 0.06 * max(map(len, names), default=0))
     height = max(1.2, 0.7 + 0.2 * len(names)) if names else 2.5
-    heading = [
-        chart.title,
-        *(w for s in setting.splitlines() for w in textwrap.wrap(s, int(width * 16))),
-    ]
+    wrapped = (textwrap.wrap(line, int(width * 16)) for line in setting.splitlines())
+    heading = [chart.title, *(line for some in wrapped for line in some)]
     drawn = [series for panel in chart.panels for series in panel.series]
     marks = _marks(drawn)
     labels = {*(series.label for series in drawn), *marks}
@@ -157,9 +155,7 @@ def _measurements(plot: Axes, series: Series, colour: str, sideways: bool) -> An
     crowded = len(x) > (_CROWD // 10 if is_line else _CROWD)
     style: dict[str, Any] = {"color": colour, "marker": _MARKERS[series.colour or 0]}
     if crowded:
-        style |= (
-            {"marker": ""} if is_line else {"markersize": 1.5, "alpha": 0.4, "rasterized": True}
-        )
+        style |= {"marker": ""} if is_line else {"ms": 1.5, "alpha": 0.4, "rasterized": True}
     if series.low and series.high and is_line:
         plot.fill_between(x, series.low, series.high, color=colour, alpha=0.18, linewidth=0)
     elif series.low and series.high and not crowded:
@@ -175,9 +171,8 @@ def _measurements(plot: Axes, series: Series, colour: str, sideways: bool) -> An
 
 def _axis(plot: Axes, which: str, axis: Axis) -> None:
     own = getattr(plot, f"{which}axis")
-    plot.set(
-        **{f"{which}label": axis.label, f"{which}scale": "log" if axis.scale == "log" else "linear"}
-    )
+    scale = "log" if axis.scale == "log" else "linear"
+    plot.set(**{f"{which}label": axis.label, f"{which}scale": scale})
     if axis.names:
         step = math.ceil(len(axis.names) / _MOST_TICKS)
         own.set_ticks(range(0, len(axis.names), step), axis.names[::step])

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.engine.result import Row
-from orchestrator.report.axes import telling, text_of
-from orchestrator.report.break_even import break_evens
 from orchestrator.report.charts import setting
+from orchestrator.report.curves import break_evens, telling, text_of
 from orchestrator.report.drawing import COLOURS, Chart
 
 _HERE = Path(__file__).parent
@@ -25,10 +24,7 @@ def page(name: str, rows: Sequence[Row], axes: Sequence[str], charts: Sequence[C
     columns = ["point", *keys, "status", *_FIGURES, "baseline_name", "noisy", "plan_used"]
     columns += ["error", "run_id"]
     columns = [key for key in dict.fromkeys(columns) if any(r.get(key) is not None for r in rows)]
-    working, noisy = (
-        sum(bool(r["time_us"]) for r in rows),
-        sum(bool(r["noisy"]) for r in rows),
-    )
+    working, noisy = (sum(bool(row[key]) for row in rows) for key in ("time_us", "noisy"))
     notes = dict.fromkeys(n for row in rows if row["note"] for n in row["note"].split("; "))
     data = {
         "summary": [

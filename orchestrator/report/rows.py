@@ -7,7 +7,7 @@ import math
 import re
 
 from orchestrator.engine.result import FIGURES, ROW_FORMAT, Row
-from orchestrator.report.axes import is_number
+from orchestrator.report.curves import is_number
 from orchestrator.util.errors import UsageError
 
 RESULTS_FILE = "results.jsonl"

@@ -16,6 +16,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Launch:
+    """One start of one kernel."""
+
     kernel: str
     args: tuple[str, ...]  # Names of buffers and of scalars.
     grid: tuple[int, int, int] | None = None  # A CPU kernel has no grid and no block.
@@ -34,6 +36,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Manifest:
+    """How to launch a build. It is stored as launch.json."""
+
     binary: str = ""  # The file to load.
     launches: tuple[Launch, ...] = ()  # One call runs these in order.
     # For each kernel: registers, spills and shared memory.

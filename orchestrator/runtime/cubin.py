@@ -11,9 +11,8 @@ from typing import Any
 from cuda.bindings import driver
 
 from orchestrator.runtime.build import Launch
-from orchestrator.runtime.calls import Call
 from orchestrator.runtime.cuda_host import checked
-from orchestrator.runtime.launcher import Bases, Bind, Launcher
+from orchestrator.runtime.launcher import Bases, Bind, Call, Launcher
 
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 

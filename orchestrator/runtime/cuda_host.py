@@ -74,11 +74,9 @@ class CudaHost(Host):
         if isinstance(model, torch.Tensor) or not type(model).__module__.startswith("cupy"):
             return NO_CONTEXT
         handle = sys.modules["cupy"].cuda.get_current_stream(self._index).ptr
-        stream = (
-            torch.cuda.ExternalStream(handle, self._place)
-            if handle
-            else torch.cuda.default_stream(self._place)
-        )
+        stream = torch.cuda.default_stream(self._place)
+        if handle:
+            stream = torch.cuda.ExternalStream(handle, self._place)
         return torch.cuda.stream(stream)  # type: ignore[no-any-return]
 
     def enter(self) -> bool:

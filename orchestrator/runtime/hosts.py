@@ -30,9 +30,8 @@ def device_name(device: tuple[str, int]) -> str:
 
 def dtype_name(array: Any) -> str:
     dtype = array.dtype
-    return str(
-        dtype if isinstance(dtype, np.dtype) else getattr(dtype, "name", dtype)
-    ).removeprefix("torch.")
+    name = dtype if isinstance(dtype, np.dtype) else getattr(dtype, "name", dtype)
+    return str(name).removeprefix("torch.")
 
 
 def refuse_gradients(tensor: Any, name: str) -> None:

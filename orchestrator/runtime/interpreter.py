@@ -14,8 +14,7 @@ from triton.runtime import interpreter
 
 from orchestrator.runtime import scalars
 from orchestrator.runtime.build import Launch
-from orchestrator.runtime.calls import Call, in_order
-from orchestrator.runtime.launcher import Bases, Bind, Launcher
+from orchestrator.runtime.launcher import Bases, Bind, Call, Launcher, in_order
 from orchestrator.util.sources import module_of
 
 

@@ -1,18 +1,87 @@
-"""The one way to launch a build. The harness times what `bind` returns, and `load` calls it."""
+"""Calls without arguments, and the one way to get such a call from a build.
+
+The harness times what a `Launcher` returns, and a kernel from `load` calls it.
+"""
 
 import functools
 import importlib
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.ops.base import Array
 from orchestrator.runtime.buffers import ALIGNMENT, OPERANDS, SCRATCH, Place
 from orchestrator.runtime.build import Build, Launch
-from orchestrator.runtime.calls import Call, OwnWorkspace
 from orchestrator.runtime.hosts import Host, dtype_name, host_of
 from orchestrator.util.errors import StageError, Status
 from orchestrator.util.imports import with_tvm
+
+Call = Callable[[], object]
+
+
+def in_order(calls: Sequence[Call]) -> Call:
+    def call() -> None:
+        for one in calls:
+            one()
+
+    return calls[0] if len(calls) == 1 else call
+
+
+@dataclass(frozen=True)
+class _Wrapped:
+    call: Callable[[], Any]
+
+    def __call__(self) -> object:
+        return self.call()
+
+
+@dataclass(frozen=True)
+class Returning(_Wrapped):
+    """A call that allocates its own outputs. Copying them to the harness's is not its work.
+
+    It returns an array, a list of that array's matrices, or a tuple or dict of several outputs.
+    """
+
+    arrange: Callable[[Any], Any] = lambda value: value  # Untimed, on what the call returns.
+
+    def copied_into(self, outputs: dict[str, Array]) -> Call:
+        def call() -> None:
+            value = self.arrange(self.call())
+            if isinstance(value, dict):
+                value = tuple(map(value.get, outputs))
+            values = value if isinstance(value, tuple) else (value,)
+            for name, given in itertools.zip_longest(outputs, values[: len(outputs)]):
+                for at, part in enumerate(given) if isinstance(given, list) else [(..., given)]:
+                    _copy(part, outputs[name][at], name)
+
+        return call
+
+
+def _copy(given: Any, target: Array, name: str) -> None:
+    shape = getattr(given, "shape", None)
+    if shape is None or math.prod(shape) != math.prod(target.shape):
+        what = type(given).__name__ if shape is None else tuple(shape)
+        message = f"it returned {what} for {name}, which has {math.prod(target.shape)} elements"
+        raise StageError(Status.WRONG_RESULT, message)
+    target[...] = (given.detach() if hasattr(given, "detach") else given).reshape(target.shape)
+
+
+@dataclass(frozen=True)
+class Restoring(_Wrapped):
+    """A call that updates an output. The timer restores that before each call, untimed."""
+
+    restore: Call
+
+
+@dataclass(frozen=True)
+class OwnWorkspace(_Wrapped):
+    """A call whose back end has allocated its workspace, because only the kernel knows the size."""
+
+    verify_guards: Callable[[], None]  # Raises if the kernel has written outside of it.
+
 
 Bases = Mapping[int, Array]  # The arrays that the buffers lie in, by `Place.base`.
 Bind = Callable[[Bases], Call]
@@ -52,10 +121,8 @@ def launcher_class(kind: str) -> type[Launcher]:
 def bound_call(kind: str, build: Build, device: str, buffers: Mapping[str, Array]) -> Call:
     """Run the set-up on these buffers, and return the call on them."""
     host, fixed = host_of(device), dict(enumerate(buffers.values(), start=OPERANDS))
-    places = {
-        name: Place(base, 0, dtype_name(fixed[base]))
-        for name, base in zip(buffers, fixed, strict=True)
-    }
+    bases = enumerate(buffers, start=OPERANDS)
+    places = {name: Place(base, 0, dtype_name(buffers[name])) for base, name in bases}
     launcher = launcher_class(kind)(build, places, fixed, host)
     if launcher.set_up:
         launcher.set_up({})()

@@ -9,8 +9,7 @@ from typing import Any
 
 from orchestrator.runtime.buffers import SCRATCH
 from orchestrator.runtime.build import Launch
-from orchestrator.runtime.calls import Call
-from orchestrator.runtime.launcher import Bases, Bind, Launcher
+from orchestrator.runtime.launcher import Bases, Bind, Call, Launcher
 from orchestrator.util.errors import StageError, Status
 
 CALL_FILE = "call.json"  # Its dimensions, and its buffers in order.

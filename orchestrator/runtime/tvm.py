@@ -14,8 +14,7 @@ from tvm_ffi.libinfo import load_lib_ctypes
 from orchestrator.ops.base import Shape
 from orchestrator.runtime.buffers import Place
 from orchestrator.runtime.build import Launch
-from orchestrator.runtime.calls import Call, in_order
-from orchestrator.runtime.launcher import Bases, Bind, Launcher
+from orchestrator.runtime.launcher import Bases, Bind, Call, Launcher, in_order
 
 _RUNTIME = load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL")  # Has the thread pool.
 

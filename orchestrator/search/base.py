@@ -1,4 +1,4 @@
-"""The one loop: propose, observe, and propose again or name the winner."""
+"""What a search is: it proposes, observes trials, and proposes again or gives its verdict."""
 
 import math
 from abc import abstractmethod
@@ -8,18 +8,22 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.backends.base import Backend
+from orchestrator.backends.compiler import Compiler
 from orchestrator.kernels.common.space import Params
 from orchestrator.measure.records import Outcome, Timing, Untimed, is_lasting
+from orchestrator.measure.roofline import Roofline
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Planner
 from orchestrator.util.component import Component
 from orchestrator.util.devices import Device
-from orchestrator.util.errors import Failure
+from orchestrator.util.errors import Failure, Status
 from orchestrator.util.keys import digest
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """A plan and parameters that a search wants tried."""
+
     planner: Planner
     params: Params  # The back end's heuristic fills in the rest.
 
@@ -72,6 +76,8 @@ class Trial:
 
 
 class Attempt(NamedTuple):
+    """A proposal with its trial."""
+
     proposal: Proposal
     trial: Trial
 
@@ -116,6 +122,8 @@ class HistoryQuery:
 
 @dataclass(frozen=True)
 class PastSearches:
+    """What a search can start from."""
+
     earlier: list[Attempt]  # The study, in order.
     nearest: Proposal | None  # The winner on the most similar problem and device.
     builders: int  # So many candidates can compile at once.
@@ -199,3 +207,43 @@ def preferred(trials: Sequence[Trial]) -> Trial:
         ):
             best = trial
     return best
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The end of a point's search."""
+
+    winner: Trial
+    trials: tuple[Trial, ...] = ()
+    roofline: Roofline | Failure | None = None
+    disturbed: bool = False  # A busy device left one of its timings fewer threads, or no time.
+
+    @property
+    def id(self) -> str:
+        """Differs between two measurements of one point."""
+        return self.winner.measurement_id or digest(self.winner.outcome)
+
+    @property
+    def lasting(self) -> bool:
+        """False if trying again might end differently."""
+        trials_last = all(trial.is_lasting for trial in (self.winner, *self.trials))
+        return trials_last and is_lasting(self.roofline) and not self.disturbed
+
+    @property
+    def is_noisy(self) -> bool:
+        sides = self.winner.outcome, self.winner.baseline
+        return any(isinstance(side, Timing) and side.noisy for side in sides)
+
+    @property
+    def failure(self) -> Failure | None:
+        kernel, baseline = self.winner.outcome, self.winner.baseline
+        if isinstance(kernel, Failure):
+            return kernel
+        # A sparse problem can fit where its dense twin doesn't. Its time is still worth having.
+        if isinstance(baseline, Failure) and baseline.status is not Status.OUT_OF_MEMORY:
+            return baseline
+        return None
+
+    def is_portable(self, backend: Backend) -> bool:
+        """Whether it has a checked kernel that can be loaded and exported."""
+        return isinstance(backend, Compiler) and self.winner.passed

@@ -9,6 +9,8 @@ from orchestrator.search.base import Attempt, Proposal, distinct
 
 @dataclass(frozen=True)
 class Budget:
+    """A limit in trials, in seconds, or in both."""
+
     trials: int | None
     seconds: float | None
 

@@ -25,6 +25,8 @@ _ROUNDS = 16, 64  # The fewest and the most candidates of a round.
 
 
 class Evolution:
+    """Alternates between evolving schedules and screening them, until the budget is spent."""
+
     def __init__(self, evolver: MetaSchedule, planner: Planner, budget: Budget, seed: int) -> None:
         self._evolver, self._planner, self._seed = evolver, planner, seed
         self._budget = budget if budget.trials or budget.seconds else Budget(_USUAL_TRIALS, None)
@@ -66,9 +68,8 @@ class Evolution:
         populations = max(1, min(self._builders, count // 2))
         seeds = (int(digest(self._seed, len(attempts), i)[:15], 16) for i in range(populations))
         share = -(-count // populations) + bool(timed)  # Some will be another population's too.
-        batches = yield from self._run(
-            [partial(self._evolver.evolve, timed, share, s) for s in seeds]
-        )
+        evolve = partial(self._evolver.evolve, timed, share)
+        batches = yield from self._run([partial(evolve, seed) for seed in seeds])
         # Each population's best comes first: they differ more than the best of all would.
         ranked = [s for rank in itertools.zip_longest(*batches) for s in _by_score(rank)]
         new = {key: s for s in ranked if (key := digest(s.params)) not in self._individuals}
@@ -86,10 +87,8 @@ class Evolution:
             found = yield from self._run([partial(self._evolver.describe, part) for part in parts])
             for part, individuals in zip(parts, found, strict=True):
                 self._individuals |= dict(itertools.zip_longest(map(digest, part), individuals))
-        pairs = (
-            (self._individuals[digest(a.proposal.params)], a.trial.us) for a in comparable(attempts)
-        )
-        return [(individual, us) for individual, us in pairs if individual]
+        times = ((digest(proposal.params), trial.us) for proposal, trial in comparable(attempts))
+        return [(individual, us) for key, us in times if (individual := self._individuals[key])]
 
     def _run(self, works: list[Callable[[], Any]]) -> Generator[Step, Any, list[list[Any]]]:
         replies = yield CpuJobs(works)

@@ -77,7 +77,7 @@ class Full(Tuner):
         if not past.earlier and (hint := past.nearest) and (pool := pools[hint.planner]):
             initial.insert(0, Proposal(hint.planner, pool.take_at(pool.place(hint.params))))
 
-        shortlists = {planner: backend.shortlist(problem, device, planner) for planner in planners}
+        listed = {planner: backend.shortlist(problem, device, planner) for planner in planners}
         attempts: list[Attempt] = []
         proposals = self._budget.affordable(past.earlier)
         while True:
@@ -94,9 +94,7 @@ class Full(Tuner):
                 for index, planner in enumerate(open_):
                     share = -(-(room - len(proposals)) // (len(open_) - index))
                     own = [attempt for attempt in attempts if attempt.proposal.planner == planner]
-                    found = yield from self._propose(
-                        pools[planner], own, shortlists[planner], share
-                    )
+                    found = yield from self._propose(pools[planner], own, listed[planner], share)
                     proposals += [Proposal(planner, params) for params in found]
             if not proposals:
                 return (yield from final(attempts, planners, self.finalists))
@@ -115,9 +113,7 @@ class Full(Tuner):
         places: list[Place] = []
         if self._strategy == "optuna" and len(attempts) < _SMALLEST_ROUND:
             # The short list beats a blind start.
-            places = [
-                pool.place(params) for params in shortlist[:: max(1, len(shortlist) // count)]
-            ]
+            places = list(map(pool.place, shortlist[:: max(1, len(shortlist) // count)]))
         elif self._strategy == "optuna":  # On the driver, it could disturb the timing of a CPU.
             times = [(pool.place(trial.params), trial.us) for _, trial in comparable(attempts)]
             (reply,) = yield CpuJobs([partial(suggested, pool.axes, times, count, self.seed)])

@@ -12,6 +12,8 @@ Place = tuple[int, ...]  # Of a configuration: the index of its value on each ax
 
 
 class Pool:
+    """Gives each configuration once: in the space's order, or shuffled by a seed."""
+
     def __init__(self, space: Space, seed: int | None) -> None:
         self.axes = {name: list(values) for name, values in space.axes.items()}
         configs = list(space)

@@ -15,6 +15,8 @@ CacheMode = Literal["use", "refresh", "retry"]
 
 @dataclass(frozen=True)
 class Epoch:
+    """Entries that are older than `since_ns` may be measured again."""
+
     mode: CacheMode = "use"
     since_ns: int = 0
 

@@ -16,8 +16,7 @@ from orchestrator.kernels.common.space import Params
 from orchestrator.measure.records import Measurement, Timing
 from orchestrator.planning.planners import Layout, Plan
 from orchestrator.runtime.build import Build, Manifest
-from orchestrator.search.base import Trial
-from orchestrator.search.verdict import Verdict
+from orchestrator.search.base import Trial, Verdict
 from orchestrator.store.epochs import Epoch
 from orchestrator.util import archive
 from orchestrator.util.errors import Failure
@@ -35,6 +34,8 @@ class TrialRecord:
 
 @dataclass(frozen=True)
 class Winner:
+    """The best parameters for one problem and device, from which similar searches start."""
+
     labels: dict[str, str]  # Its device model, dtype and problem.
     sizes: dict[str, float]
     plan: str = ""

@@ -51,6 +51,8 @@ def job_of(values: Sequence[Job]) -> Job:
 
 @dataclass(frozen=True)
 class Space:
+    """All jobs of a sweep: in each grid, every combination of its axes' values."""
+
     grids: Sequence[Grid]
 
     @staticmethod
@@ -106,6 +108,5 @@ class Space:
                 values = axis.values[1:]
                 if isinstance(axis, Axis) and not axis.groups and len(values) > _SAMPLED:
                     values = [*values[: _SAMPLED - 1], values[-1]]
-                yield from (
-                    job_of([*first[:place], value, *first[place + 1 :]]) for value in values
-                )
+                for value in values:
+                    yield job_of([*first[:place], value, *first[place + 1 :]])

@@ -77,9 +77,8 @@ class SweepLoop:
         points, sampler = self._points, self._points.sampler
         with self._profile.timing("planning"):
             known = [self._look_up(point) for point in points.head]
-        self._terminal.start(
-            sampler.most, points.devices, self._to_run if points.is_whole else None
-        )
+        to_run = self._to_run if points.is_whole else None
+        self._terminal.start(sampler.most, points.devices, to_run)
         if sampler.adapts or points.is_whole:
             self._recorder.writer.planned(dict(self._expected))
         for result in filter(None, known):

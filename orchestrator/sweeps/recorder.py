@@ -4,10 +4,9 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import wait
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import Self
 
 from orchestrator.engine.profile import SweepProfile
 from orchestrator.engine.result import Result, Row
@@ -23,7 +22,7 @@ _MOST_WAITING = 256
 _INTERRUPT_S = 1.5
 
 
-class Recorder:
+class Recorder(AbstractContextManager["Recorder"]):
     """Takes the sweep's results without making it wait."""
 
     def __init__(
@@ -42,9 +41,6 @@ class Recorder:
         self._given = self._done = 0
         self._closed = False
         self._thread = in_thread(self._serve)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         """After `end`, this waits for the last of the work."""
@@ -103,9 +99,8 @@ class Recorder:
         profile = self._profile.record()
         files = self._close_files({"timesheet.json": json.dumps(profile, indent=1).encode()})
         progress = None if self.writer.is_postponed else self._progress
-        self.writer.close(
-            partial(closing_record, summary, self.rows, progress, profile, files, self._warn)
-        )
+        closing = partial(closing_record, summary, self.rows, progress, profile, files, self._warn)
+        self.writer.close(closing)
         self._closed = True
 
     def _close_files(self, further: dict[str, bytes]) -> dict[str, bytes]:

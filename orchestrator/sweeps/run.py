@@ -14,10 +14,9 @@ from orchestrator.engine.solver import settled
 from orchestrator.store import epochs
 from orchestrator.store.store import FOLDER, Store
 from orchestrator.sweeps.loop import SweepLoop
-from orchestrator.sweeps.points import SweepPoints
+from orchestrator.sweeps.points import GridSampler, SweepPoints
 from orchestrator.sweeps.recorder import Recorder
 from orchestrator.sweeps.result_files import ResultFiles, own_folder
-from orchestrator.sweeps.sampler import GridSampler
 from orchestrator.sweeps.terminal import Terminal, TuningTerminal
 from orchestrator.tracking import contents, records
 from orchestrator.tracking.closing import SweepSummary

@@ -1,4 +1,4 @@
-"""The keys under `sweep`."""
+"""The config keys that hold for a whole sweep."""
 
 from typing import Annotated, Any, Self
 
@@ -12,6 +12,8 @@ from orchestrator.util.component import Settings
 
 
 class SearchSettings(Settings):
+    """The keys under `sweep.search`."""
+
     trials: int | None = Field(default=None, gt=0)
     minimize: str | None = None
     maximize: str | None = None
@@ -34,6 +36,8 @@ class SearchSettings(Settings):
 
 
 class SpaceSettings(Settings):
+    """The keys under `sweep`."""
+
     zip: list[Annotated[list[str], Field(min_length=2)]] = Field(default_factory=list)
     named: dict[str, dict[str | int, dict[str, Any]]] | None = None
     where: list[str] = Field(default_factory=list)
@@ -61,6 +65,8 @@ class SpaceSettings(Settings):
 
 
 class SweepSettings(Settings):
+    """The top-level keys that cannot differ between points."""
+
     cluster: ClusterSettings
     cache: CacheMode
     workdir: str

@@ -3,8 +3,9 @@
 import contextlib
 import math
 from collections import Counter
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -14,7 +15,7 @@ from orchestrator.engine.result import Row
 from orchestrator.report import summary
 from orchestrator.report.text import UNCUT_WIDTH, counted, shown_time, visible
 from orchestrator.search.base import Trial
-from orchestrator.sweeps.sampler import GridSampler
+from orchestrator.sweeps.points import GridSampler
 from orchestrator.tracking.closing import SweepSummary
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import Failure, Status
@@ -40,7 +41,7 @@ class _Console(Console):
             super().print(*shown, **options)
 
 
-class Terminal:
+class Terminal(AbstractContextManager["Terminal"]):
     """A progress bar, a line for each point, and a table at the end."""
 
     def __init__(self, stderr: bool = False) -> None:
@@ -60,9 +61,6 @@ class Terminal:
             redirect_stderr=self._err.is_terminal,
         )
         self._bar = self._progress.add_task("")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._stop()
@@ -107,9 +105,8 @@ class Terminal:
         failures = counts.pop("cached failures", 0)
         for name in dict.fromkeys(["new", "cached", *(+counts)]):
             remark = f", of which {failures} failed (cache=retry tries them again)"
-            self._out.print(
-                f"{counts[name]:>8} {name}{remark * bool(name == 'cached' and failures)}"
-            )
+            remark *= bool(name == "cached" and failures)
+            self._out.print(f"{counts[name]:>8} {name}{remark}")
         for cause, points in causes.most_common(_MOST_CAUSES):
             self._out.print(f"{cause} (at {counted(points, 'point')})")
         if len(causes) > _MOST_CAUSES:

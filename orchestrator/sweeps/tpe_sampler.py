@@ -15,15 +15,17 @@ from optuna.trial import TrialState
 from orchestrator.engine.point import Request
 from orchestrator.engine.result import Row
 from orchestrator.sweeps.axes import Axis, Interval, Job, Space, job_of
-from orchestrator.sweeps.sampler import GridSampler, RequestFactory
+from orchestrator.sweeps.points import GridSampler, RequestFactory
 from orchestrator.sweeps.settings import SpaceSettings
 
-# Of the model, for one point. It keeps naming its favourite, so random draws then takes over.
+# Of the model, for one point. It keeps naming its favourite, so random draws then take over.
 _QUESTIONS = 3
 _DRAWS = 2000
 
 
 class TpeSampler(GridSampler):
+    """Chooses each point by the results so far."""
+
     adapts = True
 
     def __init__(self, space: Space, factory: RequestFactory, settings: SpaceSettings) -> None:

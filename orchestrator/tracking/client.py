@@ -61,9 +61,8 @@ class Client:
             return location.address_of(self._uri)
         beside = Path(sys.executable).with_name("mlflow")
         python = [] if shutil.which("mlflow") == str(beside) else [sys.executable, "-m"]
-        return shlex.join(
-            [*python, "mlflow", "ui", "--backend-store-uri", location.shown(self._uri)]
-        )
+        command = [*python, "mlflow", "ui", "--backend-store-uri", location.shown(self._uri)]
+        return shlex.join(command)
 
     def find(self, tag: str, value: str) -> Iterator[Run]:
         """Runs with this tag, newest first. Only keys and ids get into a filter."""

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.engine.result import Row, succeeded
-from orchestrator.report.axes import axes_of, curves, line_labels
-from orchestrator.report.break_even import BreakEven, break_evens
 from orchestrator.report.charts import Progress, charts, setting
+from orchestrator.report.curves import BreakEven, axes_of, break_evens, curves, line_labels
 from orchestrator.report.page import page
 from orchestrator.tracking import records
 from orchestrator.tracking.records import RunRecord
@@ -54,9 +53,8 @@ def closing_record(
     metrics |= _break_even_metrics(crossings)
     metrics |= {f"time.{k}": v for k, v in profile.items() if k.endswith("_s") and v is not None}
     try:
-        files.update(
-            _report(summary.name, rows, axes, progress) if rows and progress is not None else ()
-        )
+        if rows and progress is not None:
+            files.update(_report(summary.name, rows, axes, progress))
     except Exception as error:  # No picture is worth a sweep's figures.
         cause = cause_of(error)
         warn(f"cannot draw all of the report ({cause}). `kernelsweep report` tries again.")

@@ -1,12 +1,16 @@
 """What the runs of a sweep and of a point hold."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+import platform
 import re
 import shlex
+import subprocess
 from collections import Counter
 from collections.abc import Iterable
+from importlib import metadata
 from typing import Any
 
 import yaml
@@ -15,17 +19,17 @@ from orchestrator.engine.point import Point
 from orchestrator.engine.result import FIGURES, Result, Row, flattened
 from orchestrator.measure.records import Timing
 from orchestrator.report.artifacts import Artifacts
-from orchestrator.report.axes import is_number
+from orchestrator.report.curves import is_number
 from orchestrator.report.mask_picture import mask_png
 from orchestrator.report.trials import progress
 from orchestrator.runtime.build import Build
 from orchestrator.store.store import Store
 from orchestrator.tracking import records
-from orchestrator.tracking.provenance import provenance
 from orchestrator.tracking.records import RunRecord
 from orchestrator.util.caches import per_sweep
+from orchestrator.util.devices import version
 from orchestrator.util.errors import Failure, Status
-from orchestrator.util.keys import digest
+from orchestrator.util.keys import PACKAGE, digest
 
 # These say where and how patiently a point ran, and not what it is.
 _CIRCUMSTANCES = {"cluster", "cache", "workdir", "mlflow_experiment", "timeout", "roofline"}
@@ -84,11 +88,8 @@ def point_record(artifacts: Artifacts, row: Row, store: Store) -> RunRecord:
     result, build = artifacts.result, artifacts.build
     point, verdict = result.point, result.verdict
     own = {records.POINT: point.index, records.KEY: point_mark(point), records.NAME: point.name}
-    own |= (
-        {records.SOURCE: key}
-        if build and (key := source_key(sources_of(artifacts.package)))
-        else {}
-    )
+    if key := source_key(sources_of(artifacts.package)):
+        own[records.SOURCE] = key
     own |= {records.VERDICT: verdict.id} if verdict.lasting else {}
     return records.record(
         run_name(point),
@@ -124,7 +125,7 @@ def _point_metrics(row: Row, build: Build | None) -> dict[str, float]:
     # MLflow's comparison opens on the first.
     metrics = {name: row[name] for name in ("speedup", *FIGURES) if row[name] is not None}
     for resources in build.manifest.resources.values() if build else ():
-        # Of several kernels, the hungriest.
+        # Of several kernels, the one that uses most.
         metrics |= {name: max(value, metrics.get(name, 0)) for name, value in resources.items()}
     return metrics
 
@@ -218,3 +219,28 @@ def _sweep_name(first: Point, axes: dict[str, list[str]]) -> str:
         few = len(values) <= _MOST_NAMED_VALUES
         words.append(f"{key}={','.join(values) if few else f'{values[0]}..{values[-1]}'}")
     return " ".join(["sweep", *words])
+
+
+def provenance() -> dict[str, str]:
+    packages = ("kernelsweep", "ray", "hydra-core", "mlflow")
+    tags = {f"version.{name}": version(name) for name in packages}
+    return tags | {"version.python": platform.python_version()} | _commit()
+
+
+def _commit() -> dict[str, str]:
+    """From the checkout, or from pip's record of an install from git. A wheel has none."""
+    if (PACKAGE.parent / ".git").exists():
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            return {
+                "mlflow.source.git.commit": _git("rev-parse", "HEAD"),
+                "git.dirty": str(bool(_git("status", "--porcelain"))).lower(),
+            }
+    with contextlib.suppress(metadata.PackageNotFoundError, KeyError):
+        origin = metadata.distribution("kernelsweep").read_text("direct_url.json") or "{}"
+        return {"mlflow.source.git.commit": json.loads(origin)["vcs_info"]["commit_id"]}
+    return {}
+
+
+def _git(*arguments: str) -> str:
+    command = ["git", "--no-optional-locks", "-C", str(PACKAGE.parent), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()

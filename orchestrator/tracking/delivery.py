@@ -17,7 +17,7 @@ from orchestrator.tracking.client import Client, is_refusal
 from orchestrator.tracking.location import DATABASE, shown_cause
 from orchestrator.tracking.outbox import Journal
 from orchestrator.tracking.records import POINT, Expected, RunRecord
-from orchestrator.util.collector import freeze_objects
+from orchestrator.util.imports import freeze_objects
 from orchestrator.util.keys import digest
 
 
@@ -107,10 +107,11 @@ class SweepRun:
         tags = self._journal.opening.tags
         runs = self._client.find(records.SWEEP, tags[records.SWEEP])
         newest = next((run for run in runs if run.info.status != "RUNNING"), None)
-        refresh = tags.get(records.REFRESH)
-        return (
-            newest if newest and refresh in (None, newest.data.tags.get(records.REFRESH)) else None
+        is_same = newest and tags.get(records.REFRESH) in (
+            None,
+            newest.data.tags.get(records.REFRESH),
         )
+        return newest if is_same else None
 
     def _list(self, parent: Run) -> list[_Child]:
         """Returns those that are half written, or that a newer one has replaced."""

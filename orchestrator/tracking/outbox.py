@@ -12,9 +12,10 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -40,6 +41,8 @@ def _destination() -> str:
 
 @dataclass(frozen=True)
 class Journal:
+    """The folder with one command's undelivered runs."""
+
     folder: Path
     experiment: str
     opening: RunRecord
@@ -74,7 +77,9 @@ class Journal:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-class Outbox:
+class Outbox(AbstractContextManager["Outbox"]):
+    """A workdir's journals, as one sweep sees them."""
+
     def __init__(self, workdir: Path, sweep: str, on_wait: Callable[[], None]) -> None:
         """Waits while the same sweep runs in this workdir, and then keeps others waiting."""
         self._root, self._sweep = workdir / _ROOT, sweep
@@ -86,9 +91,6 @@ class Outbox:
         while not self._lock(sweep, fcntl.LOCK_EX):
             on_wait()
             time.sleep(0.2)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._locks is not None:

@@ -66,17 +66,15 @@ class MlflowProcess:
             with self.sweep_lock:
                 if self.postponed and (workdir := self.postponed.pop()).is_dir():
                     with Outbox(workdir, "postponed", lambda: None) as outbox:
-                        self.finish_leftovers(workdir, outbox, _print_warning)
+                        self.finish_leftovers(
+                            workdir, outbox, partial(print, "warning:", file=sys.stderr)
+                        )
 
     def close(self) -> None:
         """A call that is under way fails."""
         self._sandbox.abort()
         with self._turn:
             self._sandbox.close()
-
-
-def _print_warning(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
 
 
 def _call(method: str, arguments: tuple[object, ...]) -> tuple[object, list[str]]:

@@ -44,6 +44,8 @@ def open_reader(workdir: Path) -> Iterator["Reader"]:
 
 
 class Reader:
+    """A workdir's MLflow. `open_reader` makes one."""
+
     def __init__(self, workdir: Path, uri: str) -> None:
         from mlflow import MlflowClient
 

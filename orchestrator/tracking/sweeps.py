@@ -25,6 +25,8 @@ _MOST_LISTED = 10
 
 @dataclass(frozen=True)
 class Sweep:
+    """A stored sweep's rows, and where they came from."""
+
     name: str
     rows: list[Row]
     workdir: Path

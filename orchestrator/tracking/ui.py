@@ -38,6 +38,8 @@ def free_port(wanted: int | None) -> int:
 
 
 class Server(contextlib.AbstractContextManager["Server"]):
+    """`mlflow server` in a child process."""
+
     def __init__(self, uri: str, port: int) -> None:
         self.address = f"http://{_HOST}:{port}"
         self._port, self._log = port, tempfile.TemporaryFile()  # noqa: SIM115
@@ -103,10 +105,9 @@ def view_of(name: str, parent: str, axes: Mapping[str, bool]) -> str:
         {"type": "BAR", "metricKey": "time_us"},
     ]
     if len(axes) > 1:
-        lines = [key for key in axes if key not in numbers], [*numbers, "speedup"]
-        charts.insert(
-            1, {"type": "PARALLEL", "selectedParams": lines[0], "selectedMetrics": lines[1]}
-        )
+        texts = [key for key in axes if key not in numbers]
+        lines = {"selectedParams": texts, "selectedMetrics": [*numbers, "speedup"]}
+        charts.insert(1, {"type": "PARALLEL", **lines})
     placed = {
         "metricSectionId": KEY,
         "runsCountToCompare": 100,

@@ -217,8 +217,7 @@ class RunWriter:
 
     def _is_stuck(self) -> bool:
         """A server that has not answered since it failed, or for long, is not waited for."""
-        is_file = tracking_uri(self._workdir).startswith("sqlite:")
-        patience = (
-            _PATIENCE_FOR_FILE_S if is_file else 0 if self._failures else _PATIENCE_FOR_SERVER_S
-        )
+        patience = 0 if self._failures else _PATIENCE_FOR_SERVER_S
+        if tracking_uri(self._workdir).startswith("sqlite:"):
+            patience = _PATIENCE_FOR_FILE_S
         return time.monotonic() - (self._busy_since or 0) > patience

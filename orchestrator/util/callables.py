@@ -84,10 +84,7 @@ class _Content:
             return sorted(map(self.of, value), key=str)
         if type(value) is np.ndarray and value.dtype.kind in "biufc":
             return value, value.strides
-        if type(value).__name__ in (
-            "UntypedStorage",
-            "TypedStorage",
-        ):  # torch's pickle has addresses.
+        if type(value).__name__ in ("UntypedStorage", "TypedStorage"):  # Their pickles differ.
             raw = value.untyped().cpu()
             octets = sys.modules["torch"].empty(0, dtype=sys.modules["torch"].uint8).set_(raw)
             return octets.numpy(), str(getattr(value, "dtype", "")), value.untyped().device.type
@@ -106,13 +103,13 @@ class _Content:
         reducers: Any = cloudpickle.Pickler.dispatch_table
         reduced = reducers.get(type(value), lambda _: value.__reduce_ex__(4))(value)
         if isinstance(reduced, str):  # A global, such as a built-in function.
-            return reduced, self._library(getattr(value, "__module__", None) or "")
+            return reduced, _versions(getattr(value, "__module__", None) or "")
         return [self.of(list(part) if isinstance(part, Iterator) else part) for part in reduced]
 
     def _definition(self, value: Any) -> object:
         module, name = value.__module__ or "", value.__qualname__
         if not self._is_own(module) and "<" not in name:
-            return module, name, self._library(module)
+            return module, name, _versions(module)
         if isinstance(value, type):
             members = {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}
             return self.of((value.__bases__, members))
@@ -126,7 +123,7 @@ class _Content:
 
     def _module(self, name: str) -> object:
         if not self._is_own(name):
-            return name, self._library(name)
+            return name, _versions(name)
         members = vars(sys.modules[name]).items()
         return self.of({key: member for key, member in members if not key.startswith("__")})
 
@@ -134,15 +131,12 @@ class _Content:
         """The worker will import it from its file."""
         modules = user_modules.reached_from(user_modules.find(name, sys.path))
         self.imports += modules
-        return code_digest(m.file for m in modules if m.file) if modules else self._library(name)
+        return code_digest(m.file for m in modules if m.file) if modules else _versions(name)
 
     def _is_own(self, module: str) -> bool:
         is_own = module not in sys.modules or module == "__main__" or _is_users(module)
         self.own |= {module} if is_own else set()
         return is_own
-
-    def _library(self, module: str) -> list[str]:
-        return _versions(module.partition(".")[0])
 
 
 @per_sweep
@@ -151,8 +145,8 @@ def _is_users(module: str) -> bool:
 
 
 @per_sweep
-def _versions(package: str) -> list[str]:
-    if package in sys.stdlib_module_names or not package:
+def _versions(module: str) -> list[str]:
+    if (package := module.partition(".")[0]) in sys.stdlib_module_names or not package:
         return []
     return [devices.version(name) for name in _distributions().get(package, ())]
 

@@ -51,6 +51,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Machine:
+    """The devices and tools of one host."""
+
     host: str
     cpus: int  # Logical CPUs that this process may use.
     cpu: Device

@@ -26,6 +26,8 @@ def as_value_error() -> Iterator[None]:
 
 
 class Status(StrEnum):
+    """How a candidate or a point has ended."""
+
     OK = "ok"
     UNSUPPORTED = "unsupported"
     COMPILE_ERROR = "compile_error"
@@ -37,6 +39,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Failure:
+    """A stage that went wrong. It is a result like any other."""
+
     status: Status
     message: str
     log: str = ""

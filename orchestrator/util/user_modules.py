@@ -20,6 +20,8 @@ _IMPORT_FUNCTIONS = {"import_module", "__import__"}
 
 @dataclass(frozen=True)
 class UserModule:
+    """A module that is not a library's, and where it lies."""
+
     name: str
     file: Path | None  # A namespace package has none.
     folders: tuple[str, ...] = ()  # A package's, which hold its modules.

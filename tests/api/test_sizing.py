@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 import orchestrator
 from orchestrator.api import call
-from orchestrator.api.sizing import sizing
+from orchestrator.api.dispatcher import sizing
 from orchestrator.masks.file import File
 from tests import attentions, dense, products
 

@@ -17,7 +17,7 @@ from orchestrator.measure.buffers import Output, Workspace
 from orchestrator.ops.norm import Layernorm, Softmax
 from orchestrator.ops.reference import TOLERANCE
 from orchestrator.planning.planners import Dense, Tiles
-from orchestrator.runtime.calls import Returning
+from orchestrator.runtime.launcher import Returning
 from tests import dense, support
 from tests.attentions import Case
 

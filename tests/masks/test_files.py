@@ -14,7 +14,7 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.masks.readers import content
+from orchestrator.masks.readers import content, matrix_market
 from orchestrator.util.errors import UsageError
 from orchestrator.util.keys import PACKAGE
 from tests.masks.saving import saved, tar_gz
@@ -144,7 +144,7 @@ def test_an_archive_gives_its_main_matrix_or_the_chosen_one(read, tmp_path, monk
     assert list(tmp_path.rglob("*")) == [folder]
     with pytest.raises(UsageError, match="array=n: choose from up, m"):
         read(tar_gz(members), array="n")
-    monkeypatch.setattr(suitesparse, "MOST_MEMBERS", 2)
+    monkeypatch.setattr(matrix_market, "MOST_MEMBERS", 2)
     with pytest.raises(UsageError, match="over 2 members"):
         read(tar_gz(members))
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from orchestrator.masks.patterns import Fixed
 from orchestrator.planning import boxes
-from orchestrator.planning.work import Work
+from orchestrator.planning.tiles import Work
 from tests import products, support
 
 

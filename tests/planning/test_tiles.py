@@ -10,8 +10,7 @@ from orchestrator.masks.compound import Intersection
 from orchestrator.masks.patterns import Causal, Fixed, Stride, Window
 from orchestrator.planning import balance, similarity
 from orchestrator.planning.planners import Tiles
-from orchestrator.planning.tiles import Tiler
-from orchestrator.planning.work import Work
+from orchestrator.planning.tiles import Tiler, Work
 from tests import products, support
 
 

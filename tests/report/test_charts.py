@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.report import figures
-from orchestrator.report.axes import axes_of, curves
-from orchestrator.report.break_even import break_evens
 from orchestrator.report.charts import charts, setting
+from orchestrator.report.curves import axes_of, break_evens, curves
 from orchestrator.report.drawing import COLOURS
 from orchestrator.tracking.closing import SweepSummary, closing_record
 from tests.rows import NO_BASELINE, failed, grid, rows_of, timed

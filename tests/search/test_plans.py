@@ -6,8 +6,7 @@ from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Boxes
 from orchestrator.search.base import CostQuery, Errand, SearchContext, Trial
-from orchestrator.search.plans.auto import Auto
-from orchestrator.search.plans.boxes import Cubes, Merged
+from orchestrator.search.plans import Auto, Cubes, Merged
 from orchestrator.search.shortlist import Heuristic
 from orchestrator.util.errors import Failure, StageError, Status
 from tests import support

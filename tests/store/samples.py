@@ -2,8 +2,7 @@
 
 from orchestrator.measure.records import Measurement, Timing
 from orchestrator.runtime.build import Build, Launch, Manifest
-from orchestrator.search.base import Trial
-from orchestrator.search.verdict import Verdict
+from orchestrator.search.base import Trial, Verdict
 from orchestrator.store.store import TrialRecord, Winner
 from orchestrator.util.errors import Failure, Status
 

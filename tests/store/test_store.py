@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.search.verdict import Verdict
+from orchestrator.search.base import Verdict
 from orchestrator.store.epochs import Epoch
 from orchestrator.store.store import Store
 from tests.store import samples

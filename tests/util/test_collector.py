@@ -4,7 +4,7 @@ import sys
 import pytest
 
 IMPORT = "import triton.language"
-SPARE = "from orchestrator.util.collector import freeze_objects; freeze_objects()"
+SPARE = "from orchestrator.util.imports import freeze_objects; freeze_objects()"
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,5 @@ def _disassemble(cubin: bytes) -> bytes:
     with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.run(
-            ["nvdisasm", "-c", file.name], capture_output=True, check=False
-        ).stdout
+        return subprocess.run(["nvdisasm", "-c", file.name], capture_output=True).stdout
     return b""

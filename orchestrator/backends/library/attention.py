@@ -14,7 +14,7 @@ from orchestrator.masks.build import combined
 from orchestrator.masks.mask import Mask
 from orchestrator.masks.patterns import Causal, Dense
 from orchestrator.ops.base import Array, Problem
-from orchestrator.runtime.calls import Call, Returning
+from orchestrator.runtime.launcher import Call, Returning
 from orchestrator.util.errors import StageError, Status
 
 SDPA_KERNELS = {

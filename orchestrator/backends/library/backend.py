@@ -1,3 +1,5 @@
+"""The dense baseline, and the base of the back ends that call a library."""
+
 import importlib
 import json
 from typing import Any
@@ -10,7 +12,7 @@ from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.user import UserOp
 from orchestrator.planning.planners import Dense, Layout, Plan, Planner
 from orchestrator.runtime.build import Build
-from orchestrator.runtime.calls import Call
+from orchestrator.runtime.launcher import Call
 from orchestrator.util.devices import Device
 
 _SETTINGS_FILE = "settings.json"

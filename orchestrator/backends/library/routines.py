@@ -1,4 +1,4 @@
-"""The dense routine of NumPy or torch for each family of ops, as a call on the harness's buffers."""
+"""The dense routine of NumPy or torch for each family of ops, on the harness's buffers."""
 
 import functools
 from types import ModuleType
@@ -10,7 +10,7 @@ from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.gemm import Conv2d, Matmul
 from orchestrator.ops.norm import Layernorm
 from orchestrator.ops.user import UserOp
-from orchestrator.runtime.calls import Call, Returning, in_order
+from orchestrator.runtime.launcher import Call, Returning, in_order
 
 
 def _masked_matmul(library: ModuleType, problem: Problem, buffers: dict[str, Array]) -> Call:
@@ -34,7 +34,7 @@ def _masked_matmul(library: ModuleType, problem: Problem, buffers: dict[str, Arr
         w, out = w.reshape(-1, w.shape[-1]), out.reshape(-1, out.shape[-1])
     else:
         w, i = (library.broadcast_to(array, (len(out), *array.shape[-2:])) for array in (w, i))
-    # The transpose is a view, which both libraries hand to GEMM as a flag.
+    # The transpose is a view, which both libraries pass to GEMM as a flag.
     return in_order([*calls, functools.partial(library.matmul, w, i.swapaxes(-1, -2), out=out)])
 
 

@@ -1,3 +1,7 @@
+"""`backend=numpy`: NumPy and SciPy as a peer."""
+
+import itertools
+
 import numpy as np
 
 from orchestrator.backends.base import Candidate
@@ -7,7 +11,7 @@ from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.planners import Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build
-from orchestrator.runtime.calls import Call, Returning
+from orchestrator.runtime.launcher import Call, Returning
 from orchestrator.util.devices import Device
 
 
@@ -51,12 +55,9 @@ class Numpy(Calling):
         weights: dict[int, Array] = {}
         for layout in range(mask.heads):
             pointers, _, columns = blocks.structure(mask, layout)
-            values, kept = blocks.packed(
-                blocks.of_layout(buffers["W"], layout, mask.heads), mask, layout
-            )
+            stack = blocks.of_layout(buffers["W"], layout, mask.heads)
+            values, kept = blocks.packed(stack, mask, layout)
             own = [bsr_array((data * kept, columns, pointers), mask.shape) for data in values]
-            weights |= {
-                b: own[b // mask.heads % len(own)] for b in range(layout, matrices, mask.heads)
-            }
+            weights.update(zip(range(layout, matrices, mask.heads), itertools.cycle(own)))
         inputs = np.broadcast_to(buffers["I"], (matrices, *buffers["I"].shape[-2:]))
         return Returning(lambda: [weights[b] @ inputs[b].T for b in range(matrices)])

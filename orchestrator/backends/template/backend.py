@@ -1,3 +1,5 @@
+"""`backend=template`: kernels in C++, CUDA or HIP, ours or a user's."""
+
 import dataclasses
 import glob
 import itertools
@@ -14,10 +16,10 @@ from pydantic import Field, PrivateAttr
 
 from orchestrator.backends.base import Candidate
 from orchestrator.backends.compiler import Compiler
-from orchestrator.backends.template import compilers, flags, headers, macros, scanning
+from orchestrator.backends.template import arguments, compilers, flags, headers
+from orchestrator.backends.template.arguments import Signature, signature_of
 from orchestrator.backends.template.compilers import LANGUAGES, Command
 from orchestrator.backends.template.rendering import UserTemplate, render
-from orchestrator.backends.template.signatures import Signature, signature_of
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
 from orchestrator.kernels.common.space import Params, Space, Value
 from orchestrator.kernels.masked_matmul import cpp as sddmm
@@ -104,7 +106,7 @@ class Template(Compiler):
                 f"backend.{key} has {', '.join(unused)}, which {self._own.name} does not read "
                 "through Jinja, and which appears neither in its code nor in its headers"
             )
-        macros.require_free(defined, signature)
+        arguments.require_free(defined, signature)
         return None
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
@@ -141,7 +143,7 @@ class Template(Compiler):
         recipe = command, _call(signature, plan), list(self._macros(problem, params))
         toolchain, dependencies = self._toolchain(command), None
         if compilers.find(command.language, self.compiler):  # Else `compile` will say so.
-            dependencies = scanning.scan(_on_this_node(command), source)
+            dependencies = headers.scan(_on_this_node(command), source)
         return Candidate(
             self, plan, source, params, device.arch, toolchain, None, recipe, dependencies
         )
@@ -153,8 +155,8 @@ class Template(Compiler):
             build = _on_this_node(command).build(candidate.source)
         finally:
             if candidate.dependencies:
-                scanning.require_unchanged(candidate.dependencies)
-        macros.require_kept(defined, build.files["compiler.log"].decode())
+                headers.require_unchanged(candidate.dependencies)
+        arguments.require_kept(defined, build.files["compiler.log"].decode())
         return Build(build.manifest, build.files | {CALL_FILE: json.dumps(call).encode()})
 
     def tools(self, device: Device) -> tuple[str, ...]:
@@ -195,7 +197,7 @@ class Template(Compiler):
             raise UsageError(f"backend.space has {name}, which templates are given anyway")
         text, name = self._own.render(values | params), json.dumps(self._own.name)
         kernel = f'#line 1 {name}\n{text.rstrip()}\n#line 1 "the profiler"\n'
-        return macros.around(kernel, self._macros(problem, params))
+        return arguments.around(kernel, self._macros(problem, params))
 
     def _macros(self, problem: Problem, params: Params) -> Params:
         if not self._own:
@@ -206,12 +208,12 @@ class Template(Compiler):
     def _check_macros(self, own: UserTemplate) -> None:
         axes = self._own_space().axes
         defined = {name: values for name, values in axes.items() if name not in own.variables}
-        macros.require_definable(defined)
+        arguments.require_definable(defined)
         # The headers of a folder that only the nodes have are not known.
         if all(map(os.path.isdir, flags.named(self._flags, "folder"))):
             reached = (code for _, code in self._headers())
             codes = itertools.chain([own.code, *self._texts()], reached)
-            self._unused = macros.unused(defined, codes)
+            self._unused = arguments.unused(defined, codes)
 
     def _texts(self) -> list[str]:
         """Values and definitions, which may name macros and headers."""

@@ -19,12 +19,14 @@ from orchestrator.util.devices import DeviceKind
 from orchestrator.util.errors import StageError, Status
 
 LIBRARY_FILE = "kernel.so"
-# nvcc and hipcc hand their arguments to a shell of their own, which would act on these.
+# nvcc and hipcc pass their arguments to a shell of their own, which would act on these.
 _SHELL_SIGNS = re.compile(r"""[$`"'\\;&|<>(){}*?!#~]""")
 
 
 @dataclass(frozen=True)
 class Language:
+    """C++, CUDA or HIP, with the compilers that take it."""
+
     suffix: str
     compilers: tuple[str, ...]
     remedy: str  # Where none of them is found.
@@ -49,6 +51,8 @@ _VARIABLES |= {"NVCC_CCBIN", "HIPCC_COMPILE_FLAGS_APPEND", "HIPCC_LINK_FLAGS_APP
 
 @dataclass(frozen=True)
 class Command:
+    """A compiler with its arguments, for one target."""
+
     language: Language
     compiler: str | None  # The user's choice.
     arch: str
@@ -111,9 +115,8 @@ class Command:
     def _for_library(self) -> list[str]:
         if not (found := find(self.language, self.compiler)):
             remedy = "correct backend.compiler" if self.compiler else self.language.remedy
-            raise StageError(
-                Status.UNSUPPORTED, f"{self._name} was not found: {remedy}", transient=True
-            )
+            message = f"{self._name} was not found: {remedy}"
+            raise StageError(Status.UNSUPPORTED, message, transient=True)
         # Hidden, because many candidates with the same names are loaded into one process.
         shared = ["-fPIC", "-fvisibility=hidden"]
         if self.language.suffix == "cu":

@@ -44,6 +44,8 @@ def render(name: str, values: Mapping[str, object]) -> str:
 
 @dataclass(frozen=True)
 class UserTemplate:
+    """The file of `backend.path`, with the templates that it includes."""
+
     name: str
     texts: dict[str, str]  # By their names, which count from its folder.
     variables: tuple[str, ...]  # Those that Jinja reads.
@@ -100,11 +102,7 @@ class UserTemplate:
         except Exception as error:  # The template is the user's, and may raise anything.
             stack = traceback.extract_tb(error.__traceback__)
             places = [f"{f.filename}, line {f.lineno}" for f in stack if f.filename in self.texts]
-            known = (
-                f"; there is {', '.join(values)}"
-                if isinstance(error, jinja2.UndefinedError)
-                else ""
-            )
+            known = f"; there is {', '.join(values)}" * isinstance(error, jinja2.UndefinedError)
             message = f"{type(error).__name__}: {error}{known}"
             raise UsageError(f"{places[-1] if places else self.name}: {message}") from error
 

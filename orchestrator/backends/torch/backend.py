@@ -1,3 +1,5 @@
+"""`backend=torch`: PyTorch as a peer."""
+
 import importlib
 from types import ModuleType
 
@@ -10,7 +12,7 @@ from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.planners import Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build
-from orchestrator.runtime.calls import Call
+from orchestrator.runtime.launcher import Call
 from orchestrator.util.devices import Device
 
 # The routines that skip blocks. Each has `unsupported`, `space`, `shortlist`, `write` and `bind`.

@@ -11,7 +11,7 @@ from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.planners import Plan, Tiles
 from orchestrator.runtime.build import Build
-from orchestrator.runtime.calls import Call, in_order
+from orchestrator.runtime.launcher import Call, in_order
 from orchestrator.util.devices import Device
 
 
@@ -96,9 +96,8 @@ def _sampled(mask: Mask, layout: int, w: Array, i: Array, out: Array) -> list[Ca
     calls: list[Call] = [functools.partial(sampled_addmm, result, w, i.mT, beta=0.0, out=result)]
     places = np.flatnonzero(mask.blocks[layout]) + layout * mask.blocks[0].size
     if (partial := np.flatnonzero(np.isin(places, mask.partial))).size:
-        slots, kept = (
-            torch.asarray(a, device=out.device) for a in (partial, mask.at(places[partial]))
-        )
+        slots = torch.asarray(partial, device=out.device)
+        kept = torch.asarray(mask.at(places[partial]), device=out.device)
         calls.append(lambda: out.index_copy_(1, slots, out[:, slots] * kept))
     return calls
 
@@ -125,10 +124,8 @@ def _weighted(
     dense = dense.expand(len(out), -1, -1)
     if "tile_cols" not in settings:
         return [*calls, functools.partial(bsr_dense_mm, weight, dense, out=out, skip_checks=True)]
-    # This is what bsr_dense_mm calls, without handing its settings on.
+    # This is what bsr_dense_mm calls, without passing its settings on.
     meta = {name: settings[name] for name in ("num_warps", "num_stages")}
     meta |= {"SPLIT_N": out.shape[-1] // settings["tile_cols"], "GROUP_SIZE_ROW": 4}
-    return [
-        *calls,
-        functools.partial(bsr_dense_addmm, out, weight, dense, beta=0, out=out, meta=meta),
-    ]
+    product = functools.partial(bsr_dense_addmm, out, weight, dense, beta=0, out=out, meta=meta)
+    return [*calls, product]

@@ -11,7 +11,7 @@ from orchestrator.masks.mask import Grid
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.planners import Layout, Plan, Tables, Tiles
 from orchestrator.runtime.build import Build
-from orchestrator.runtime.calls import Call, Returning
+from orchestrator.runtime.launcher import Call, Returning
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import StageError, Status, failure_of
 from orchestrator.util.sources import module_of

@@ -1,3 +1,5 @@
+"""`backend=triton`: our Triton kernels, and a user's."""
+
 import dataclasses
 import importlib
 import json

@@ -10,8 +10,7 @@ from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.space import Params, Space, Value
 from orchestrator.kernels.common.triton_recipe import OPTIONS, Recipe, options_of, unannotated_type
 from orchestrator.ops.base import Problem
-from orchestrator.ops.custom import Custom
-from orchestrator.ops.user import KernelFile, is_shape, is_value
+from orchestrator.ops.user import Custom, KernelFile, is_shape, is_value
 from orchestrator.planning.planners import Planner
 from orchestrator.runtime import scalars
 from orchestrator.util.devices import Device

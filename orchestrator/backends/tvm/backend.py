@@ -1,3 +1,5 @@
+"""`backend=tvm`, the default."""
+
 import importlib
 from types import ModuleType
 

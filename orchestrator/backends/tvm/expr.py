@@ -26,6 +26,8 @@ SOURCE_FILE, RECORD_FILE = "kernel.tvm.py", "record.json"
 
 @dataclass(frozen=True)
 class Scheduled:
+    """What passes from scheduling an expression to compiling it."""
+
     function: str  # As JSON.
     buffers: tuple[str, ...]  # The harness's names for its parameters.
     record: str
@@ -81,7 +83,7 @@ def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params
 
 def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
     params = completed(params, device)
-    writing = with_tvm("orchestrator.backends.tvm.meta.writing")
+    writing = with_tvm("orchestrator.backends.tvm.meta.schedules")
     source, recipe = writing.write(problem, device, params)
     return one_kernel(planner, source, params, recipe)
 
@@ -129,6 +131,5 @@ class MetaSchedule:
         return list(self._population(seed).evolve(timed, count))
 
     def _population(self, seed: int) -> Any:
-        return with_tvm(f"{__package__}.meta.population").Population(
-            self.problem, self.device, seed
-        )
+        module = with_tvm(f"{__package__}.meta.population")
+        return module.Population(self.problem, self.device, seed)

@@ -22,6 +22,8 @@ _STRAGGLER_S = 60  # A sweep then starts with the nodes that have answered.
 
 
 class NodeDiscovery:
+    """Asks each new node for its devices and compilers."""
+
     def __init__(
         self, warn: Callable[[str], None], environment: dict[str, str], known: Iterable[Node] = ()
     ) -> None:
@@ -83,6 +85,6 @@ class NodeDiscovery:
             self._warn(message)
             return
         machine, count = answer[1], int(resources.get("GPU", 0))
-        gpus = dict(itertools.islice(machine.gpus.items(), count))  # Ray hands out the first.
+        gpus = dict(itertools.islice(machine.gpus.items(), count))  # Ray gives out the first.
         cpus = int(resources.get("CPU", 0))
         self._known[id_] = Node(id_, cpus, dataclasses.replace(machine, gpus=gpus))

@@ -50,6 +50,8 @@ DRIVERS_NODE = "kernelsweep-driver"
 
 @dataclass(frozen=True)
 class NodeSpec:
+    """What a node offers, and which cluster it belongs to."""
+
     cpus: int
     gpus: list[str]
     address: str | None = None  # The head's. Without one, it is a cluster of its own on loopback.
@@ -80,6 +82,8 @@ def _private_environment(folder: Path) -> dict[str, str]:
 
 
 class LocalNode:
+    """The process under which a node runs."""
+
     def __init__(self, spec: NodeSpec) -> None:
         """Returns at once, so that the caller can do its own imports while Ray starts."""
         if not spec.address:  # Other users of the machine can reach loopback too.

@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing
-from typing import Any, cast
+from typing import Any
 
 import ray
 from ray.util import placement_group, remove_placement_group
@@ -75,10 +75,8 @@ class RayWorker(Worker):
     async def stream(self, job: Job, lock: str | None) -> AsyncIterator[Reply | None]:
         actor = self._actor
         try:
-            self._stream = stream = (
-                actor.stream.remote(job, lock) if actor else self._task.remote(job)
-            )
-            async for message in cast(Any, stream):
+            self._stream = actor.stream.remote(job, lock) if actor else self._task.remote(job)
+            async for message in self._stream:
                 yield await message
         except ray.exceptions.RayError as error:
             raise WorkerLostError(last_line(error)) from None

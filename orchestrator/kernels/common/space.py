@@ -39,6 +39,8 @@ Cut = Callable[[int, int], Tiling]
 
 @dataclass(frozen=True)
 class Schedule:
+    """What a device's heuristic decides about a product."""
+
     template: str
     tiling: Tiling  # In the order in which the tiles run.
     choice: Choice

@@ -9,8 +9,7 @@ from orchestrator.kernels.common.simd import registers, vector_lanes
 from orchestrator.kernels.common.space import Choice, Cut, Schedule
 from orchestrator.kernels.common.tvm_templates import ceil_div
 from orchestrator.planning import balance
-from orchestrator.planning.tiles import Tiling
-from orchestrator.planning.work import Work
+from orchestrator.planning.tiles import Tiling, Work
 from orchestrator.util.devices import Device
 
 _ROWS = 4

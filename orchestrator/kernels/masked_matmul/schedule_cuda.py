@@ -9,8 +9,7 @@ from orchestrator.kernels.common.space import Choice, Cut, Params, Schedule, Spa
 from orchestrator.kernels.common.tvm_templates import ceil_div
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance
-from orchestrator.planning.tiles import Tiling
-from orchestrator.planning.work import Work
+from orchestrator.planning.tiles import Tiling, Work
 from orchestrator.util.devices import Device
 
 _WARPS = 2  # In a block of the shallow kernel.

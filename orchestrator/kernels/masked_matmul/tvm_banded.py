@@ -22,8 +22,7 @@ from orchestrator.ops.base import Problem
 from orchestrator.planning import balance
 from orchestrator.planning.bands import STEP, Bands, can_band, plan_bands
 from orchestrator.planning.planners import Plan, Tiles
-from orchestrator.planning.tiles import Tiler, within_limit
-from orchestrator.planning.work import Work
+from orchestrator.planning.tiles import Tiler, Work, within_limit
 from orchestrator.util.devices import Device
 
 _SHAPES = (256, 128), (128, 256), (128, 128), (256, 64), (128, 64), (64, 128), (64, 64)
@@ -34,6 +33,8 @@ _MOST_STAGES = 8
 
 @dataclass(frozen=True)
 class Banded:
+    """A plan of bands, with the parameters that it was made for."""
+
     bands: Bands
     choice: Choice
     costs: NDArray[np.float64]  # Of a job of each group, in cycles.

@@ -18,7 +18,7 @@ from orchestrator.util.devices import Device
 _ROWS = {"W": "m", "I": "n"}  # Each operand's axis of rows.
 
 
-class Operand(NamedTuple):
+class _Strided(NamedTuple):
     buffer: str
     matrices: int
     pitch: int  # From one row to the next.
@@ -31,15 +31,15 @@ def readable(
     name: str,
     mask: Mask | None,
     in_pieces: bool,
-) -> Operand:
+) -> _Strided:
     """What a kernel reads: the operand itself, or a copy that is masked and padded."""
     *stack, rows, k = problem.op.input_shapes()[name]
     if not mask and not (in_pieces and k % copies.ROW_ALIGNMENT):
-        return Operand(name, math.prod(stack), k)
+        return _Strided(name, math.prod(stack), k)
     layouts = mask.heads if mask else 1
     count, whole = max(math.prod(stack), layouts), np.array([[[0, 0, 0], [layouts, rows, k]]])
     (buffer,) = add_slices(program, problem, device, name, mask, whole, layouts, count)
-    return Operand(buffer, count, copies.padded(k))
+    return _Strided(buffer, count, copies.padded(k))
 
 
 def packed(
@@ -87,7 +87,7 @@ def add_slices(
     """Add the step that copies and masks spans of an operand. Returns each copy's buffer."""
     shape, name = problem.op.input_shapes()[operand], f"slice_{operand}"
     slices = copies.slices(spans, matrices // layouts)
-    tables = {"patches": slices.patches} | (copies.bitmaps(mask) if mask else {})
+    tables = slices.tables | (copies.bitmaps(mask) if mask else {})
     source = render(
         "slice",
         name=name,

@@ -15,8 +15,7 @@ from orchestrator.kernels.masked_matmul.tvm_operands import packed
 from orchestrator.ops.base import Problem
 from orchestrator.planning.bands import Bands, can_band, plan_bands
 from orchestrator.planning.planners import Plan, Tables, Tiles
-from orchestrator.planning.tiles import Tiler
-from orchestrator.planning.work import Work
+from orchestrator.planning.tiles import Tiler, Work
 from orchestrator.util.devices import Device
 
 _PANEL_BYTES = 2**18  # Half of the smallest L2 caches.

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from orchestrator.masks.mask import Pair
-from orchestrator.masks.readers import arrays, matrix_market, smtx, table, tensors
+from orchestrator.masks.readers import arrays, matrix_market, sparse, table, tensors
 from orchestrator.masks.readers.content import decode, is_too_large, plain_file, read
 from orchestrator.masks.readers.sparse import Sparse
 from orchestrator.util.errors import UsageError
@@ -33,7 +33,7 @@ def read_matrix(path: str, array: str | None, shape: Pair | None) -> Sparse | np
     if matrix_market.BANNER.match(text) or name.endswith(".mtx"):
         return matrix_market.read(text)
     if name.endswith(".smtx"):
-        return smtx.read(text)
+        return sparse.read(text)
     if re.match(r"\s*\{(?![ \t,;|]*[01]\b)", text):
         raise UsageError("it is a JSON object; a DeepSpeed config needs mask=deepspeed")
     return table.read(text)

@@ -1,4 +1,4 @@
-"""Stored entries, and the checks that their index arrays must pass."""
+"""Stored entries: from index arrays, which are checked, and from DLMC's .smtx."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ from orchestrator.util.errors import UsageError
 
 @dataclass(frozen=True)
 class Sparse:
+    """A matrix as the row, column and value of each stored entry."""
+
     shape: Pair
     rows: NDArray[np.int64]
     columns: NDArray[np.int64]
@@ -57,3 +59,25 @@ def from_csr(
             "is it cut short?"
         )
     return from_coo(shape, np.repeat(np.arange(shape[0]), np.diff(offsets)), columns, values)
+
+
+def read(text: str) -> Sparse:
+    lines = [line for line in text.splitlines() if line.strip()]
+    if len(lines) > 3:
+        raise UsageError(f"it has {len(lines)} lines, and .smtx has three")
+    header, offsets, columns = (
+        _numbers(n, line) for n, line in enumerate([*lines, "", "", ""][:3])
+    )
+    if len(header) != 3 or (header < 0).any():
+        raise UsageError("its first line should be: rows, columns, entries")
+    rows, width, entries = map(int, header)
+    if len(columns) != entries:
+        raise UsageError(f"it promises {entries} entries, and has {len(columns)}: is it cut short?")
+    return from_csr((rows, width), offsets, columns, None)
+
+
+def _numbers(number: int, line: str) -> NDArray[np.int64]:
+    try:
+        return np.array(line.replace(",", " ").split(), dtype=np.int64)
+    except (ValueError, OverflowError) as error:
+        raise UsageError(f"line {number + 1} should hold whole numbers only: {error}") from error

@@ -8,8 +8,8 @@ import numpy as np
 from safetensors import SafetensorError, deserialize, safe_open
 
 from orchestrator.masks.mask import Pair
+from orchestrator.masks.readers.arrays import pick
 from orchestrator.masks.readers.content import check_size
-from orchestrator.masks.readers.named import pick
 from orchestrator.masks.readers.sparse import Sparse
 from orchestrator.util.errors import UsageError
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from orchestrator.engine.result import Row
-from orchestrator.report.axes import text_of
 from orchestrator.report.compare.matching import Pair
+from orchestrator.report.curves import text_of
 from orchestrator.tracking import records
 from orchestrator.tracking.contents import source_key, sources_of
 from orchestrator.tracking.reader import Reader, open_reader
@@ -28,6 +28,8 @@ _MOST_DIFFS = 40
 
 @dataclass
 class Differences:
+    """The settings, versions and sources in which two sweeps differ."""
+
     # A key with its two values, and the points that have them.
     values: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     # By the pair's place: whether its kernels' sources differ, where that is known.
@@ -109,7 +111,5 @@ def _diff(before: dict[str, bytes], after: dict[str, bytes]) -> Iterator[str]:
         old, new = (
             files.get(name, b"").decode(errors="replace").splitlines() for files in (before, after)
         )
-        yield from (
-            f"{line}\n"
-            for line in difflib.unified_diff(old, new, f"A/{name}", f"B/{name}", lineterm="")
-        )
+        for line in difflib.unified_diff(old, new, f"A/{name}", f"B/{name}", lineterm=""):
+            yield f"{line}\n"

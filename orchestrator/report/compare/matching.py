@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.engine.result import Row
-from orchestrator.report.axes import (
+from orchestrator.report.curves import (
     axes_of,
     count_of,
     is_number,
@@ -24,6 +24,8 @@ _CODE = "op.path", "op.text"  # Two versions of a user's kernel are what one com
 
 @dataclass(frozen=True)
 class Pair:
+    """One point in sweep A and in sweep B. Either may lack it."""
+
     label: str
     a: Row | None
     b: Row | None
@@ -54,10 +56,8 @@ def matched(a: Sweep, b: Sweep, ignored: Sequence[str]) -> list[Pair]:
         waiting.setdefault(_mark(row, keys), []).append(row)
     pairs = []
     for row in left:
-        twins = waiting.get(_mark(row, keys))
-        pairs.append(
-            Pair(label_of(row, shown) or row["name"], row, twins.pop(0) if twins else None)
-        )
+        twins, label = waiting.get(_mark(row, keys)), label_of(row, shown) or row["name"]
+        pairs.append(Pair(label, row, twins.pop(0) if twins else None))
     if not any(pair.b for pair in pairs):
         raise UsageError(_why_none(left, right, keys))
     alone = (row for rows in waiting.values() for row in rows)

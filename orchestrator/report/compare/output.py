@@ -134,9 +134,8 @@ def _cells(found: Comparison) -> list[Sequence[str]]:
                 _short(point["note"] or ""),
             )
         )
-    return list(
-        zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True)
-    )
+    columns = (column for column in zip(*rows, strict=True) if any(column[1:]))
+    return list(zip(*columns, strict=True))
 
 
 def _differences(found: Comparison, diffs: bool) -> Iterator[str]:

@@ -30,6 +30,8 @@ _OF_BASELINE = "baseline", "device_model", "threads", "dtype", "op", "seq_len", 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a pair's time has changed, and by how much."""
+
     pair: Pair
     word: Word
     change: float | None = None  # B's time over A's, less 1.
@@ -46,7 +48,7 @@ def noise_of(pairs: Sequence[Pair]) -> float:
     controls = [found for a, b in timed if (found := _control(a, b)) is not None]
     estimates = [_scatter(controls)] if controls else []
     if len(timed) >= _ENOUGH_POINTS:
-        # Either errs upwards: a library has its own moods, and kernels may really have changed.
+        # Either errs upwards: a library's times vary too, and kernels may really have changed.
         estimates.append(_scatter([math.log(b["time_us"] / a["time_us"]) for a, b in timed]))
     return max(least, min(estimates, default=0))
 
@@ -70,9 +72,8 @@ def judged(pair: Pair, noise: float, threshold: float) -> Verdict:
     # What the baseline shows too may be the machine's doing.
     drift = _control(a, b) or 0.0
     drift = min(max(drift, min(change, 0)), max(change, 0))
-    low, high = (
-        math.expm1(end) for end in (change - max(drift, 0) - reach, change - min(drift, 0) + reach)
-    )
+    low = math.expm1(change - max(drift, 0) - reach)
+    high = math.expm1(change - min(drift, 0) + reach)
     note = ""
     if min(a["samples"] or 0, b["samples"] or 0) < _FEWEST_SAMPLES:
         word, note = "ambiguous", f"under {_FEWEST_SAMPLES} samples"
@@ -81,10 +82,8 @@ def judged(pair: Pair, noise: float, threshold: float) -> Verdict:
     elif high <= threshold and low >= 1 / (1 + threshold) - 1:
         word = "same"
     else:
-        word = "ambiguous"
-        note = f"the baseline moved by {math.expm1(_control(a, b) or 0):+.1%}" * (
-            abs(change) > reach
-        )
+        word, moved = "ambiguous", math.expm1(_control(a, b) or 0)
+        note = f"the baseline moved by {moved:+.1%}" if abs(change) > reach else ""
     return Verdict(pair, word, math.expm1(change), (low, high), note)
 
 

@@ -15,6 +15,8 @@ _MODULE = re.compile(r"#: (\{.*\})\n((?:#\|.*\n)+)")
 
 @dataclass(frozen=True)
 class ModuleText:
+    """The source of one module."""
+
     text: str
     is_package: bool = False
     path: str | None = None  # Only for code that asks where it lies. Other code may move freely.

@@ -27,11 +27,8 @@ def wmma_groups() -> list[dict[str, str]]:
 @functools.cache
 def _registered(step: str, total: str = "float16", transposed: bool = False) -> str:
     """Its name. TVM can't lower two types in one scope of shared memory, so sums get their own."""
-    a, b, sums = (
-        ("float16", "wmma.matrix_a"),
-        ("float16", "wmma.matrix_b"),
-        (total, "wmma.accumulator"),
-    )
+    a, b = ("float16", "wmma.matrix_a"), ("float16", "wmma.matrix_b")
+    sums = total, "wmma.accumulator"
     buffers = {
         "init": {"C": sums},
         "load_a": {"A": ("float16", "shared"), "C": a},

@@ -16,7 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from orchestrator.backends.tvm import expr
 from orchestrator.backends.tvm.expr import SEARCHED, Individual
-from orchestrator.backends.tvm.meta import writing
+from orchestrator.backends.tvm.meta import schedules
 from orchestrator.backends.tvm.meta.sketches import Decision, decisions_of, sketches_of
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Problem
@@ -34,6 +34,8 @@ _MOST_ACCUMULATORS = 256  # Of a GPU's thread. With more, a kernel spills and co
 
 
 class Population:
+    """Mutates the fastest schedules, and keeps those that the cost model ranks best."""
+
     def __init__(self, problem: Problem, device: Device, seed: int) -> None:
         self._sketches, self._random = sketches_of(problem, device), random.Random(seed)
         self._hints = expr.space(problem, device, Tiles()).axes
@@ -42,7 +44,7 @@ class Population:
 
     def described(self, params: Params) -> Individual | None:
         try:
-            sketch, schedule = writing.scheduled(self._sketches, params)
+            sketch, schedule = schedules.scheduled(self._sketches, params)
         except StageError:
             return None
         return None if sketch is None else self._individual(sketch, schedule)

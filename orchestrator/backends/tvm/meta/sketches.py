@@ -17,7 +17,7 @@ from orchestrator.ops.functions import found
 from orchestrator.util.devices import Device
 
 Decision = int | list[int]
-# Given the schedule so far, an instruction, its inputs and its attributes. None is for chance.
+# Given the schedule so far, an instruction, its inputs and its attributes. None leaves it random.
 Decider = Callable[[s_tir.Schedule, Any, Any, Any], Decision | None]
 
 # What every NVIDIA GPU grants a kernel without being asked.
@@ -35,6 +35,8 @@ def sketches_of(problem: Problem, device: Device) -> "Sketches":
 
 
 class Sketches:
+    """The outlines of schedules that MetaSchedule's rules give for one function and device."""
+
     def __init__(self, function: tvm.tirx.PrimFunc, device: Device) -> None:
         self.device, self.on_gpu = device, device.kind == "cuda"
         if self.on_gpu:

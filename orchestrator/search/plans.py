@@ -1,6 +1,7 @@
-"""`plan=cubes` and `plan=merged`: plans of dense boxes."""
+"""The values of the key `plan` that take a search: `cubes`, `merged` and `auto`."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -10,12 +11,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from orchestrator.measure.records import Timing
-from orchestrator.ops.base import Problem, Size
-from orchestrator.planning import boxes, merging
+from orchestrator.ops.base import ITEM_BYTES, Problem, Size
+from orchestrator.planning import boxes
 from orchestrator.planning.boxes import BoxArray
 from orchestrator.planning.copies import box_problem
-from orchestrator.planning.planners import Boxes, Dense, Planner
-from orchestrator.planning.work import Work
+from orchestrator.planning.planners import Boxes, Dense, Planner, Tiles
+from orchestrator.planning.tiles import Work
 from orchestrator.search.base import (
     CostQuery,
     CpuJobs,
@@ -111,7 +112,7 @@ class Merged(Cubes):
         stats = cubes.stats | {"merge_ms": 0.0}
         started = time.perf_counter()
         if len(before) > 1:
-            (reply,) = yield CpuJobs([partial(merging.tree, before)])
+            (reply,) = yield CpuJobs([partial(boxes.tree, before)])
             if isinstance(reply, Failure):
                 return reply
             root, stats["merge_ms"] = reply
@@ -129,9 +130,9 @@ class Merged(Cubes):
         stats["pricing_ms"] = (time.perf_counter() - started) * 1e3 - stats["merge_ms"]
         return BoxPlans([choice], stats, pictures)
 
-    def _merge(self, problem: Problem, root: merging.Node) -> Generator[Step, Any, BoxArray]:
+    def _merge(self, problem: Problem, root: boxes.Node) -> Generator[Step, Any, BoxArray]:
         """Costs on different numbers of threads don't compare, so only the first number counts."""
-        merger, threads = merging.Merger(root, self.margin), list[int | None]()
+        merger, threads = boxes.Merger(root, self.margin), list[int | None]()
         while wanted := merger.wanted():
             parts = [box_problem(problem, box) for box in wanted]
             distinct = {part.op: part for part in parts}
@@ -143,3 +144,46 @@ class Merged(Cubes):
             costs = {op: t.interval_us for op, t in timed.items() if t.fewer_threads == threads[0]}
             merger.tell([costs.get(part.op) for part in parts])
         return merger.boxes()
+
+
+# A second dense output of more than this could leave no room for the baseline's.
+_MOST_DENSE_BYTES = 2**31
+# Boxes run the same kernel as tiles, and pay for copies on top. They have something to gain only
+# where tiles are mostly padding, or where blocks are too narrow for whole vectors.
+_MUCH_PADDING = 0.5
+_NARROW = 8
+
+
+class Auto(Strategy):
+    """Times the plans that could win side by side. Tiles stay unless one is clearly faster."""
+
+    boxes: Literal["auto", "always", "never"]
+    max_boxes: MostBoxes
+
+    def planners(self, problem: Problem) -> list[Planner]:
+        return [Tiles(), Dense()] if _fits(problem) and problem.masks else [Tiles()]
+
+    def search(self, context: SearchContext) -> Search:
+        problem, planners = context.problem, self.planners(context.problem)
+        winner = yield from context.tune(*planners)
+        merged = Merged(granularity="auto", max_boxes=self.max_boxes, margin=0.1, database=True)
+        if all(map(context.admits, merged.planners(problem))) and (
+            self.boxes == "always"
+            or (self.boxes == "auto" and _fits(problem) and _wasteful(problem, winner))
+        ):
+            box_plans = yield from merged.box_plans(context)
+            if not isinstance(box_plans, Failure):
+                winner = yield from context.tune(*planners, *box_plans.planners)
+                if "boxes" in winner.plan_stats:
+                    return box_plans.noted_in(winner)
+        return winner
+
+
+def _fits(problem: Problem) -> bool:
+    sizes = problem.op.output_shape()[0], problem.sizes["m"], problem.sizes["n"]
+    return math.prod(sizes) * ITEM_BYTES[problem.dtype] <= _MOST_DENSE_BYTES
+
+
+def _wasteful(problem: Problem, winner: Trial) -> bool:
+    narrow = problem.block["n"] < min(_NARROW, problem.sizes["n"]) and problem.density > 0
+    return narrow or winner.plan_stats.get("padding", 0) > _MUCH_PADDING

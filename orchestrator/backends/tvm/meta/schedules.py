@@ -1,17 +1,51 @@
-"""A schedule without a search: one of MetaSchedule's sketches, decided by rules of thumb."""
+"""Makes the schedule that a candidate's parameters stand for: a searched one, or the default.
 
+The default is one of MetaSchedule's sketches, decided by rules of thumb.
+"""
+
+import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir
 
-from orchestrator.backends.tvm.meta.sketches import Decision, Sketches
+from orchestrator.backends.tvm.expr import SEARCHED, Scheduled
+from orchestrator.backends.tvm.meta.sketches import Decision, Sketches, sketches_of
 from orchestrator.kernels.common.simd import vector_lanes
+from orchestrator.kernels.common.space import Params
+from orchestrator.ops.base import Problem
+from orchestrator.ops.expr import Expr
 from orchestrator.ops.functions import found, free_loops, spread_over_threads
+from orchestrator.util.devices import Device
+from orchestrator.util.errors import StageError, Status
+from orchestrator.util.keys import digest
 
-Hints = dict[str, int]  # The axes of the space in kernels/expr.py.
+
+def scheduled(sketches: Sketches, params: Params) -> tuple[int | None, s_tir.Schedule]:
+    if params["schedule"] != SEARCHED:
+        return schedule_for(sketches, {k: int(v) for k, v in params.items() if k != "schedule"})
+    sketch = int(params["sketch"])
+    if schedule := sketches.given(sketch, json.loads(str(params["decisions"]))):
+        return sketch, schedule
+    raise StageError(Status.UNSUPPORTED, "MetaSchedule refuses these decisions")
+
+
+def write(problem: Problem, device: Device, params: Params) -> tuple[str, Scheduled]:
+    """The source is for readers. Parsing it again would be slow, and is not always exact."""
+    sketches = sketches_of(problem, device)
+    _, schedule = scheduled(sketches, params)
+    function = schedule.mod["main"].with_attr("global_symbol", problem.op.name)
+    op = problem.op  # An expression's operands are in its user's order, and not its function's.
+    buffers = *(op.expression.inputs if isinstance(op, Expr) else problem.inputs), *problem.outputs
+    key = digest(tvm_ffi.structural_hash(function), buffers, str(sketches.target))
+    recipe = Scheduled(tvm.ir.save_json(function), buffers, sketches.record(schedule), key)
+    return function.script(), recipe
+
+
+Hints = dict[str, int]  # The axes of the space in backends/tvm/expr.py.
 _SPATIAL = tvm.tirx.IterVar.DataPar
 _LONG = 64  # A reduction that is worth several threads.
 _PLAIN_THREADS = 256

@@ -1,1 +1,0 @@
-"""Values of the `plan` key that take a search: they decide which planners compete."""
