@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
 from orchestrator.config import job as hydra_job
@@ -91,7 +91,10 @@ class Composer:
         self._axes = list(space.swept_values())
         # An option that can't run without a value of the user's is not one that a glob asks for.
         settings = cast(dict[str, Any], OmegaConf.to_container(master.hydra))
-        typed = [text.partition("=")[::2] for text in settings["overrides"]["task"]]
+        task = settings["overrides"]["task"]
+        # Hydra has composed `master` with these, so a job that has no others needs no composing.
+        self._of_master = [_meaning(o) for o in map(self._parse, task) if not o.is_sweep_override()]
+        typed = [text.partition("=")[::2] for text in task]
         typed += (settings["sweeper"].get("params") or {}).items()
         self._globbed = {filled_key(key) for key, value in typed if str(value).startswith("glob(")}
 
@@ -138,7 +141,7 @@ class Composer:
             return False
         if isinstance(override.value(), dict):
             return override.type is OverrideType.CHANGE
-        return not self._is_group(override.key_or_group)
+        return "." in override.key_or_group or not self._is_group(override.key_or_group)
 
     def _base(self, overrides: list[Override]) -> _Base:
         """It has the keys that the job adds, with the values of the first job that added them."""
@@ -151,14 +154,15 @@ class Composer:
             for o, text in zip(shaping, texts, strict=True)
         )
         if key not in self._bases:
-            config = self._loader.load_sweep_config(self._master, texts)
-            choices = by_key(config.hydra.runtime.choices)
-            with open_dict(config):
-                if variables := hydra_job.unresolved_environment(config):
-                    config[_ENV_SET] = variables
-                for section in {"hydra", "sweep"} & config.keys():
-                    del config[section]
-            self._bases[key] = _Base(config, choices)
+            is_master = all(_meaning(override) in self._of_master for override in shaping)
+            whole = (
+                self._master if is_master else self._loader.load_sweep_config(self._master, texts)
+            )
+            config = OmegaConf.masked_copy(whole, [k for k in whole if k not in ("hydra", "sweep")])
+            if variables := hydra_job.unresolved_environment(whole):
+                config[_ENV_SET] = variables
+            OmegaConf.set_struct(config, True)
+            self._bases[key] = _Base(config, by_key(whole.hydra.runtime.choices))
         return self._bases[key]
 
 
@@ -187,6 +191,10 @@ def value_at(config: Mapping[str, Any], choices: Mapping[str, str], key: str) ->
             raise KeyError(key)
         value = value[part]
     return value
+
+
+def _meaning(override: Override) -> tuple[str, object]:
+    return override.get_key_element(), override.value()
 
 
 def _key(override: Override) -> str:

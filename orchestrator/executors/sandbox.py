@@ -205,12 +205,13 @@ def serve(descriptor: int) -> None:
 
 
 def _done(job: Job) -> Reply | Failure:
+    gc.set_threshold(100_000)  # Collecting finds little in imports, and slows them down.
     if job.prelude:
         with contextlib.suppress(Exception):  # The work will meet the same fault, and report it.
-            gc.disable()  # Collecting would find nothing, and slow the imports down.
             pickle.loads(job.prelude)()
         freeze_objects()
-        gc.enable()
+    if job.stage == "measure":  # Its reference cycles may hold large arrays.
+        gc.set_threshold(700)
     try:
         if job.directory:
             os.chdir(job.directory)

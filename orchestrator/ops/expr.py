@@ -70,7 +70,7 @@ class Expression:
 @functools.partial(per_sweep, most=8)
 def run(script: Script) -> tuple[dict[str, Any], list[object]]:
     """Its globals, and the values of its statements."""
-    names = with_tvm(f"{__package__}.tracing").predefined_names(script)
+    names = with_tvm(f"{__package__}.tracing", bfloat16_arrays=True).predefined_names(script)
     with script.running():
         return names, run_script(script.source, names, script.importer)
 
@@ -152,7 +152,7 @@ class Expr(UserOp):
         values = json.dumps(self.sizes | {"dtype": dtype})
         file = self._file
         script = Script(file.name, file.source, values, declared, reader=file.reader)
-        traced._expression = with_tvm(f"{__package__}.tracing").trace(script)
+        traced._expression = with_tvm(f"{__package__}.tracing", bfloat16_arrays=True).trace(script)
         traced._file = script.with_modules()
         # The code may have types of its own, whatever the key `dtype` says.
         return super(Expr, traced).problem(mask, cast(DType, traced._expression.dtype or dtype))
@@ -195,7 +195,7 @@ class Expr(UserOp):
                 expected = f"reference should give an array of {expression.output.shape}"
                 raise file.error(f"{expected}, and gave {whole.shape}")
         else:
-            functions = with_tvm(f"{__package__}.functions")
+            functions = with_tvm(f"{__package__}.functions", bfloat16_arrays=True)
             whole = functions.evaluate(expression.function, list(arrays.values()), widened)
         if not np.isfinite(whole).all():
             raise file.error(

@@ -199,6 +199,9 @@ class TuningTerminal(Terminal):
             self._best_us = trial.us
             self._out.print(f"trial {self._trials}: {shown_time(trial.us)} µs, the best so far")
 
+    def result(self, row: Row) -> None:
+        super().result(row | {"name": row["op"]})  # Its sizes are the arrays', and not `seq_len`.
+
     def summary(self, rows: list[Row], end: SweepSummary, figure: str) -> None:
         self._stop()
         self._out.quiet = True  # The files are temporary.

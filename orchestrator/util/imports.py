@@ -8,21 +8,20 @@ import sys
 from types import ModuleType
 
 
-def without(optional: str, module: str) -> ModuleType:
-    hidden = optional not in sys.modules and module not in sys.modules
-    if hidden:
-        sys.modules[optional] = None  # type: ignore[assignment]
+def without(module: str, *optional: str) -> ModuleType:
+    hidden = [] if module in sys.modules else [name for name in optional if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         return importlib.import_module(module)
     finally:
-        if hidden:
-            del sys.modules[optional]
+        for name in hidden:
+            del sys.modules[name]
 
 
-def with_tvm(module: str) -> ModuleType:
-    """TVM imports torch wherever it is installed, and compiles an extension for it."""
+def with_tvm(module: str, bfloat16_arrays: bool = False) -> ModuleType:
+    """TVM would import torch and compile an extension for it, and spend a second on ml_dtypes."""
     os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
-    return without("torch", module)
+    return without(module, "torch", *() if bfloat16_arrays else ["ml_dtypes"])
 
 
 def freeze_objects() -> None:

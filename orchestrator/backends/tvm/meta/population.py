@@ -143,7 +143,7 @@ def _trained(
     timed: list[tuple[Individual, float]], best_us: float
 ) -> Callable[[Individual], float]:
     """The model's `update` and `predict` would make every schedule again, for its features."""
-    without("sklearn", "xgboost")  # That would take seconds.
+    without("xgboost", "sklearn")  # That would take seconds.
     model = ms.cost_model.XGBModel(num_tuning_cores=1)
     speeds = np.array([best_us / us for _, us in timed], dtype=np.float32)
     model._train([individual.features for individual, _ in timed], speeds)
