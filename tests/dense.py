@@ -35,6 +35,7 @@ CONVS = {
 ROWS = {
     "layernorm, ragged": Layernorm(shape=[3, 7, 1003]),
     "layernorm, two axes": Layernorm(shape=[5, 4, 16], axes=2, gamma=False, eps=0.5),
+    "layernorm, stats": Layernorm(shape=[3, 5, 203], stats=True),
     "layernorm, long": Layernorm(shape=[70000], beta=False),
     "softmax, ragged": Softmax(shape=[2, 3, 5, 77]),
     "softmax, short": Softmax(shape=[300, 3]),

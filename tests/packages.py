@@ -19,13 +19,13 @@ from orchestrator.export.folder import export_files
 from orchestrator.masks.patterns import Absent
 from orchestrator.measure import harness
 from orchestrator.measure.buffers import Inputs
-from orchestrator.measure.check import Check
+from orchestrator.measure.check import checks_of
 from orchestrator.ops.user import Custom
 from orchestrator.runtime.kernel import Kernel
 from orchestrator.runtime.package import build_files, package_files, read_package
 from orchestrator.util import archive
 from orchestrator.util.files import write_files
-from tests import attentions, dense, expressions, products, support
+from tests import attentions, dense, expressions, operands, products, support
 
 ROOT = Path(__file__).parents[1]
 STATIC = products.Case((96, 80, 288), (16, 16, 16), products.SOME, options={"static_w": True})
@@ -86,8 +86,12 @@ CASES = {
         "tiles",
         "cpu cuda",
     ),
+    "tvm update": (operands.problem, operands.Scatter, "tiles", "cpu"),
     "template by head": (BY_HEAD.problem, Template, "tiles", "cpu cuda"),
     "template layernorm": (unmasked(dense.ROWS["layernorm, ragged"]), Template, "tiles", "cuda"),
+    "tvm stats": (unmasked(dense.ROWS["layernorm, stats"]), Tvm, "tiles", "cpu cuda"),
+    "template stats": (unmasked(dense.ROWS["layernorm, stats"]), Template, "tiles", "cpu cuda"),
+    "triton stats": (unmasked(dense.ROWS["layernorm, stats"]), Triton, "tiles", "cuda"),
     "template with headers": (unmasked(dense.matmul(8, 32, 5)), instances, "tiles", "cpu"),
     "triton static": (STATIC.problem, Triton, "tiles", "cuda"),
     "triton attention": (ATTENTION.problem, Triton, "tiles", "cuda"),
@@ -127,15 +131,21 @@ class Winner:
 
     @property
     def inputs(self):
-        return [self._inputs.arrays[operand.buffer] for operand in self.package.signature.inputs]
+        """One that a call updates is a new copy each time."""
+        signature, arrays = self.package.signature, self._inputs.arrays
+        return [
+            self.bench.upload(arrays[o.buffer]) if o in signature.outputs else arrays[o.buffer]
+            for o in signature.inputs
+        ]
 
     def check(self, out):
-        """Against the float64 reference, as in a sweep."""
-        layout = self.package.signature.layout
-        assert tuple(out.shape) == self.package.signature.output.shape
+        """Against the float64 reference, as in a sweep. `out` is what a kernel returns."""
+        signature, outs = self.package.signature, out if isinstance(out, tuple) else (out,)
+        assert [tuple(one.shape) for one in outs] == [one.shape for one in signature.outputs]
         self._inputs.verify_unchanged()
-        check = Check(self.bench, self.problem, layout, self._inputs.values.masked, keep=False)
-        check.relative_error(out.reshape(layout.shape(self.problem)))
+        checks = checks_of(self.bench, self.problem, signature.layout, self._inputs.values.masked)
+        for check, one in zip(checks.values(), outs, strict=True):
+            check.relative_error(one)
 
     def exported(self, folder, target, name="it", *make):
         write_files(folder, export_files(self.package, target, name))
@@ -143,16 +153,18 @@ class Winner:
         return folder
 
     def through_files(self, folder, *command):
-        """Runs a program that reads raw inputs and writes the raw output."""
-        names = [f"{index}.bin" for index in range(len(self.inputs) + 1)]
-        for name, array in zip(names, self.inputs, strict=False):
-            (folder / name).write_bytes(raw(array))
-        said = run(*command, *names, cwd=folder)
-        output = self.package.signature.output
-        content = self.bench.upload(np.fromfile(folder / names[-1], np.uint8))
-        out = self.bench.full(math.prod(output.shape), 0, output.dtype)
-        out[...] = content.view(out.dtype) if len(content) else 0
-        self.check(out.reshape(output.shape))
+        """Runs a program that reads raw inputs and writes raw outputs."""
+        signature, outs = self.package.signature, []
+        names = {operand: f"{index}.bin" for index, operand in enumerate(signature.operands)}
+        for operand, array in zip(signature.inputs, self.inputs, strict=True):
+            (folder / names[operand]).write_bytes(raw(array))
+        said = run(*command, *names.values(), cwd=folder)
+        for output in signature.outputs:
+            content = self.bench.upload(np.fromfile(folder / names[output], np.uint8))
+            out = self.bench.full(math.prod(output.shape), 0, output.dtype)
+            out[...] = content.view(out.dtype) if len(content) else 0
+            outs.append(out.reshape(output.shape))
+        self.check(tuple(outs))
         return said
 
 

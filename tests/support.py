@@ -14,7 +14,7 @@ from orchestrator.engine.jobs import Job
 from orchestrator.executors.sandbox import Sandbox
 from orchestrator.masks.patterns import Stride
 from orchestrator.measure import contention, harness, nvml
-from orchestrator.measure.buffers import Output, Workspace
+from orchestrator.measure.buffers import Workspace, outputs_of
 from orchestrator.measure.cpu import environment
 from orchestrator.measure.records import MeasureSettings, Runnable
 from orchestrator.measure.workload import Workload
@@ -107,15 +107,16 @@ def arrays_after_a_call(problem, device, entry, scale=1):
     """The inputs and the output, in float64. The inputs change between the set-up and the call."""
     bench, shapes = harness.open_bench(device, QUICK), problem.op.input_shapes()
     inputs = {name: bench.normal(shape, problem.dtype) for name, shape in shapes.items()}
-    output = Output(bench, entry.plan.output_shape(problem), problem.dtype).array
+    outputs = {n: out.array for n, out in outputs_of(bench, problem, entry.plan.layout).items()}
     tables = {name: bench.upload(table) for name, table in entry.plan.tables.items()}
     spans = Workspace(bench, entry.build.manifest.workspace).spans
-    buffers = inputs | tables | spans | {"O": output}
+    buffers = inputs | tables | spans | outputs
     call = entry.backend.prepare(entry.build, problem, device, buffers)
     for name in sorted(shapes.keys() - problem.op.static_operands):
         inputs[name][...] = bench.normal(shapes[name], problem.dtype) * scale
-    bench.run(call.copied_into({"O": output}) if isinstance(call, Returning) else call)
-    return [np.array(array.tolist()).reshape(array.shape) for array in (*inputs.values(), output)]
+    bench.run(call.copied_into(outputs) if isinstance(call, Returning) else call)
+    arrays = *inputs.values(), outputs["O"]
+    return [np.array(array.tolist()).reshape(array.shape) for array in arrays]
 
 
 def with_triton(device, function, *args, **options):
@@ -124,7 +125,7 @@ def with_triton(device, function, *args, **options):
         return function(*args, **options)
     work = pickle.dumps(functools.partial(function, *args, **options))
     variables = environment(device.units) | {"TRITON_INTERPRET": "1"}
-    reply = pickle.loads(SANDBOX.run(Job("measure", work, 300, variables)))
+    reply = SANDBOX.run(Job("measure", work, 300, variables))
     assert not isinstance(reply, Failure), f"{reply.message}\n{reply.log}"
     return reply
 

@@ -39,9 +39,8 @@ class Empty(Backend):
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
         plan = Plan(planner.name, Layout.MATRIX)
-        return Candidate(
-            self, plan, problem.key, params, device.arch, {}
-        )  # A build for each point.
+        source = problem.key  # So each point has a build of its own.
+        return Candidate(self, plan, source, params, device.arch, {})
 
     def compile(self, candidate: Candidate) -> Build:
         return Build(files={"kernel.txt": candidate.source.encode()})

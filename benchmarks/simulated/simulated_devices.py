@@ -16,7 +16,7 @@ from typing import Any
 
 def _patch_devices(module: Any) -> None:
     models = [model for model in os.environ["SIMULATED_GPUS"].split(",") if model]
-    probe = module.probe
+    real_probe = module.probe
 
     def visible_gpus() -> dict[str, Any]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -26,8 +26,11 @@ def _patch_devices(module: Any) -> None:
             if visible is None or f"GPU-{n}" in visible.split(",")
         }
 
-    module.visible_gpus = visible_gpus
-    module.probe = lambda gpus=True: dataclasses.replace(probe(gpus), missing=())
+    def probe(gpus: bool = True) -> Any:
+        return dataclasses.replace(real_probe(gpus), missing=())
+
+    probe.__module__, probe.__qualname__ = module.__name__, "probe"  # It is pickled by name.
+    module.visible_gpus, module.probe = visible_gpus, probe
 
 
 def _patch_harness(module: Any) -> None:

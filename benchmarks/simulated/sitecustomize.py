@@ -1,3 +1,5 @@
+"""With this folder on PYTHONPATH, SIMULATED_GPUS gives every process simulated devices."""
+
 import os
 
 if "SIMULATED_GPUS" in os.environ:

@@ -43,7 +43,7 @@ def of_hydra(error: Exception) -> str:
         return f"{error.full_key}{' or op.text' if has_text else ''} needs a value"
     cause = error.__cause__
     if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.parent_node is not None:
-        root = cause.parent_node._get_root()
+        root = cause.parent_node._get_root()  # OmegaConf has no public way up from a node.
         if isinstance(root, DictConfig):
             return unknown_key(str(cause.full_key), root, {})
     return str(error).strip() or str(cause).strip()

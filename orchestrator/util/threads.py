@@ -33,7 +33,7 @@ def run_to_end(work: Coroutine[Any, Any, None]) -> None:
         with runner:
             runner.run(work)
 
-    if asyncio._get_running_loop() is None:
+    if not _has_loop():
         return run()
     loop, done = runner.get_loop(), in_thread(run)
     try:
@@ -42,6 +42,13 @@ def run_to_end(work: Coroutine[Any, Any, None]) -> None:
         if not done.done():  # The caller was interrupted.
             loop.call_soon_threadsafe(lambda: [task.cancel() for task in asyncio.all_tasks(loop)])
             wait([done])
+
+
+def _has_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
 
 
 def any_left() -> bool:

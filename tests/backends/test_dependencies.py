@@ -104,7 +104,10 @@ def test_a_change_to_what_the_compiler_reads_reaches_every_level(change):
     assert candidate(backend).build_key != first.build_key
 
 
-@pytest.mark.parametrize(("compiler", "arch"), [("nvcc", "sm_90"), ("hipcc", "gfx90a")])
+@pytest.mark.parametrize(
+    ("compiler", "arch"),
+    [("nvcc", "sm_90"), pytest.param("hipcc", "gfx90a", marks=pytest.mark.full)],
+)
 def test_a_gpu_s_compiler_lists_the_headers_of_host_and_device(compiler, arch):
     if not shutil.which(compiler):
         pytest.skip(f"no {compiler}")

@@ -94,8 +94,8 @@ def test_a_profiler_prints_its_figures_and_refuses_bad_arguments(name, device, t
         ("nvcc", "sm_90", "layernorm, ragged", "bfloat16"),
         ("nvcc", "sm_90", "softmax, long", "float32"),
         ("nvcc", "sm_90", "sddmm", "float16"),
-        ("hipcc", "gfx90a", "layernorm, ragged", "bfloat16"),
-        ("hipcc", "gfx90a", "softmax, long", "float16"),
+        pytest.param("hipcc", "gfx90a", "layernorm, stats", "bfloat16", marks=pytest.mark.full),
+        pytest.param("hipcc", "gfx90a", "softmax, long", "float16", marks=pytest.mark.full),
     ],
 )
 def test_a_gpu_s_profiler_builds_and_checks_its_calls(compiler, arch, name, dtype, tmp_path):

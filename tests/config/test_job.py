@@ -3,37 +3,26 @@
 import os
 from contextlib import contextmanager
 
-import hydra
 import pytest
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from orchestrator import cli
 from orchestrator.config.compose import Composer
 from orchestrator.config.job import whole_sweep
+from orchestrator.config.launch import space_of
+from orchestrator.config.loader import config_loader
 from orchestrator.util.errors import UsageError
-from tests.e2e.project import ROOT
 
 
 @contextmanager
 def sweep(*arguments):
     """Its master config, and each point's."""
-    with hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
-        loader = GlobalHydra.instance().config_loader()
-        master = loader.load_configuration("config", list(arguments), RunMode.MULTIRUN)
-        try:
-            space = cli.space_of(
-                loader,
-                master,
-                [[]],
-                [a for a in arguments if not a.lstrip("+").startswith("hydra.")],
-            )
-            with whole_sweep(master):
-                composer = Composer(loader, master, space)
-                yield master, [composer.compose(job).config for job in space]
-        finally:
-            HydraConfig.instance().cfg = None
+    loader = config_loader([])
+    master = loader.load_configuration("config", list(arguments), RunMode.MULTIRUN)
+    own = [text for text in arguments if not text.lstrip("+").startswith("hydra.")]
+    space = space_of(loader, master, own)
+    with whole_sweep(master):
+        composer = Composer(loader, master, space, {})
+        yield master, [composer.compose(job).config for job in space]
 
 
 def test_now_is_one_moment_in_every_point_and_pattern():

@@ -34,7 +34,7 @@ def chromium(width=1400, height=800):
 
 @contextlib.contextmanager
 def ui(folder, *arguments):
-    """Its address. SweepSummary the command must end its server."""
+    """Its address. Ending the command must end its server."""
     command = [sys.executable, ROOT / "run.py", "ui", "--no-browser", "--port=0", *arguments]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         try:

@@ -1,15 +1,20 @@
-"""Runs the real command in a folder, as a user would."""
+"""Runs sweeps in a folder: as the real command, or in this process on workers that stay warm."""
 
 import functools
+import io
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
+from orchestrator.api.call import SweepCall
 from tests.support import wait_for
 
 HERE = Path(__file__).parent
@@ -30,10 +35,15 @@ class Outcome:
     stdout: str
     stderr: str
     rows: list
-    notes: list  # What the guard saw.
+    notes: list | None  # What the guard saw of a command.
 
     def column(self, name):
         return [row[name] for row in self.rows]
+
+
+def rows_in(folder):
+    path = folder / "results.jsonl"
+    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
 
 
 @functools.cache
@@ -47,31 +57,49 @@ def empty_database():
 
 class Project:
     def __init__(self, folder, command=(sys.executable, ROOT / "run.py"), path=ROOT, lean=False):
-        """A lean one starts seconds sooner, with one CPU and MLflow's tables in place."""
+        """A lean one starts seconds sooner: without Ray, on one CPU, and with MLflow's tables."""
         self.folder, self.command, self.path = Path(folder), command, path
         self.env = {}
-        self.runs, self.limits = 0, ("cluster.cpus=1",) if lean else ()
+        self.runs, self.limits = 0, ("cluster=none", "cluster.cpus=1") if lean else ()
         if lean:
             (self.folder / "mlflow.db").write_bytes(empty_database())
 
-    def start(self, *arguments, device="cpu", env=None):
+    def arguments(self, own, device):
+        """Those of the next sweep, which gets a results' folder of its own."""
         self.runs += 1
         self.out = self.folder / f"out{self.runs}"
+        return [
+            f"--config-dir={HERE / 'conf'}",
+            *(a for a in own if a == "-m"),
+            *QUICK,
+            *self.limits,
+            f"device={device}",
+            f"hydra.sweep.dir={self.out.name}",
+            f"hydra.run.dir={self.out.name}",
+            *(a for a in own if a != "-m"),
+        ]
+
+    def sweep(self, *arguments, device="cpu"):
+        """As `run` with -m, but in this process. A change of `env` restarts the workers."""
+        arguments = [a for a in self.arguments(arguments, device) if a != "-m"]
+        call = SweepCall(arguments, self.folder, "sweep", directory=str(self.folder))
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            redirect_stdout(io.StringIO()) as stdout,
+            redirect_stderr(io.StringIO()) as stderr,
+        ):
+            for name, value in self.env.items():
+                patch.setenv(name, value)
+            code = int(not call.run().succeeded)
+        return Outcome(code, stdout.getvalue(), stderr.getvalue(), rows_in(self.out), None)
+
+    def start(self, *arguments, device="cpu", env=None):
+        command = [*self.command, *self.arguments(arguments, device)]
         self.guard_log = self.folder / f"guard{self.runs}.log"
         self.guard_log.touch()
         paths = [HERE / "guard", SIMULATED, self.path, self.folder, os.environ.get("PYTHONPATH")]
         process = subprocess.Popen(
-            [
-                *self.command,
-                f"--config-dir={HERE / 'conf'}",
-                *(a for a in arguments if a == "-m"),
-                *QUICK,
-                *self.limits,
-                f"device={device}",
-                f"hydra.sweep.dir={self.out.name}",
-                f"hydra.run.dir={self.out.name}",
-                *(a for a in arguments if a != "-m"),
-            ],
+            command,
             cwd=self.folder,
             env=os.environ
             | {"PYTHONPATH": os.pathsep.join(str(p) for p in paths if p)}
@@ -90,12 +118,10 @@ class Project:
             stdout, stderr = process.communicate(timeout=300)
         finally:
             process.kill()
-        results = process.out / "results.jsonl"
-        lines = results.read_text().splitlines() if results.exists() else []
         notes = process.guard_log.read_text().splitlines()
         assert [note for note in notes if note.startswith("outside")] == []
         assert "Traceback" not in stderr, stderr
-        return Outcome(process.returncode, stdout, stderr, list(map(json.loads, lines)), notes)
+        return Outcome(process.returncode, stdout, stderr, rows_in(process.out), notes)
 
     def run(self, *arguments, **options):
         return self.finish(self.start(*arguments, **options))
@@ -125,14 +151,18 @@ class Project:
 
 
 class Simulated(Project):
-    """Its points are `SCRIPTED`. Ray, MLflow, the cache and the check are real."""
+    """Its points are `SCRIPTED`. The executor, MLflow, the cache and the check are real."""
 
     def __init__(self, folder, gpus="", lean=True, **options):
         super().__init__(folder, lean=lean, **options)
-        self.env = {"SIMULATED_GPUS": gpus, "SCRIPTED_LOG": str(folder)}
+        self.env = {"SIMULATED_GPUS": gpus}
 
-    def start(self, *arguments, **options):
-        return super().start("-m", *SCRIPTED, *arguments, **options)
+    def arguments(self, own, device):
+        return super().arguments(("-m", *SCRIPTED, *own), device)
+
+    def start(self, *arguments, env=None, **options):
+        env = {"SCRIPTED_LOG": str(self.folder)} | (env or {})
+        return super().start(*arguments, env=env, **options)
 
     def events(self, event):
         path = self.folder / "events"

@@ -13,15 +13,17 @@ from empty_backend import Empty, Kernel
 
 from orchestrator.runtime.build import Build
 
-LOG = "SCRIPTED_LOG"  # A folder. While it has a file `hold-N`, timing a size of N or more waits.
+# A local worker runs in the sweep's folder. While this has a file `hold-N`, timing a size of N or
+# more waits.
+LOG = Path(os.environ.get("SCRIPTED_LOG", "."))
 
 
 def note(event, about, start):
     line = {"event": event, **about, "start": start, "end": time.monotonic(), "code": __file__}
-    line |= {"gpu": os.environ["CUDA_VISIBLE_DEVICES"], "node": os.environ.get("NODE")}
+    line |= {"gpu": os.environ.get("CUDA_VISIBLE_DEVICES"), "node": os.environ.get("NODE")}
     line |= {"home": os.environ["HOME"], "pid": os.getpid()}
     line |= {"variables": [os.environ.get(name) for name in ("SET", "COPIED", "OMP_NUM_THREADS")]}
-    with Path(os.environ[LOG], "events").open("a") as file:
+    with (LOG / "events").open("a") as file:
         file.write(json.dumps(line) + "\n")
 
 
@@ -57,7 +59,7 @@ class Scripted(Empty):
         return kind(buffers | {"about": about}, time_us, self.device_ms)
 
     def _fault(self, about):
-        is_due = about["plan"] == self.faulty and not Path(os.environ[LOG], "mended").exists()
+        is_due = about["plan"] == self.faulty and not (LOG / "mended").exists()
         return self.fault if is_due else "none"
 
 
@@ -72,7 +74,7 @@ class Logged(Kernel):
         note("timed", about, start)
 
     def _is_held(self):
-        holds = Path(os.environ[LOG]).glob("hold-*")
+        holds = LOG.glob("hold-*")
         return any(self.buffers["about"]["size"] >= int(hold.name[5:]) for hold in holds)
 
 
@@ -90,7 +92,7 @@ def glutton():
 
 def lose_worker_once():
     """Kill the Ray worker that supervises this sandbox."""
-    if not (mark := Path(os.environ[LOG], "lost")).exists():
+    if not (mark := LOG / "lost").exists():
         mark.touch()
         os.kill(os.getppid(), signal.SIGKILL)
         time.sleep(3600)

@@ -10,7 +10,8 @@ from tests.e2e.project import Simulated
 def test_a_busy_cpu_gives_fewer_threads_or_no_time_and_the_next_run_measures_again(tmp_path):
     project = Simulated(tmp_path)
     command = ("cluster.cpus=2", "seq_len=32", "roofline=true", "measure.threads=null,2")
-    busy = project.run(*command, env={"SIMULATED_FREE_THREADS": "1"})
+    project.env["SIMULATED_FREE_THREADS"] = "1"
+    busy = project.sweep(*command)
     lowered, fixed = busy.rows
     assert (busy.code, busy.column("disturbed"), busy.column("threads")) == (0, [True] * 2, [1, 2])
     assert (lowered["speedup"], lowered["baseline_name"]) == (90 / 89, "scripted dense")
@@ -22,7 +23,8 @@ def test_a_busy_cpu_gives_fewer_threads_or_no_time_and_the_next_run_measures_aga
     assert fixed["error"] in busy.stdout
     assert {path.name for path in (tmp_path / "kernelsweep-cache/v1").iterdir()} == {"builds"}
 
-    idle = project.run(*command)
+    del project.env["SIMULATED_FREE_THREADS"]
+    idle = project.sweep(*command)
     assert (idle.column("cached"), idle.column("disturbed")) == ([False] * 2, [False] * 2)
     assert (idle.column("threads"), idle.column("note")) == ([2, 2], [fixed["note"]] * 2)
     assert len(project.children_of(project.parent_of(idle))) == 2

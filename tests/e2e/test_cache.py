@@ -1,4 +1,6 @@
-from tests.e2e.project import NO_MLFLOW, Project, Simulated
+import sys
+
+from tests.e2e.project import Project, Simulated
 
 MASK = """
 import numpy as np
@@ -25,11 +27,12 @@ void launch(const Args& a) {
 """
 
 
-def test_sharing_refreshing_editing_and_damage(tmp_path):
+def test_sharing_refreshing_editing_and_damage(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
     project = Simulated(tmp_path)
     (tmp_path / "my_masks.py").write_text(MASK)
     command = ("mask=columns", "seq_len=64", "plan=tiles,dense", "+twin=1,2")
-    first = project.run(*command)
+    first = project.sweep(*command)
     assert (first.code, first.column("sparsity")) == (0, [0.5] * 4)
     assert first.column("plan_used") == ["tiles", "tiles", "dense", "dense"]
     # Equal candidates are built and measured once: the dense plan is also the baseline.
@@ -38,7 +41,7 @@ def test_sharing_refreshing_editing_and_damage(tmp_path):
     builds = {path: path.stat().st_ino for path in cache.glob("builds/*/*")}
     assert len(builds) == 2
 
-    refreshed = project.run(*command, "cache=refresh")
+    refreshed = project.sweep(*command, "cache=refresh")
     assert refreshed.column("cached") == [False] * 4
     assert len(project.events("timed")) == 4
     assert {path: path.stat().st_ino for path in builds} == builds
@@ -46,14 +49,15 @@ def test_sharing_refreshing_editing_and_damage(tmp_path):
     # What was built can be built again, and the measurements still stand.
     for path in builds:
         path.write_bytes(path.read_bytes()[:100])
-    rebuilt = project.run(*command)
+    rebuilt = project.sweep(*command)
     assert "is damaged" in rebuilt.stderr
     assert (rebuilt.column("cached"), len(project.events("timed"))) == ([True] * 4, 4)
     for field in ("time_us", "run_id"):
         assert rebuilt.column(field) == refreshed.column(field)
 
     (tmp_path / "my_masks.py").write_text(MASK.replace("np.isin(j, self.columns)", "j == 0"))
-    edited = project.run(*command)
+    del sys.modules["my_masks"]
+    edited = project.sweep(*command)
     assert (edited.column("sparsity"), edited.column("cached")) == ([0.75] * 4, [False] * 4)
     assert len({project.parent_of(run).info.run_id for run in (first, refreshed, edited)}) == 3
 
@@ -64,12 +68,12 @@ def test_an_edited_header_is_searched_anew_and_the_other_points_stay_cached(tmp_
     (tmp_path / "lib").mkdir()
     for name in ("edited", "kept"):
         (tmp_path / f"lib/{name}.tpp").write_text("#define GAIN (PARAMETER == 1 ? 1 : 2)")
-    command = ["-m", "op=softmax", "op.shape=[8,8]", "backend=template", "backend.path=it.cpp.j2"]
+    command = ["op=softmax", "op.shape=[8,8]", "backend=template", "backend.path=it.cpp.j2"]
     command += ["backend.flags=[-Ilib]", "+backend.space.header=[edited.tpp],[kept.tpp]"]
     command += ["+backend.space.PARAMETER=[1,2]", "tuning=full"]
 
     def winners():
-        rows = project.run(*command, env=NO_MLFLOW).rows
+        rows = project.sweep(*command).rows
         return [(row["kernel_params"]["PARAMETER"], row["cached"]) for row in rows]
 
     assert winners() == [(1, False), (1, False)]

@@ -1,7 +1,9 @@
 """Clusters that the command didn't start. Their nodes are real, and their GPUs simulated."""
 
 import json
+import os
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,10 +17,20 @@ from tests.e2e.project import NO_MLFLOW, ROOT, Project, Simulated, overlap
 JOIN = ("cluster=ray", "cluster.silence=8")
 QUICK_TO_SHARE = """
 from orchestrator import cli
-from orchestrator.cluster import scheduler
+from orchestrator.engine import scheduler
 
 scheduler._IDLE_GPU_S = 1
 cli.main()
+"""
+BESIDE_RAY = """
+import sys, orchestrator
+from orchestrator.executors.ray import addresses
+addresses.prepare_for(addresses.reached(sys.argv[1]))
+import ray
+from orchestrator.executors.ray import connection
+with connection.connected(sys.argv[1], connection.node_here(sys.argv[1])):
+    frame = orchestrator.sweep(cluster="ray", backend="numpy")
+    print(frame.status[0], frame.device_model[0], ray.get(ray.remote(lambda: 42).remote()))
 """
 OWN_MASK = """
 from helper import COLUMNS
@@ -49,6 +61,7 @@ def joining(nodes, **options):
     return project
 
 
+@pytest.mark.full
 def test_code_travels_and_a_cpu_is_timed_alone(nodes):
     project = joining(nodes)
     (nodes.folder / "my_masks.py").write_text(OWN_MASK)
@@ -82,6 +95,16 @@ def test_code_travels_and_a_cpu_is_timed_alone(nodes):
     assert not overlap(timed, compiles)
 
 
+@pytest.mark.full
+def test_a_sweep_from_python_joins_the_callers_ray_and_leaves_it_running(nodes, tmp_path):
+    path = os.pathsep.join(map(str, (os.environ["PYTHONPATH"], ROOT)))
+    env = os.environ | nodes.env | NO_MLFLOW | {"PYTHONPATH": path, "RAY_ADDRESS": ""}
+    command = [sys.executable, "-c", BESIDE_RAY, nodes.address]
+    said = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+    assert said.splitlines()[-1] == "unsupported simulated A 42"
+
+
+@pytest.mark.full
 def test_a_templates_headers_travel(nodes, tmp_path):
     (headers := tmp_path / "include").mkdir()
     (headers / "own.h").write_text('#pragma message "found in " __FILE__\n')
@@ -96,6 +119,7 @@ def test_a_templates_headers_travel(nodes, tmp_path):
     assert str(headers) not in log
 
 
+@pytest.mark.full
 def test_what_the_cluster_cannot_meet_gets_a_message(nodes):
     project = joining(nodes)
     refused = project.run(env={"RAY_AUTH_TOKEN": "wrong"})
@@ -106,6 +130,7 @@ def test_what_the_cluster_cannot_meet_gets_a_message(nodes):
     assert "device_model=C100: no node has that; there is simulated A, or" in absent.stderr
 
 
+@pytest.mark.full
 def test_a_sweep_waits_for_what_another_job_holds_and_gives_an_idle_gpu_back(nodes):
     project = joining(nodes, command=(sys.executable, "-c", QUICK_TO_SHARE))
     project.env |= QUIET | LOOPBACK | NO_MLFLOW  # This command imports Ray before it sets them.
@@ -131,6 +156,7 @@ def test_a_sweep_waits_for_what_another_job_holds_and_gives_an_idle_gpu_back(nod
     assert project.sizes("timed") == [16, 24]
 
 
+@pytest.mark.full
 def test_every_gpu_works_while_nodes_come_and_go(nodes):
     project = joining(nodes)
     axes = ("device_model=simulated A,simulated B", "seq_len=range(16,40)", "backend.device_ms=30")
@@ -157,6 +183,7 @@ def test_every_gpu_works_while_nodes_come_and_go(nodes):
     assert (len(sheet["devices"]), sheet["jobs_moved"] > 0) == (4, True)
 
 
+@pytest.mark.full
 def test_a_cut_link_moves_the_work_and_the_last_one_names_the_failure(tmp_path):
     hosts = ["head", "other", "driver"]
     with Network(hosts) as network, Nodes(tmp_path, network.address("head")) as nodes:

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.e2e.forked import command_in
-from tests.e2e.project import HERE, NO_MLFLOW, ROOT, Project
+from tests.e2e.project import HERE, ROOT, Project
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def test_help_and_cfg(tmp_path):
 
 def test_the_sweep_grammar_with_values_that_need_no_device(tmp_path):
     axes = ("mask=glob(*,exclude=[columns])", "seq_len=range(32,96,32)", "+k=choice(8,9)")
-    outcome = Project(tmp_path).run("-m", "dtype=float16", *axes, "op.k=${k}", env=NO_MLFLOW)
+    outcome = Project(tmp_path, lean=True).sweep("dtype=float16", *axes, "op.k=${k}")
     needs_a_value = {"deepspeed", "file", "function"}
     assert "glob leaves out mask=deepspeed (needs mask.path), mask=file" in outcome.stderr
     assert [(row["mask"], row["op.n"], row["op.k"]) for row in outcome.rows] == [

@@ -12,13 +12,11 @@ from tests.expressions import FACTORS, PRODUCT
 
 SWEEP = """\
 # @package _global_
-where: KIND
 hydra:
   sweeper:
     grids:
       - {op: "matmul,conv2d"}
       - {op: layernorm, backend: template, op.shape: "[6,40]"}
-      - {op: softmax, backend: template, where: rocm}
       - {op: softmax, mask: causal}
 """
 
@@ -26,11 +24,11 @@ hydra:
 def test_dense_ops_get_a_roofline_and_templates_a_profiler(tmp_path, device):
     project = Project(tmp_path, lean=True)
     (tmp_path / "conf/experiment").mkdir(parents=True)
-    (tmp_path / "conf/experiment/it.yaml").write_text(SWEEP.replace("KIND", device.kind))
-    command = "-m", "+experiment=it", f"hydra.searchpath=[file://{tmp_path}/conf]", "seq_len=24"
-    done = project.run(*command, device="${where}")
+    (tmp_path / "conf/experiment/it.yaml").write_text(SWEEP)
+    command = "+experiment=it", f"hydra.searchpath=[file://{tmp_path}/conf]", "seq_len=24"
+    done = project.sweep(*command, device=device.kind)
     assert (done.code, done.stderr) == (0, "")
-    product, convolution, layernorm, amd, masked = done.rows
+    product, convolution, layernorm, masked = done.rows
     for row in (product, convolution, layernorm):
         shares = row["tflops"] / row["peak_tflops"], row["gbps"] / row["peak_gbps"]
         assert row["roofline_share"] == pytest.approx(max(shares))
@@ -42,11 +40,18 @@ def test_dense_ops_get_a_roofline_and_templates_a_profiler(tmp_path, device):
     logged = (project.artifacts(layernorm["run_id"]) / "kernel" / name).read_text()
     assert logged.splitlines()[1].endswith("./profiler 6 40")
     assert logged == (project.out / "kernels/2" / name).read_text()
-    assert (amd["status"], amd["time_us"]) == ("unsupported", None)
-    if "was not found" not in amd["error"]:
-        assert "built for gfx90a" in amd["error"]
-        assert (project.artifacts(amd["run_id"]) / "kernel/profiler.hip").exists()
     assert (masked["status"], masked["error"][:24]) == ("unsupported", "op=softmax takes no mask")
+
+
+@pytest.mark.full
+def test_a_kernel_for_amd_is_built_and_not_run(tmp_path):
+    project = Project(tmp_path, lean=True)
+    (row,) = project.sweep("op=softmax", "backend=template", "seq_len=24", device="rocm").rows
+    assert (row["status"], row["time_us"]) == ("unsupported", None)
+    if "was not found" in row["error"]:
+        pytest.skip("no hipcc")
+    assert "built for gfx90a" in row["error"]
+    assert (project.artifacts(row["run_id"]) / "kernel/profiler.hip").exists()
 
 
 def test_the_python_call_tunes_and_equal_expressions_share_the_result(tmp_path, device):
@@ -80,7 +85,7 @@ def test_the_doctor_tries_the_back_ends_and_says_what_to_install(tmp_path):
     """With no compiler in reach, and no Triton."""
     code = """if True:
         import sys
-        from orchestrator import devices
+        from orchestrator.util import devices
         from orchestrator.cli import main
         known = devices.version
         devices.version = lambda name: "absent" if name in ("triton", "torch") else known(name)

@@ -19,8 +19,16 @@ from tests.e2e.project import ROOT, empty_database
 
 WHOLE = os.environ.get("KERNELSWEEP_DOCS") == "whole"
 # In this order each finds most of its kernels in the cache.
-STORIES = "README.md", "comparing.md", "taking-kernels.md", "reports.md", "extending.md"
-BRIEFLY = "measure.min_time=0", "measure.max_time=0.1", "cluster.cpus=1"
+STORIES = (
+    "README.md",
+    "comparing.md",
+    "taking-kernels.md",
+    "python.md",
+    "reports.md",
+    "extending.md",
+)
+BRIEFLY = "measure.min_time=0", "measure.max_time=0.1", "cluster=none"
+BRIEF_CALL = f"overrides={BRIEFLY}, "
 OTHERS = [
     pytest.param(step, id=f"{page.stem}: {' '.join(step.arguments)}")
     for page in manual.PAGES
@@ -72,7 +80,7 @@ def told(folder):
             elif step.words[0] != "scripts/test" and step.arguments != ["ui"]:
                 type_in(folder, step)
         if code := "".join(step.text for step in steps if step.language == "python"):
-            code = code if WHOLE else code.replace(".tuned(", f".tuned(overrides={BRIEFLY}, ")
+            code = code if WHOLE else re.sub(r"\.(tuned|sweep)\(", rf"\g<0>{BRIEF_CALL}", code)
             env = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
             subprocess.run([sys.executable, "-c", code], cwd=folder, env=env, check=True)
     return folder
@@ -87,6 +95,7 @@ def test_the_stories_leave_what_they_promise(told):
     assert orchestrator.results("latest~1", told).attrs["axes"] == ["block", "mask.sparsity"]
 
 
+@pytest.mark.full
 def test_the_ui_and_the_report_in_a_browser(told):
     frame = orchestrator.results("latest~1", told)
     with browser.chromium() as page, browser.ui(told, "latest~1") as address:

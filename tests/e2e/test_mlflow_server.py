@@ -8,12 +8,12 @@ from tests.e2e.project import Simulated
 from tests.e2e.servers import Link, mlflow_server, postgresql, sqlite
 
 
-@pytest.mark.parametrize("database", [sqlite, postgresql])
+@pytest.mark.parametrize("database", [sqlite, pytest.param(postgresql, marks=pytest.mark.full)])
 def test_results_reach_a_server_that_comes_and_goes(tmp_path, database, monkeypatch):
     project = Simulated(tmp_path, gpus="A")
     with database(tmp_path) as uri, mlflow_server(tmp_path, uri) as port:
         link, client = Link(port), MlflowClient(f"http://127.0.0.1:{port}")
-        project.env["MLFLOW_TRACKING_URI"] = f"http://user:pause-pause@127.0.0.1:{link.port}"
+        project.env["MLFLOW_TRACKING_URI"] = f"http://user:s3cret-word@127.0.0.1:{link.port}"
 
         def runs():
             return client.search_runs([e.experiment_id for e in client.search_experiments()])
@@ -53,5 +53,5 @@ def test_results_reach_a_server_that_comes_and_goes(tmp_path, database, monkeypa
         with pytest.raises(ValueError, match="cannot read MLflow") as unread:
             orchestrator.results(workdir=tmp_path)
         for said in (first.stdout, first.stderr, other.stdout, str(unread.value)):
-            assert "pause-pause" not in said
+            assert "s3cret-word" not in said
     assert not (tmp_path / "mlartifacts").exists()

@@ -1,9 +1,9 @@
-"""Plans, files and the three masks, through the real command."""
+"""Plans, files and the three masks, through whole sweeps."""
 
 import numpy as np
 import pytest
 
-from tests.e2e.project import NO_MLFLOW, Project
+from tests.e2e.project import Project
 
 
 def test_all_plans_on_three_masks_with_a_file(tmp_path, device):
@@ -11,8 +11,8 @@ def test_all_plans_on_three_masks_with_a_file(tmp_path, device):
     np.save(tmp_path / "w.npy", weight)
     project = Project(tmp_path, lean=True)
     masks = ("weight_mask=file", "weight_mask.path=w.npy", "input_mask=causal", "mask=fixed")
-    command = ("-m", "op=masked_matmul", *masks, "seq_len=48", "plan=cubes,merged,auto")
-    first = project.run(*command, device=device.kind)
+    command = ("op=masked_matmul", *masks, "seq_len=48", "plan=cubes,merged,auto")
+    first = project.sweep(*command, device=device.kind)
     assert (first.code, first.stderr, first.column("status")) == (0, "", ["ok"] * 3)
     cubes, merged, _ = first.rows
     assert (cubes["op.m"], cubes["op.n"], cubes["op.k"]) == (44, 48, 48)
@@ -35,7 +35,7 @@ def test_all_plans_on_three_masks_with_a_file(tmp_path, device):
     # A refresh measures the same plans again: it builds nothing and leaves the costs as they are.
     cache = tmp_path / "kernelsweep-cache/v1"
     kept = {p: p.stat().st_ino for kind in ("builds", "costs") for p in cache.glob(f"{kind}/*/*")}
-    again = project.run(*command[:-1], "plan=merged", "cache=refresh", device=device.kind)
+    again = project.sweep(*command[:-1], "plan=merged", "cache=refresh", device=device.kind)
     assert any("costs" in path.parts for path in kept)
     assert kept == {p: p.stat().st_ino for k in ("builds", "costs") for p in cache.glob(f"{k}/*/*")}
     assert (again.rows[0]["boxes"], again.rows[0]["cached"]) == (merged["boxes"], False)
@@ -44,14 +44,12 @@ def test_all_plans_on_three_masks_with_a_file(tmp_path, device):
 def test_a_shape_is_compiled_once_in_a_sweep_and_the_database_can_be_off(tmp_path):
     project, log = Project(tmp_path, lean=True), tmp_path / "log"
     masks = ("mask=window", "mask.local=1", "seq_len=32,48")
-    outcome = project.run(
-        "-m",
+    outcome = project.sweep(
         "backend=logged",
         f"backend.log={log}",
         *masks,
         "plan=merged",
         "plan.database=false",
-        env=NO_MLFLOW,
     )
     assert (outcome.code, outcome.column("boxes_before_merging")) == (0, [2, 3])
     builds = list(tmp_path.glob("kernelsweep-cache/v1/builds/*/*"))
@@ -61,8 +59,8 @@ def test_a_shape_is_compiled_once_in_a_sweep_and_the_database_can_be_off(tmp_pat
 
 
 def test_the_experiment_has_its_points(tmp_path):
-    outcome = Project(tmp_path, lean=True).run(
-        "+experiment=split_merge", "dtype=float16", "plan=cubes,tiles", env=NO_MLFLOW
+    outcome = Project(tmp_path, lean=True).sweep(
+        "+experiment=split_merge", "dtype=float16", "plan=cubes,tiles"
     )
     sizes = [("stride", n) for n in range(128, 1921, 128)]
     assert [(row["plan"], row["mask"], row["seq_len"]) for row in outcome.rows] == [
@@ -76,7 +74,7 @@ def test_the_experiment_has_its_points(tmp_path):
 def test_a_key_of_a_swept_group_needs_not_be_in_the_groups_default(tmp_path):
     plans = ("plan=cubes,merged", "plan.granularity=[2,2,1]")
     masks = ("op=masked_matmul", "input_mask=random,bigbird", "input_mask.seed=7")
-    outcome = Project(tmp_path, lean=True).run("-m", "dtype=float16", *plans, *masks, env=NO_MLFLOW)
+    outcome = Project(tmp_path, lean=True).sweep("dtype=float16", *plans, *masks)
     assert outcome.column("input_mask.seed") == [7] * 4
     assert outcome.rows[0]["name"] == "masked_matmul stride plan=cubes input_mask=random"
 

@@ -14,10 +14,15 @@ from tests.support import is_alive, wait_for
 
 SIZES = list(range(16, 40))
 SWEEP = "seq_len=range(16,40)"
+EXECUTORS = pytest.mark.parametrize(
+    "cluster", ["none", pytest.param("local", marks=pytest.mark.full)]
+)
 
 
-def test_the_same_command_finishes_a_sweep_that_was_stopped_at_any_stage(tmp_path):
-    project, command = Simulated(tmp_path, gpus="A", lean=False), (SWEEP, "cache=refresh")
+@EXECUTORS
+def test_the_same_command_finishes_a_sweep_that_was_stopped_at_any_stage(tmp_path, cluster):
+    project = Simulated(tmp_path, gpus="A", lean=False)
+    command = SWEEP, "cache=refresh", f"cluster={cluster}"
 
     def stop(how, condition, *further):
         # A process that a shell put in the background would hand down an ignored SIGINT.
@@ -48,7 +53,7 @@ def test_the_same_command_finishes_a_sweep_that_was_stopped_at_any_stage(tmp_pat
     # While MLflow makes its tables, and Ray starts.
     stop(signal.SIGKILL, lambda _: any(p.stat().st_size for p in tmp_path.glob(".mlflow*.tmp")))
     go_on = project.hold(24)
-    assert stop(signal.SIGINT, has_rows(4)) == {"127.0.0.1"}
+    assert stop(signal.SIGINT, has_rows(4)) == ({"127.0.0.1"} if cluster == "local" else set())
     go_on()
     go_on = project.hold(32)
     stop(signal.SIGKILL, has_rows(12))
@@ -64,15 +69,22 @@ def test_the_same_command_finishes_a_sweep_that_was_stopped_at_any_stage(tmp_pat
     assert [path.name for path in tmp_path.glob("kernelsweep-outbox/v1/*")] == ["locks"]
 
 
-def test_sweeps_that_start_at_once_all_finish_and_take_turns_on_the_device(tmp_path):
+@EXECUTORS
+def test_sweeps_that_start_at_once_all_finish_and_take_turns_on_the_device(tmp_path, cluster):
     project = Simulated(tmp_path, lean=False)
-    common = ("cluster.cpus=1", "backend.device_ms=150", "backend.compile_ms=50")
+    common = (
+        f"cluster={cluster}",
+        "cluster.cpus=1",
+        "backend.device_ms=100",
+        "backend.compile_ms=50",
+    )
     sizes = ("range(16,28)", "range(24,36)", "range(16,28)")  # The last is the first again.
     go_on = project.hold(16)
     drivers = [project.start(f"seq_len={s}", *common, "hydra.sweep.dir=same") for s in sizes]
     try:
         wait_for(lambda: len(list(tmp_path.glob("same*"))) == 3 and project.events("held"))
-        wait_for(lambda: sum("import ray" in d.guard_log.read_text() for d in drivers) == 2)
+        if cluster == "local":
+            wait_for(lambda: sum("import ray" in d.guard_log.read_text() for d in drivers) == 2)
     finally:
         go_on()
         outcomes = [project.finish(driver) for driver in drivers]

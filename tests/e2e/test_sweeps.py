@@ -12,12 +12,12 @@ def test_a_large_sweep_runs_out_of_time_and_goes_on(tmp_path):
     project = Simulated(tmp_path, gpus="A")
     project.limits += ("sweep.where=seq_len % 10 != 0",)
     command = ("seq_len=range(11,171)", "+note='=1+1'", "+twice=${seq_len}")
-    forecast = project.run(*command, "--dry-run", device="cuda")
+    forecast = project.sweep(*command, "--dry-run", device="cuda")
     assert forecast.stdout.split()[5:12] == ["144", "new", "0", "cached", "16", "left", "out"]
-    assert (forecast.notes, list(tmp_path.glob("kernelsweep-*"))) == ([], [])
+    assert list(tmp_path.glob("kernelsweep-*")) == []
 
     go_on = project.hold(21)
-    first = project.run(*command, "sweep.seconds=18", device="cuda")
+    first = project.sweep(*command, "sweep.seconds=6", device="cuda")
     late = [row for row in first.rows if row["status"] == "timeout"]
     assert (first.code, first.stderr, len(first.rows)) == (1, "", 144)
     assert all("sweep.seconds" in row["error"] and not row["run_id"] for row in late)
@@ -25,7 +25,7 @@ def test_a_large_sweep_runs_out_of_time_and_goes_on(tmp_path):
     assert project.statuses()["KILLED"] == 1
     go_on()
 
-    rest = project.run(*command, device="cuda")
+    rest = project.sweep(*command, device="cuda")
     assert (rest.code, rest.stderr, sum(rest.column("cached"))) == (0, "", 144 - len(late))
     assert project.sizes("timed") == rest.column("seq_len")
     assert project.statuses() == {"FINISHED": 145}
@@ -44,7 +44,7 @@ def test_paired_and_named_axes_and_users_text(tmp_path):
     labels = ",".join(f'"{text}"' for text in texts)
     axes = (f"+label={labels}", "seq_len=32,48,64", "block=4,8,16", "backend=tvm", "dtype=float16")
     keys = ("sweep.zip=[label,seq_len,block]", NAMED, 'mlflow_experiment="it\'s `%`"')
-    outcome = project.run(*axes, *keys)
+    outcome = project.sweep(*axes, *keys)
     assert [
         (r["label"], r["seq_len"], r["block"], r["model"], r["mask"]) for r in outcome.rows
     ] == [
@@ -66,7 +66,7 @@ def test_paired_and_named_axes_and_users_text(tmp_path):
 def test_a_search_finds_a_good_point_and_replays_from_the_cache(tmp_path):
     project = Simulated(tmp_path, gpus="A")
     command = ("seq_len=int(interval(16,400))", "block=8,16", "sweep.where=seq_len % 2 == 0")
-    first = project.run(*command, "sweep.search.trials=30", device="cuda")
+    first = project.sweep(*command, "sweep.search.trials=30", device="cuda")
     assert (first.code, first.stderr, len(first.rows)) == (0, "", 30)
     assert (
         len({(row["seq_len"], row["block"]) for row in first.rows if row["seq_len"] % 2 == 0}) == 30
@@ -77,12 +77,11 @@ def test_a_search_finds_a_good_point_and_replays_from_the_cache(tmp_path):
     assert project.parent_of(first).data.tags["best_point"] == str(best["point"])
 
     project.runs = 0  # The same folder, in which it finds its own results.
-    project.guard_log.unlink()
-    again = project.run(*command, "sweep.search.trials=30", device="cuda")
+    again = project.sweep(*command, "sweep.search.trials=30", device="cuda")
     assert again.rows == [row | {"cached": True} for row in first.rows]
-    assert again.notes == []
+    assert len(project.events("timed")) == 30
 
     project.runs = 0
-    other = project.run(f"seq_len={best['seq_len']}", f"block={best['block']}", device="cuda")
+    other = project.sweep(f"seq_len={best['seq_len']}", f"block={best['block']}", device="cuda")
     assert (other.rows, "so this one takes" in other.stderr) == (again.rows, True)
     assert json.loads((tmp_path / "out1-2/results.jsonl").read_text())["cached"]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import orchestrator
+from orchestrator.api.call import SweepCall
 from orchestrator.cli import export as command
 from tests import packages
 from tests.e2e.project import QUICK, ROOT, Project
@@ -33,11 +34,11 @@ def assert_close(found, expected):
 def test_a_run_outlives_its_cache_and_its_place(tmp_path, device):
     (old := tmp_path / "old").mkdir()
     project = Project(old, lean=True)
-    axes = "-m", "op=spmm", "seq_len=64", "head_dim=32", "plan=tiles", "backend=tvm,numpy"
-    first = project.run(*axes, "mask=causal", "sweep.kernels=true", device=device.kind)
+    axes = "op=spmm", "seq_len=64", "head_dim=32", "plan=tiles", "backend=tvm,numpy"
+    first = project.sweep(*axes, "mask=causal", "sweep.kernels=true", device=device.kind)
     ours, peer = first.column("run_id")
     shutil.rmtree(old / "kernelsweep-cache/v1/tables")
-    again = project.run(*axes, "mask=causal", "mlflow_experiment=other", device=device.kind)
+    again = project.sweep(*axes, "mask=causal", "mlflow_experiment=other", device=device.kind)
     assert again.rows[0]["cached"]
     assert again.rows[0]["time_us"] == first.rows[0]["time_us"]
     shutil.rmtree(old / "kernelsweep-cache")
@@ -53,7 +54,7 @@ def test_a_run_outlives_its_cache_and_its_place(tmp_path, device):
     )
     assert (done.stderr, done.stdout[:12]) == ("", "<spmm(W: flo")
     command.main([ours, "--to=c", f"workdir={workdir}", f"-o{tmp_path}/c"])
-    assert "spmm: the output's norm" in packages.run("make", "run", cwd=tmp_path / "c")
+    assert "spmm: the norm of out" in packages.run("make", "run", cwd=tmp_path / "c")
 
     refusals = {
         peer: "only calls that library" if device.kind == "cpu" else "ended as unsupported",
@@ -68,14 +69,15 @@ def test_a_run_outlives_its_cache_and_its_place(tmp_path, device):
     with pytest.raises(ValueError, match=r"there is no .*mlflow\.db"):
         orchestrator.load(ours, workdir=tmp_path)
     (workdir / "mlartifacts" / ours / "artifacts/kernel/signature.json").unlink()
-    with pytest.raises(ValueError, match="a release that kept no tables"):
+    with pytest.raises(ValueError, match="has no kernel to take: backend=tvm gives none"):
         orchestrator.load(ours, workdir=workdir)
 
 
-def test_tuned_sweeps_once_for_a_shape_and_keeps_the_callers_axes(tmp_path, device, monkeypatch):
+def test_tuned_sweeps_once_for_a_shape_and_keeps_the_callers_axes(
+    tmp_path, device, monkeypatch, capsys
+):
     (workdir := tmp_path / "it's ${here}").mkdir()
     project, mask = Project(workdir, lean=True), np.random.default_rng(0).random((40, 24)) < 0.3
-    monkeypatch.setenv("KERNELSWEEP_LOCKS", str(tmp_path))
     quick = [*QUICK[:3], "cluster.cpus=1"]
     scores = orchestrator.tuned(
         "sddmm", mask, workdir=workdir, block=8, tuning="none", overrides=quick
@@ -83,13 +85,25 @@ def test_tuned_sweeps_once_for_a_shape_and_keeps_the_callers_axes(tmp_path, devi
     w, i = normal(device, 2, 3, 40, 16), normal(device, 24, 16)
     expected = w.double() @ i.double().mT * torch.tensor(mask, device=device.kind)
     assert_close(scores.to_dense(scores(w, i)), expected)
+    said = capsys.readouterr()
+    assert (said.out, "is tuning a kernel" in said.err, "[1/1] sddmm: " in said.err) == (
+        "",
+        True,
+        True,
+    )
+    assert project.statuses() == {}  # It is logged once somebody asks, or the process ends.
+    assert orchestrator.results(workdir=workdir).status.tolist() == ["ok"]
     assert project.statuses() == {"FINISHED": 2}
+    orchestrator.tuned("sddmm", mask, workdir=workdir, block=8, tuning="none", overrides=quick)(
+        w, i
+    )
+    assert capsys.readouterr() == ("", "")  # From the cache.
 
-    monkeypatch.setattr(sys, "executable", "/no/python")  # A second sweep would fail.
+    monkeypatch.setattr(SweepCall, "run", lambda call: 1 / 0)  # A second sweep would fail.
     assert_close(scores.to_dense(scores(-w, i)), -expected)
     if device.kind == "cpu":
         assert scores.kernel(w.numpy(), i.numpy()) is scores.kernel(w, i)
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(ZeroDivisionError):
         scores(w[0], i)
     for arrays, error, message in [
         ((w,), TypeError, "sddmm takes the arrays W, I, and got 1"),

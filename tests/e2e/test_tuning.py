@@ -18,7 +18,7 @@ def test_a_search_is_logged_continued_and_handed_on(tmp_path, device):
         Project(tmp_path, lean=True),
         ("plan=tiles", "tuning=full", "tuning.finalists=2"),
     )
-    first = project.run(*command, "seq_len=64", "tuning.trials=4", device=device.kind)
+    first = project.sweep(*command, "seq_len=64", "tuning.trials=4", device=device.kind)
     (row,), before = first.rows, table(project, 0)
     assert (first.code, first.stderr, row["trials"]) == (0, "", 4)
     assert [line["stage"] for line in before] == ["screening"] * 4 + ["final"] * 2
@@ -33,7 +33,7 @@ def test_a_search_is_logged_continued_and_handed_on(tmp_path, device):
     assert (files / "trials.csv").read_bytes() == (project.out / "trials/0.csv").read_bytes()
     assert len(json.loads((files / "trials.t4.json").read_text())["results"]) == 4
 
-    more = project.run("-m", *command, "seq_len=64,80", "tuning.trials=5", device=device.kind)
+    more = project.sweep(*command, "seq_len=64,80", "tuning.trials=5", device=device.kind)
     assert (more.column("trials"), "failed" in more.stdout) == ([5, 5], False)
     assert table(project, 0)[4]["stage"] == "screening"  # This one is Optuna's.
     assert table(project, 0)[:4] == before[:4]  # The very same samples.

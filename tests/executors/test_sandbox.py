@@ -21,7 +21,7 @@ def run():
 
     def call(function, *args, stage="measure", timeout=60, **environment):
         work = pickle.dumps(functools.partial(function, *args))
-        return pickle.loads(sandbox.run(Job(stage, work, timeout, environment)))
+        return sandbox.run(Job(stage, work, timeout, environment))
 
     yield call
     sandbox.close()
@@ -103,7 +103,7 @@ def test_a_hung_compiler_ends_with_a_supervisor_that_is_killed(tmp_path):
     compiler = ["sh", "-c", 'echo $$ > "$0"; exec sleep 600', str(pid_file)]
     job = Job("compile", pickle.dumps(functools.partial(subprocess.call, compiler)), 600, {})
     code = "import pickle, sys; job = pickle.load(sys.stdin.buffer); "
-    code += "sys.modules[type(job).__module__].Sandbox().run(job)"
+    code += f"from {Sandbox.__module__} import Sandbox; Sandbox().run(job)"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as supervisor:
         supervisor.stdin.write(pickle.dumps(job))
         supervisor.stdin.close()

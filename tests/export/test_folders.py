@@ -54,7 +54,7 @@ def test_c_passes_the_check_wherever_its_folder_lies(tmp_path, name, kind):
     it = winner(name, kind)
     folder = it.exported(tmp_path / "built", "c").rename(tmp_path / "moved away")
     it.through_files(folder, "./example")
-    assert "it: the output's norm is" in run("./example", cwd=folder)
+    assert run("./example", cwd=folder).count("it: the norm of ") == len(it.problem.outputs)
     assert str(packages.ROOT) not in (folder / "Makefile").read_text()
     if kind == "cuda" and "template" not in name:
         run("make", "cubins", cwd=folder)
@@ -142,6 +142,20 @@ def test_torch_passes_the_check_eagerly_compiled_and_captured(tmp_path, name, ki
         op.run(inputs[0][1:], *inputs[1:])
     with pytest.raises(TypeError, match=r"should be torch.float\d\d, and is torch.float64"):
         op.run(inputs[0].double(), *inputs[1:])
+
+
+def test_torch_updates_an_input_in_place_and_tensorflow_says_that_it_cannot(tmp_path, torch):
+    it = winner("tvm update", "cpu")
+    op = imported(it.exported(tmp_path, "torch", "scatter"), "scatter")
+    for call in (
+        op.run,
+        torch.compile(lambda *xs: op.run(*xs), fullgraph=True, backend="aot_eager"),
+    ):
+        rows, index, totals = map(torch.as_tensor, it.inputs)
+        counts = call(rows, index, totals := totals.mT.contiguous().mT)
+        it.check((totals.numpy(), counts.numpy()))
+    with pytest.raises(UsageError, match="the kernel updates totals"):
+        export_files(it.package, "tensorflow", "it")
 
 
 def scaling(factor, columns):

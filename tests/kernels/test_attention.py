@@ -59,8 +59,8 @@ def test_tvm_on_hopper_equals_numpy_and_passes_the_check(name, dtype):
 @pytest.mark.hopper
 @pytest.mark.parametrize("scale", [2, 4, 12])
 @pytest.mark.parametrize("planner", [Tiles(), Dense()])
-def test_on_hopper_late_large_scores_replace_the_top(planner, scale):
-    """Wide scores make some steps keep the last top, and others look for a new one."""
+def test_on_hopper_late_large_scores_replace_the_maximum(planner, scale):
+    """Wide scores make some steps keep the last maximum, and others look for a new one."""
     case = Case(130, 700, 64, (16, 16), SOME)
     problem, device = case.problem("float16"), support.gpu()
     entry = support.runnable(problem, device, Tvm(), planner)
@@ -101,11 +101,22 @@ def test_on_other_gpus_and_heads_tvm_points_to_triton(arch, dtype, head_dim, rea
 
 @FEW_EXAMPLES
 @given(attentions.cases)
-def test_any_attention_equals_numpy(device, case):
+def test_any_attention_of_triton_equals_numpy(device, case):
     support.with_triton(device, agrees, case, device, TRITON)
-    dtype = support.dtypes_of(device)[0]
-    if not Tvm().unsupported(case.problem(dtype), device):
-        agrees(case, device, Tvm(), dtype)
+
+
+@FEW_EXAMPLES
+@given(attentions.cases)
+def test_any_attention_of_tvm_equals_numpy(case):
+    agrees(case, support.cpu(), Tvm())
+
+
+@pytest.mark.hopper
+@FEW_EXAMPLES
+@given(attentions.cases)
+def test_any_attention_of_tvm_on_hopper_equals_numpy(case):
+    head_dim = min(128, -(-case.head_dim // 8) * 8)  # The sizes that this kernel takes.
+    agrees(dataclasses.replace(case, head_dim=head_dim), support.gpu(), Tvm(), "float16")
 
 
 def test_scores_that_would_overflow_and_the_dense_plan(device):

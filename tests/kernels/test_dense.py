@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from orchestrator.backends.library.backend import Library
@@ -30,6 +30,7 @@ def test_any_reference_equals_torch(op):
     matrices, m, n = op.output_shape()
     rows, columns = np.arange(m // 2, m), np.arange(0, n, 2)
     reference = op.reference(op.problem(Absent(), "float32"), inputs, np.asarray)
+    reference = reference["O"] if op.name == "layernorm" else reference
     expected = dense.oracle(op, *inputs.values())[matrices - 1 :, rows][:, :, columns]
     found = reference.at(slice(matrices - 1, matrices), rows, columns)
     np.testing.assert_allclose(found, expected, atol=1e-9)
@@ -73,10 +74,10 @@ def test_the_default_schedule_of_each_op_s_expression_is_right(name, device):
 def test_any_op_is_right_anywhere_in_the_space(device, backend, op, number):
     dtype = support.dtypes_of(device)[0]
     problem = op.problem(Absent(), dtype)
-    if not backend.unsupported(problem, device):
-        configs = list(backend.space(problem, device, Tiles()))
-        run = support.with_triton if backend is TRITON else lambda _, f, *a, **k: f(*a, **k)
-        run(device, agrees, op, device, dtype, backend, **configs[number % len(configs)])
+    assume(backend is not TRITON or op.name != "conv2d")
+    configs = list(backend.space(problem, device, Tiles()))
+    run = support.with_triton if backend is TRITON else lambda _, f, *a, **k: f(*a, **k)
+    run(device, agrees, op, device, dtype, backend, **configs[number % len(configs)])
 
 
 @pytest.mark.gpu

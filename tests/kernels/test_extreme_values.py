@@ -46,7 +46,7 @@ def output_for(problem, device, backend, planner, params, inputs):
     buffers = {name: bench.normal(array.shape, problem.dtype) for name, array in inputs.items()}
     for name, array in inputs.items():
         buffers[name][...] = bench.upload(array)
-    output = Output(bench, entry.plan.output_shape(problem), problem.dtype).array
+    output = Output(bench, entry.plan.layout.shape(problem), problem.dtype).array
     buffers |= {name: bench.upload(table) for name, table in entry.plan.tables.items()}
     buffers |= Workspace(bench, entry.build.manifest.workspace).spans | {"O": output}
     call = backend.prepare(entry.build, problem, device, buffers)

@@ -14,20 +14,32 @@ CASES = {
     "spmm": Case((64, 128, 64), (16, 16, 16), SOME, options={"static_w": True}),
     "attention": attentions.CASES["nothing"],
 }
+BACKENDS = {"tvm": Tvm(), "triton": Triton(interpret=True), "torch": Torch()}
+UNSUPPORTED = {("tvm", "sm_90 float32", "attention"), ("torch", "cpu float32", "sddmm")}
+WITHOUT_PARAMETERS = {
+    ("torch", "cpu float32", "spmm"),
+    ("torch", "sm_90 float32", "sddmm"),
+    ("torch", "sm_90 float16", "sddmm"),
+}
 
 
-@pytest.mark.parametrize("backend", [Tvm(), Triton(), Torch()], ids=lambda b: type(b).__name__)
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("target", ["cpu float32", "sm_90 float32", "sm_90 float16"])
-def test_every_configuration_becomes_a_candidate_with_its_values(backend, target):
+@pytest.mark.parametrize("name", CASES)
+def test_every_configuration_becomes_a_candidate_with_its_values(backend, target, name):
     arch, dtype = target.split()
     device = support.cpu() if arch == "cpu" else support.gpu_model(arch)
-    for case in CASES.values():
-        problem = case.problem(dtype)
-        if not backend.unsupported(problem, device):
-            offered = (
-                backend.space(problem, device, Tiles()),
-                backend.shortlist(problem, device, Tiles()),
-            )
-            for params in (*offered[0], *offered[1]):
-                chosen = backend.generate(problem, device, Tiles(), params).params
-                assert chosen.items() >= params.items()
+    case, backend = (backend, target, name), BACKENDS[backend]
+    problem = CASES[name].problem(dtype)
+    reason = backend.unsupported(problem, device)
+    reason = reason or backend.unsupported_plan(problem, device, Tiles())
+    assert bool(reason) == (case in UNSUPPORTED), reason
+    if reason:
+        return
+    offered = [
+        *backend.space(problem, device, Tiles()),
+        *backend.shortlist(problem, device, Tiles()),
+    ]
+    assert bool(offered) == (case not in WITHOUT_PARAMETERS)
+    for params in offered:
+        assert backend.generate(problem, device, Tiles(), params).params.items() >= params.items()

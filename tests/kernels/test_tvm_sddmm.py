@@ -83,7 +83,7 @@ def test_the_corners_of_the_space_are_right(device):
 
 def test_the_dense_plan_computes_every_block(device):
     problem = support.problem(m=100)
-    assert Tvm().generate(problem, device, planners.Dense(), {}).plan.output_shape(problem) == (
+    assert Tvm().generate(problem, device, planners.Dense(), {}).plan.layout.shape(problem) == (
         3,
         49,
         16,
@@ -98,7 +98,7 @@ def test_packed_blocks_are_in_row_major_order(device):
     entry = support.runnable(problem, device)
     bench = harness.open_bench(device, support.QUICK)
     w, i = np.random.default_rng(0).integers(-4, 5, (2, 2, 40, 8)).astype(np.float32)
-    arrays = {"W": w, "I": i, "O": np.ones(entry.plan.output_shape(problem), np.float32)}
+    arrays = {"W": w, "I": i, "O": np.ones(entry.plan.layout.shape(problem), np.float32)}
     buffers = {name: bench.upload(array) for name, array in (arrays | entry.plan.tables).items()}
     bench.run(entry.backend.prepare(entry.build, problem, device, buffers))
     dense = np.pad(w @ i.swapaxes(1, 2), [(0, 0), (0, 8), (0, 8)])

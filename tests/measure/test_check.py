@@ -101,11 +101,12 @@ def test_a_wide_output_is_judged_alike_in_ranges_of_columns(name, monkeypatch):
     bench = harness.open_bench(device, support.QUICK)
     workload = Workload(bench, problem, device, support.QUICK, long=False)
     loaded = workload.admit(support.library(problem, device))
-    right, wrong = loaded.output.array, loaded.output.array.copy()
+    right, wrong = loaded.outputs["O"].array, loaded.outputs["O"].array.copy()
     wrong[-1, -1, -1] += 1000
 
     def verdicts():
-        own = check.Check(bench, problem, loaded.layout, workload.inputs.values.masked, keep=True)
+        inputs = workload.inputs.values.masked
+        own = check.checks_of(bench, problem, loaded.layout, inputs, keep=True)["O"]
         with pytest.raises(StageError) as refusal:
             own.relative_error(wrong)
         return len(own._kept), own.relative_error(right), str(refusal.value)

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from orchestrator.measure import contention, harness, nvml
+from orchestrator.measure import contention, harness, nvml, sampling
 from orchestrator.measure.bench import Sample
 from orchestrator.measure.contention import Counters, Thread
 from orchestrator.measure.records import Timing, Untimed
@@ -78,7 +78,7 @@ def test_disturbed_samples_are_replaced_even_past_the_time_allowed():
 
 
 def test_a_device_that_stays_busy_gives_nobody_a_time(monkeypatch):
-    monkeypatch.setattr(stopping, "_PATIENCE_S", 0)
+    monkeypatch.setattr(sampling, "_PATIENCE_S", 0)
     busy = itertools.chain([False], itertools.repeat(True))  # A stray clean one is not enough.
     found = time_in_turns(Replay(busy), [print, print], support.QUICK)
     assert found == [Untimed("it was busy in 7 of 8 samples")] * 2

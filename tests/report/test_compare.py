@@ -129,12 +129,12 @@ def test_versions_devices_and_sources_come_from_the_runs(tmp_path, capsys):
         (workdir := tmp_path / name).mkdir()
         (workdir / "mlflow.db").write_bytes(empty_database())
         client = Client(workdir, "it")
-        parent = client.add(records.letter(name, "RUNNING", tags={records.SWEEP: "ab"}))
+        parent = client.add(records.record(name, "RUNNING", tags={records.SWEEP: "ab"}))
         params = {"op": "sddmm", "backend": "tvm", "device_model": f"{name} chip", "kernel.rows": 4}
         tags = {records.PARENT: parent, records.POINT: 0, "version.triton": name, "status": "ok"}
         files = {"kernel/kernel.py": f"a\n{name}\n".encode(), "kernel/kernel.cubin": name.encode()}
         metrics = {"time_us": time, "samples": 9}
-        client.add(records.letter("it", "FINISHED", params, tags, metrics, files=files))
+        client.add(records.record("it", "FINISHED", params, tags, metrics, files=files))
         client.amend(parent, records.RunRecord("", "FINISHED"))
     code, text = compare(capsys, str(tmp_path / "old"), str(tmp_path / "new"), "--diff")
     assert code == 1

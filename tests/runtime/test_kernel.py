@@ -1,6 +1,7 @@
 """A loaded kernel, on all that callers may hand it."""
 
 import json
+import operator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import orchestrator
 from orchestrator.kernels.common.program import Program
+from orchestrator.runtime import buffers
 from orchestrator.runtime.build import Launch, Manifest
 from orchestrator.runtime.kernel import Kernel
 from orchestrator.util.files import write_files
@@ -92,6 +94,30 @@ def test_an_output_may_be_its_own_input():
     )
     a = it.bench.upload(it.inputs[0])
     it.check(Kernel(it.package)(a, it.inputs[1], out=a))
+
+
+def test_an_updated_input_is_changed_in_place_in_any_form():
+    it = winner("tvm update", "cpu")
+    kernel = Kernel(it.package)
+    assert (list(kernel.inputs)[2], list(kernel.outputs)) == ("totals", ["totals", "counts"])
+    for form in (lambda x: x, unaligned, strided, torch.as_tensor):
+        rows, index, totals = it.inputs
+        totals, counts = form(totals), np.empty(kernel.outputs["counts"][0], np.int32)
+        results = kernel(rows, index, totals, out=counts)
+        assert (results[0] is totals, results[1] is counts) == (True, True)
+        it.check((np.asarray(totals), counts))
+    with pytest.raises(ValueError, match="totals is read-only"):
+        kernel(rows, index, np.broadcast_to(totals, totals.shape))
+
+
+def test_out_has_an_array_for_each_output(device):
+    it = winner("tvm stats", device.kind)
+    kernel = Kernel(it.package)
+    outs = tuple(unaligned(out * np.nan) for out in kernel(*it.inputs))
+    assert all(map(operator.is_, kernel(*it.inputs, out=outs), outs))
+    it.check(outs)
+    with pytest.raises(TypeError, match=r"out should have 3 arrays \(O, mean, rstd\), and has 1"):
+        kernel(*it.inputs, out=outs[0])
 
 
 def test_bad_arrays_are_named(device):
@@ -179,9 +205,9 @@ def test_an_interpreted_kernel_runs_only_in_the_interpreter():
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 90), min_size=1, max_size=3), st.booleans())))
-def test_splitting_a_workspace_keeps_what_overlaps_and_parts_the_rest(buffers):
+def test_splitting_a_workspace_keeps_what_overlaps_and_parts_the_rest(wanted):
     program, set_up = Program(), []
-    for number, (sizes, once) in enumerate(buffers):
+    for number, (sizes, once) in enumerate(wanted):
         parts = [
             (at, size) for at, size in zip(np.cumsum([0, *sizes]), sizes, strict=False) if size
         ]

@@ -11,7 +11,15 @@ from orchestrator.backends.tvm.expr import MetaSchedule
 from orchestrator.masks.patterns import Absent
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Tiles
-from orchestrator.search.base import Attempt, Errands, HistoryQuery, PastSearches, Screening, Trial
+from orchestrator.search.base import (
+    Attempt,
+    CpuJobs,
+    HistoryQuery,
+    PastSearches,
+    Screening,
+    SearchContext,
+    Trial,
+)
 from orchestrator.search.full import Full
 from orchestrator.util.errors import Failure, Status
 from orchestrator.util.keys import digest
@@ -34,7 +42,8 @@ def made_up(params):
 
 def searched(tuner, posed, earlier=(), builders=3):
     """Each screening holds back as many as it may."""
-    search, reply, late, attempts = tuner.search(posed, support.cpu(), Tvm(), Tiles()), None, [], []
+    search = SearchContext(posed, support.cpu(), Tvm(), tuner).tune(Tiles())
+    reply, late, attempts = None, [], []
     while True:
         try:
             step = search.send(reply)
@@ -43,7 +52,7 @@ def searched(tuner, posed, earlier=(), builders=3):
             return end.value, attempts
         if isinstance(step, HistoryQuery):
             reply = PastSearches(list(earlier), None, builders)
-        elif isinstance(step, Errands):
+        elif isinstance(step, CpuJobs):
             assert len(step.works) <= builders
             reply = [(work(), 1.0) for work in step.works]
         elif isinstance(step, Screening):
@@ -73,7 +82,7 @@ def test_a_space_that_is_smaller_than_the_budget_ends():
 
 
 @pytest.mark.parametrize("name", ["TT, whole", "softmax, ragged"])
-def test_what_is_bred_for_a_dense_op_is_right(name, device):
+def test_what_evolves_for_a_dense_op_is_right(name, device):
     op, dtype = dense.CASES[name], support.dtypes_of(device)[0]
     generation = MetaSchedule(op.problem(Absent(), dtype), device).evolve([], 2, seed=1)
     assert len(generation) == 2
@@ -85,6 +94,7 @@ def test_it_says_where_it_cannot_search():
     tuner, product = full(trials=1, strategy="metaschedule"), dense.matmul(8, 8, 8)
     cases = [(product.problem(Absent(), "float32"), b) for b in (Tvm(), Triton())]
     reasons = [
-        tuner.unsupported(p, support.cpu(), b) for p, b in (*cases, (support.problem(), Tvm()))
+        tuner.unsupported(SearchContext(p, support.cpu(), b, tuner))
+        for p, b in (*cases, (support.problem(), Tvm()))
     ]
     assert [reason is None for reason in reasons] == [True, False, False]

@@ -13,11 +13,12 @@ from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Dense, Tiles
 from orchestrator.search.base import (
     Attempt,
-    Errand,
+    CpuJobs,
     HistoryQuery,
     PastSearches,
     Proposal,
     Screening,
+    SearchContext,
     Trial,
 )
 from orchestrator.search.full import Full
@@ -67,7 +68,7 @@ def run(strategy, earlier=(), nearest=None, builders=4, dense=None, **keys):
         **{"trials": None, "seconds": None, "seed": 0, "finalists": 3} | keys, strategy=strategy
     )
     planners = (Tiles(), Dense()) if dense else (Tiles(),)
-    search = tuner.search(support.problem(), support.cpu(), Bowl(), *planners)
+    search = SearchContext(support.problem(), support.cpu(), Bowl(), tuner).tune(*planners)
     attempts, reply, study = [], None, None
     while True:
         try:
@@ -76,8 +77,8 @@ def run(strategy, earlier=(), nearest=None, builders=4, dense=None, **keys):
             return Run(end.value, attempts, study)
         if isinstance(step, HistoryQuery):
             reply, study = PastSearches(list(earlier), nearest, builders), step.study
-        elif isinstance(step, Errand):
-            reply = step.work(), 1.0
+        elif isinstance(step, CpuJobs):
+            reply = [(work(), 1.0) for work in step.works]
         elif isinstance(step, Screening):
             reply = [Attempt(proposal, trial(proposal, dense)) for proposal in step.proposals]
             attempts += reply
@@ -124,7 +125,7 @@ def test_a_budget_in_seconds_ends_with_the_trial_that_spends_it(strategy):
     assert len(run(strategy, seconds=10.2, trials=6).tried) == 6
 
 
-def test_the_model_beats_chance():
+def test_the_model_beats_random_search():
     def typical(strategy):
         return statistics.mean(run(strategy, trials=32, seed=seed).winner.us for seed in range(6))
 

@@ -5,7 +5,7 @@ import pytest
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Boxes
-from orchestrator.search.base import CostQuery, Errand, SearchContext, Trial
+from orchestrator.search.base import CostQuery, CpuJobs, SearchContext, Trial
 from orchestrator.search.plans import Auto, Cubes, Merged
 from orchestrator.search.shortlist import Heuristic
 from orchestrator.util.errors import Failure, StageError, Status
@@ -32,8 +32,8 @@ def outcome(strategy, times, **shape):
             step = search.send(reply)
         except StopIteration as end:
             return end.value, comparisons
-        if isinstance(step, Errand):
-            reply = step.work(), 1.0
+        if isinstance(step, CpuJobs):
+            reply = [(work(), 1.0) for work in step.works]
         elif isinstance(step, CostQuery):
             reply = [
                 trial(of, proposal)

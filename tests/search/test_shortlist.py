@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.measure.records import Timing, Untimed
 from orchestrator.planning.planners import Dense, Tiles
-from orchestrator.search.base import Attempt, Proposal, Trial, comparable
+from orchestrator.search.base import Attempt, Proposal, SearchContext, Trial, comparable
 from orchestrator.search.shortlist import Shortlist
 from orchestrator.util.errors import Failure, Status
 from tests import support
@@ -20,8 +20,8 @@ def trial(name, us):
 
 def screened(trials, others="b+c+d", planners=(Tiles(),)):  # noqa: B008
     """The search, and the reply to its screening."""
-    backend = Faulty(others=others)
-    search = Shortlist(finalists=2).search(support.problem(), support.cpu(), backend, *planners)
+    backend, tuner = Faulty(others=others), Shortlist(finalists=2)
+    search = SearchContext(support.problem(), support.cpu(), backend, tuner).tune(*planners)
     return search, [Attempt(*pair) for pair in zip(next(search).proposals, trials, strict=True)]
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from orchestrator.sweeps.terminal import Terminal
+from orchestrator.tracking.closing import SweepSummary
 
 SHARES = ("sparsity", "block_sparsity", "skipped_work")
 UNMEASURED = (
@@ -24,5 +25,5 @@ UNMEASURED = (
 def test_only_a_full_or_empty_mask_shows_as_one(capsys, field, value, shown):
     row = dict.fromkeys(UNMEASURED) | dict(zip(SHARES, (0.5, 0.4, 0.3), strict=True))
     row |= {"plan": "tiles", "status": "unsupported", "cached": False, "noisy": False, field: value}
-    Terminal().summary([row], ["plan"])
+    Terminal().summary([row], SweepSummary("it", ["plan"], {}, 0, None), "time_us")
     assert shown in capsys.readouterr().out.split()

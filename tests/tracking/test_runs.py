@@ -1,10 +1,7 @@
 """Against a real MLflow on SQLite."""
 
-import contextlib
 import json
 import shutil
-import sqlite3
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -35,45 +32,21 @@ def project(tmp_path):
     return Project(tmp_path, lean=True)
 
 
-def slow_client(folder):
-    client = Client(folder, "kernelsweep")
-    client._direct = None
-    return client
-
-
-def test_a_direct_run_is_what_mlflow_would_have_written(project):
-    fast = Client(project.folder, "kernelsweep")
-    assert fast._direct
-    ids = fast.add(point(0)), slow_client(project.folder).add(point(0))
-    fast.flush()
-    with contextlib.closing(sqlite3.connect(project.folder / "mlflow.db")) as database:
-        database.row_factory = sqlite3.Row
-        tables = [
-            row[0] for row in database.execute("SELECT name FROM sqlite_master WHERE type='table'")
-        ]
-
-        def traces(run_id):
-            return Counter(
-                f"{table} {[(k, v) for k, v in dict(row).items() if 'time' not in k]}".replace(
-                    run_id, ""
-                )
-                for table in tables
-                for row in database.execute(f'SELECT * FROM "{table}"')
-                if run_id in tuple(row)
-            )
-
-        assert traces(ids[0]) == traces(ids[1])
-        assert len(traces(ids[0])) > 400
-        for run_id in ids:
-            assert (project.artifacts(run_id) / "a/b.txt").read_text() == "c"
-        database.execute("ALTER TABLE params ADD COLUMN later TEXT")
-    assert not Client(project.folder, "kernelsweep")._direct
+def test_a_run_holds_all_of_its_record(project):
+    run_id = Client(project.folder, "kernelsweep").add(point(0))
+    run = project.mlflow().get_run(run_id)
+    assert (run.info.run_name, run.info.status, run.data.params) == ("n=0", "FINISHED", {"n": "0"})
+    assert run.data.tags.items() >= point(0).tags.items()
+    assert run.data.metrics == {"time_us": 1.5, "best": -390}
+    history = project.mlflow().get_metric_history(run_id, "best")
+    assert sorted((metric.step, metric.value) for metric in history) == point(0).metrics["best"]
+    assert (project.artifacts(run_id) / "a/b.txt").read_text() == "c"
 
 
 def test_a_call_is_done_when_it_returns_whatever_mlflow_is_set_to(project, monkeypatch):
     monkeypatch.setenv("MLFLOW_ENABLE_ASYNC_LOGGING", "true")
     monkeypatch.setenv("MLFLOW_ASYNC_LOGGING_BUFFERING_SECONDS", "5")
-    client = slow_client(project.folder)
+    client = Client(project.folder, "kernelsweep")
     client.tag(run_id := client.add(record("", "RUNNING", {"n": 1})), "said", "this")
     data = project.mlflow().get_run(run_id).data
     assert (data.params, data.tags["said"]) == ({"n": "1"}, "this")
@@ -108,13 +81,23 @@ def sweep(folder, client):
         run.attach(EXPECTED)
         for n in EXPECTED:
             run.deliver(point(n))
-        run.close(lambda: record("", "FINISHED", metrics={"points": 2}))
+        run.close(record("", "FINISHED", metrics={"points": 2}))
         journal.end()
 
 
-@pytest.mark.parametrize("calls", range(13))
+CALLS = 11
+
+
+def test_the_kills_below_cover_every_call(project):
+    client = Client(project.folder, "kernelsweep")
+    client._mlflow = Dying(client._mlflow, CALLS)
+    sweep(project.folder, client)
+    assert client._mlflow.left == 0
+
+
+@pytest.mark.parametrize("calls", range(CALLS))
 def test_a_kill_between_any_two_calls_leaves_no_duplicate_and_nothing_running(project, calls):
-    client = slow_client(project.folder)
+    client = Client(project.folder, "kernelsweep")
     client._mlflow = Dying(client._mlflow, calls)
     with pytest.raises(KilledError):
         sweep(project.folder, client)
@@ -137,7 +120,7 @@ def test_a_description_is_renewed_until_a_user_writes_one(project):
             run.attach(EXPECTED)
             for n in points:
                 run.deliver(point(n))
-            run.close(lambda: record("", "FINISHED", tags={records.DESCRIPTION: text}))
+            run.close(record("", "FINISHED", tags={records.DESCRIPTION: text}))
             journal.end()
         return run.id, mlflow.get_run(run.id).data.tags[records.DESCRIPTION]
 

@@ -36,9 +36,11 @@ def logged(client, name, status, rows, table=False):
     return parent, child
 
 
-def test_sweeps_by_every_name_and_past_a_page(tmp_path):
+def test_sweeps_by_every_name_and_past_a_page(tmp_path, monkeypatch):
+    paged = records.paged
+    monkeypatch.setattr(records, "paged", lambda *search, size: paged(*search, size=10))
     (tmp_path / "mlflow.db").write_bytes(empty_database())
-    many = grid({"block": range(1, 252), "mask.sparsity": [0, 0.25, 0.5, 0.75]})
+    many = grid({"block": range(1, 7), "mask.sparsity": [0, 0.25, 0.5, 0.75]})
     killed, _ = logged(Client(tmp_path, "one"), "large", "KILLED", many)
     whole, child = logged(Client(tmp_path, "two"), "a/b=c", "FINISHED", ROWS, table=True)
     frame = orchestrator.results("latest~1", tmp_path)

@@ -12,6 +12,7 @@ from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.masks.patterns import Dense, Window
 from orchestrator.measure.harness import measurement_key
 from orchestrator.planning.planners import Tiles
+from orchestrator.util import caches
 from orchestrator.util.keys import PACKAGE, code_digest, digest
 from tests import support
 
@@ -47,10 +48,10 @@ def test_what_has_no_stable_form_is_refused():
 
 
 def test_code_counts_by_content_and_not_by_place(tmp_path):
-    folder = PACKAGE / "backends" / "tvm"
+    folder = PACKAGE / "kernels"
     for name in ("copy", "edited"):
         shutil.copytree(folder, tmp_path / name)
-    with (tmp_path / "edited/kernels/product_cpu.py.j2").open("a") as template:
+    with next(tmp_path.glob("edited/masked_matmul/**/*.j2")).open("a") as template:
         template.write("# edited\n")
     assert folder in Tvm().files()
     assert code_digest([tmp_path / "copy"]) == code_digest([folder])
@@ -65,6 +66,7 @@ def test_editing_a_users_component_changes_its_key(tmp_path, monkeypatch):
         spec = importlib.util.spec_from_file_location("mine", path)
         monkeypatch.setitem(sys.modules, "mine", importlib.util.module_from_spec(spec))
         spec.loader.exec_module(sys.modules["mine"])
+        caches.forget()  # As each sweep does.
         keys.add(sys.modules["mine"].Mine().key)
     assert len(keys) == 2
 

@@ -43,7 +43,7 @@ texts = st.text("a\\'\"${}[],=: ")
 
 @given(st.recursive(texts | st.integers() | st.booleans() | st.none(), st.lists, max_leaves=4))
 def test_any_value_reaches_the_config_as_it_is(value):
-    parsed = PARSER.parse_override(call.override("key", value)).value()
+    parsed = PARSER.parse_override(call.overrides_of({"key": value})[0]).value()
     assert OmegaConf.to_container(OmegaConf.create({"key": parsed}), resolve=True) == {"key": value}
 
 

@@ -5,13 +5,14 @@ import random
 import numpy as np
 import pytest
 
+from orchestrator.masks.function import Rule, evaluate
 from orchestrator.util.errors import UsageError
 
 SHAPE, HEADS = (40, 48), 3
 
 
 def evaluated(function, shape=SHAPE, **args):
-    mask = function.evaluate(function.Rule(function, args), shape, (4, 4), HEADS)
+    mask = evaluate(Rule(function, args), shape, (4, 4), HEADS)
     return np.broadcast_to(mask.dense(), (HEADS, *shape))
 
 
@@ -76,7 +77,7 @@ def test_a_rule_cannot_spoil_its_keyword_arguments(kind):
         lambda head, i, j, coin, dice: np.random.default_rng(0).random(np.shape(i + j)) < 0.1,
     ],
 )
-def test_chance_is_drawn_for_each_element(function):
+def test_a_random_rule_draws_for_each_element(function):
     coin, dice = random.Random(0), np.random.default_rng(0)
     kept = evaluated(lambda *place: function(*place, coin, dice))
     assert kept.mean(axis=(1, 2)) == pytest.approx([0.1] * HEADS, abs=0.03)
@@ -84,7 +85,7 @@ def test_chance_is_drawn_for_each_element(function):
 
 
 def test_a_rule_for_arrays_may_use_their_size_and_is_not_called_for_each_element(monkeypatch):
-    monkeypatch.setattr(rules, "_MOST_SCALAR_CALLS", 0)
+    monkeypatch.setattr("orchestrator.masks.function._MOST_SCALAR_CALLS", 0)
     assert (evaluated(lambda _, i, j: j > j.max() - 2) == (np.arange(48) > 45)).all()
     assert evaluated(lambda _, i, j: j <= i, shape=(1, 1)).all()
 
