@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
@@ -9,9 +10,9 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.utils import setup_globals
 
 from orchestrator.util.errors import UsageError
-from orchestrator.util.keys import PACKAGE
 
-CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+_PACKAGE = Path(__file__).parents[1]  # The command imports this before it may load NumPy.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
 def config_loader(further: Sequence[str]) -> ConfigLoader:
@@ -25,5 +26,5 @@ def config_loader(further: Sequence[str]) -> ConfigLoader:
     for folder in map(os.path.abspath, further):
         if not os.path.isdir(folder):
             raise UsageError(f"--config-dir {folder} is not a folder")
-        search_path.append("command-line", f"file://{folder}")
+        search_path.prepend("command-line", f"file://{folder}", anchor="schema")
     return ConfigLoaderImpl(search_path)

@@ -122,7 +122,8 @@ def test_the_wheel_runs_an_experiment_from_an_empty_folder(tmp_path):
     script = tmp_path / "kernelsweep"
     script.write_text(code)
     project = Project(folder, command=(sys.executable, script), path=site, lean=True)
-    outcome = project.run("+experiment=sparsity_curve", "seq_len=128", "block=16", "plan=tiles")
+    keys = "cluster=local", "seq_len=128", "block=16", "plan=tiles"
+    outcome = project.run("+experiment=sparsity_curve", *keys)
     assert outcome.column("status") == ["ok"] * 6
     assert outcome.column("sparsity")[:4] == [0, 0.25, 0.5, 0.75]
     plots = project.artifacts(project.parent_of(outcome).info.run_id) / "plots"

@@ -24,7 +24,8 @@ def test_results_reach_a_server_that_comes_and_goes(tmp_path, database, monkeypa
         go_on = project.hold(19)
         driver = project.start("seq_len=range(16,22)", device="cuda")
         try:
-            project.await_rows(driver, 2)  # It is down from the start.
+            project.await_rows(driver, 2)
+            assert "MLflow failed" in (warning := driver.stderr.readline())  # From the start.
             link.up()
             project.await_(driver, lambda: statuses()["FINISHED"] >= 2)
         finally:
@@ -32,7 +33,7 @@ def test_results_reach_a_server_that_comes_and_goes(tmp_path, database, monkeypa
             go_on()
             first = project.finish(driver)
         assert (first.code, first.column("status")) == (0, ["ok"] * 6)
-        assert (first.stderr.count("MLflow failed"), "works again" in first.stderr) == (2, True)
+        assert (first.stderr.count("MLflow failed"), "works again" in first.stderr) == (1, True)
         assert statuses()["RUNNING"] >= 1  # The parent, and any child that was cut short.
 
         link.up()
@@ -52,6 +53,6 @@ def test_results_reach_a_server_that_comes_and_goes(tmp_path, database, monkeypa
         monkeypatch.setenv("MLFLOW_TRACKING_URI", project.env["MLFLOW_TRACKING_URI"])
         with pytest.raises(ValueError, match="cannot read MLflow") as unread:
             orchestrator.results(workdir=tmp_path)
-        for said in (first.stdout, first.stderr, other.stdout, str(unread.value)):
+        for said in (warning, first.stdout, first.stderr, other.stdout, str(unread.value)):
             assert "s3cret-word" not in said
     assert not (tmp_path / "mlartifacts").exists()

@@ -43,6 +43,9 @@ def test_the_same_command_finishes_a_sweep_that_was_stopped_at_any_stage(tmp_pat
         listening = (s for s in sockets if s.pid in pids and s.status == psutil.CONN_LISTEN)
         return {socket.laddr.ip.removeprefix("::ffff:") for socket in listening}
 
+    def has_parent():
+        return (tmp_path / "mlflow.db").exists() and project.statuses()["RUNNING"]
+
     def has_rows(count):
         def condition(driver):
             path = driver.out / "results.jsonl"
@@ -56,8 +59,8 @@ def test_the_same_command_finishes_a_sweep_that_was_stopped_at_any_stage(tmp_pat
     assert stop(signal.SIGINT, has_rows(4)) == ({"127.0.0.1"} if cluster == "local" else set())
     go_on()
     go_on = project.hold(32)
-    stop(signal.SIGKILL, has_rows(12))
-    assert project.statuses()["RUNNING"] == 1
+    stop(signal.SIGKILL, lambda driver: has_rows(12)(driver) and has_parent())
+    assert project.statuses()["RUNNING"] >= 1  # The parent, and any child that was cut short.
     go_on()
 
     stored, timed = len(list(tmp_path.glob("*/v1/measurements/*/*.zip"))), project.sizes("timed")
