@@ -22,8 +22,8 @@ import numpy as np
 from sweeps import RUN, finish, sweep, table
 
 import orchestrator
+from orchestrator.runtime.hosts import CpuHost
 from orchestrator.runtime.launcher import bound_call
-from orchestrator.util import aligned
 
 _TWINS = {
     "cpu": "op=sddmm,spmm mask=stride,fixed,window seq_len=256,512,1024 measure.threads=1",
@@ -103,7 +103,7 @@ def calls(device: str) -> dict[str, bool]:
     tensors = [torch.randn(2, 32, 16, dtype=dtype, device=device) for _ in range(2)]
     kinds: dict[str, Any] = {"torch": tensors}
     if device == "cpu":
-        kinds["NumPy"] = [aligned.copy(tensor.numpy()) for tensor in tensors]
+        kinds["NumPy"] = [CpuHost().copy(tensor.numpy()) for tensor in tensors]
     lines, added = [], []
     with tempfile.TemporaryDirectory() as folder:
         tuned = orchestrator.tuned(workdir=folder, tuning="none", overrides=["measure.threads=1"])

@@ -16,17 +16,6 @@ if TYPE_CHECKING:
     from orchestrator.api.sweeping import sweep
     from orchestrator.runtime.kernel import Kernel
 
-__all__ = [
-    "Dispatcher",
-    "Kernel",
-    "KernelLaunch",
-    "TunedKernel",
-    "load",
-    "results",
-    "sweep",
-    "tune_expression",
-    "tuned",
-]
 _HOMES = {
     "api.dispatcher": ("Dispatcher", "tuned"),
     "api.expressions": ("KernelLaunch", "TunedKernel", "tune_expression"),
@@ -35,6 +24,7 @@ _HOMES = {
     "api.sweeping": ("sweep",),
     "runtime.kernel": ("Kernel",),
 }
+__all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> object:

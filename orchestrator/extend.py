@@ -10,21 +10,3 @@ from orchestrator.planning.planners import Layout, Plan
 from orchestrator.runtime.build import Build
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import StageError, Status
-
-__all__ = [
-    "Backend",
-    "Build",
-    "Candidate",
-    "Declared",
-    "Device",
-    "Layout",
-    "Operand",
-    "Pattern",
-    "Plan",
-    "Problem",
-    "Space",
-    "StageError",
-    "Status",
-    "Unmasked",
-    "whole_reference",
-]

@@ -134,7 +134,7 @@ class Winner:
         """One that a call updates is a new copy each time."""
         signature, arrays = self.package.signature, self._inputs.arrays
         return [
-            self.bench.upload(arrays[o.buffer]) if o in signature.outputs else arrays[o.buffer]
+            self.bench.host.upload(arrays[o.buffer]) if o in signature.outputs else arrays[o.buffer]
             for o in signature.inputs
         ]
 
@@ -160,7 +160,7 @@ class Winner:
             (folder / names[operand]).write_bytes(raw(array))
         said = run(*command, *names.values(), cwd=folder)
         for output in signature.outputs:
-            content = self.bench.upload(np.fromfile(folder / names[output], np.uint8))
+            content = self.bench.host.upload(np.fromfile(folder / names[output], np.uint8))
             out = self.bench.full(math.prod(output.shape), 0, output.dtype)
             out[...] = content.view(out.dtype) if len(content) else 0
             outs.append(out.reshape(output.shape))

@@ -8,7 +8,7 @@ from orchestrator.backends.base import Assembly, Backend, Candidate
 from orchestrator.kernels.common.program import Kernel, Written
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.planners import Layout, Plan
+from orchestrator.planning.planners import Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build, Launch, Manifest, Runtime
 from orchestrator.runtime.launcher import Call, bound_call
 from orchestrator.util.devices import Device
@@ -25,6 +25,10 @@ class Compiler(Backend):
     @abstractmethod
     def tools(self, device: Device) -> tuple[str, ...]:
         """The keys of `Machine.tools` that it builds with. Its builders all agree in these."""
+
+    def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
+        reason = f"backend {type(self).__name__.lower()} has no plan of boxes: use plan=tiles"
+        return None if isinstance(planner, Tiles) else reason
 
     def import_compiler(self, arch: str) -> None:
         """Do the slow imports of `compile`, so that they don't count as a kernel's build."""

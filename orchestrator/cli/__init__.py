@@ -1,8 +1,10 @@
 """The command: `python run.py ARGS` and `kernelsweep ARGS`."""
 
+import argparse
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -102,3 +104,9 @@ def _single(config: DictConfig) -> None:
 
     if not launch_one(config).succeeded:
         sys.exit(1)
+
+
+def parsed(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """Each subcommand takes the workdir, also as a sweep spells it."""
+    parser.add_argument("--workdir", default=".", help="the folder with mlflow.db and the cache")
+    return parser.parse_args([re.sub("^workdir=", "--workdir=", a) for a in arguments])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from orchestrator.cli.options import parsed
+from orchestrator.cli import parsed
 from orchestrator.store.store import FOLDER, KINDS, Store
 from orchestrator.tracking.outbox import waiting_results
 from orchestrator.util.errors import UsageError

@@ -6,7 +6,7 @@ import math
 import sys
 from pathlib import Path
 
-from orchestrator.cli.options import parsed
+from orchestrator.cli import parsed
 from orchestrator.report.compare import output
 from orchestrator.report.compare.differences import differences
 from orchestrator.report.compare.matching import matched

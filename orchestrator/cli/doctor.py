@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple
 
 from orchestrator.backends.base import Backend
 from orchestrator.backends.numpy.backend import Numpy
@@ -38,13 +37,8 @@ _PACKAGES = {
     "torch": ("backend=torch, and any GPU", ".[triton]"),
     "triton": ("backend=triton", ".[triton]"),
 }
+_Line = tuple[str, str, str]  # A name, its state, and a remark.
 _NEEDS = {"tvm": ["cuda-bindings"], "triton": ["torch", "triton"], "torch": ["torch"]}
-
-
-class _Line(NamedTuple):
-    name: str
-    state: str
-    remark: str = ""
 
 
 def main(arguments: list[str]) -> None:
@@ -64,31 +58,31 @@ def main(arguments: list[str]) -> None:
 
 
 def _devices(machine: Machine) -> Iterator[_Line]:
-    yield _Line("cpu", "found", f"{machine.cpu.model}, {machine.cpu.arch}, {machine.cpus} CPUs")
+    yield ("cpu", "found", f"{machine.cpu.model}, {machine.cpu.arch}, {machine.cpus} CPUs")
     for gpu in machine.gpus.values():
         about = f"{gpu.model}, {gpu.arch}, driver {gpu.versions['driver']}"
         lacks = f"; it needs {', '.join(machine.missing)}: pip install '.[gpu]'"
-        yield _Line("cuda", *(("unusable", about + lacks) if machine.missing else ("found", about)))
+        yield ("cuda", *(("unusable", about + lacks) if machine.missing else ("found", about)))
     if not machine.gpus:
-        yield _Line("cuda", "missing", "no NVIDIA GPU answers; one needs driver 580 or later")
-    yield _Line("rocm", "builds only", "kernelsweep runs nothing on AMD GPUs")
+        yield ("cuda", "missing", "no NVIDIA GPU answers; one needs driver 580 or later")
+    yield ("rocm", "builds only", "kernelsweep runs nothing on AMD GPUs")
 
 
 def _compilers() -> Iterator[_Line]:
     for language in compilers.LANGUAGES.values():
         name = language.compilers[0]
         if path := compilers.find(language):
-            yield _Line(name, "found", f"{path}: {compilers.version(language)}")
+            yield (name, "found", f"{path}: {compilers.version(language)}")
         else:
-            yield _Line(name, "missing", f"for templates in .{language.suffix}: {language.remedy}")
+            yield (name, "missing", f"for templates in .{language.suffix}: {language.remedy}")
 
 
 def _packages() -> Iterator[_Line]:
     for name, (use, extra) in _PACKAGES.items():
         if (version := devices.version(name)) == "absent":
-            yield _Line(name, "missing", f"for {use}: pip install '{extra}'")
+            yield (name, "missing", f"for {use}: pip install '{extra}'")
         else:
-            yield _Line(name, "found", version)
+            yield (name, "found", version)
 
 
 def _back_ends(machine: Machine) -> Iterator[_Line]:
@@ -118,15 +112,15 @@ def _tried(sandbox: Sandbox, backend: Backend, device: Device, runs: bool) -> _L
     name = f"{own} on {device.kind}"
     needs = _NEEDS.get(own, []) if (own, device.kind) != ("tvm", "cpu") else []
     if lacking := [package for package in needs if devices.version(package) == "absent"]:
-        return _Line(name, "missing", f"pip install '{_PACKAGES[lacking[0]][1]}'")
+        return (name, "missing", f"pip install '{_PACKAGES[lacking[0]][1]}'")
     problem = Softmax(shape=[8, 64]).problem(Absent(), "float32")
     environment = cpu.environment(device.units) if device.kind == "cpu" else {}
     work = pickle.dumps(partial(_run, backend, problem, device, runs))
     failure = sandbox.run(Job("measure", work, _TIMEOUT_S, environment))
     if isinstance(failure, Failure):
         state = "missing" if "not found" in failure.message else "fails"
-        return _Line(name, state, failure.message)
-    return _Line(name, "works") if runs else _Line(name, "builds only", f"for {device.arch}")
+        return (name, state, failure.message)
+    return (name, "works", "") if runs else (name, "builds only", f"for {device.arch}")
 
 
 def _run(backend: Backend, problem: Problem, device: Device, runs: bool) -> Failure | None:

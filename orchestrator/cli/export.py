@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from orchestrator.api.loading import find_package
-from orchestrator.cli.options import parsed
+from orchestrator.cli import parsed
 from orchestrator.export.folder import TARGETS, export_files
 from orchestrator.util.errors import UsageError
 from orchestrator.util.files import writable_folder, write_files

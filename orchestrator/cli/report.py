@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from orchestrator.cli.options import parsed
+from orchestrator.cli import parsed
 from orchestrator.engine.result import Row
 from orchestrator.report.charts import Progress, charts, setting
 from orchestrator.report.curves import axes_of, break_evens, text_of

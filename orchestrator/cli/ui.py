@@ -7,7 +7,7 @@ import sys
 import webbrowser
 from pathlib import Path
 
-from orchestrator.cli.options import parsed
+from orchestrator.cli import parsed
 from orchestrator.tracking import location, records, sweeps, ui
 from orchestrator.tracking.reader import Reader, open_reader
 from orchestrator.tracking.ui import USUAL_PORT, Server, free_port
@@ -42,9 +42,8 @@ def main(arguments: list[str]) -> None:
         if server:
             server.wait_for_answer()
         print(f"MLflow:  {address}" + "\nCtrl-C ends it." * bool(server), flush=True)
-        if not options.no_browser and (
-            os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}
-        ):
+        has_screen = os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}
+        if has_screen and not options.no_browser:
             webbrowser.open(address)  # Without a screen, a text browser would take the terminal.
         if server:
             server.wait_for_end()

@@ -154,11 +154,11 @@ class Composer:
             for o, text in zip(shaping, texts, strict=True)
         )
         if key not in self._bases:
-            is_master = all(_meaning(override) in self._of_master for override in shaping)
-            whole = (
-                self._master if is_master else self._loader.load_sweep_config(self._master, texts)
-            )
-            config = OmegaConf.masked_copy(whole, [k for k in whole if k not in ("hydra", "sweep")])
+            whole = self._master
+            if any(_meaning(override) not in self._of_master for override in shaping):
+                whole = self._loader.load_sweep_config(self._master, texts)
+            keys = [str(name) for name in whole if name not in ("hydra", "sweep")]
+            config = OmegaConf.masked_copy(whole, keys)
             if variables := hydra_job.unresolved_environment(whole):
                 config[_ENV_SET] = variables
             OmegaConf.set_struct(config, True)

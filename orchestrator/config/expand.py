@@ -7,11 +7,7 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import (
-    IntervalSweep,
-    Override,
-    RangeSweep,
-)
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from orchestrator.config.arguments import respelt, spelt
 from orchestrator.engine.result import flattened
@@ -103,7 +99,7 @@ class _Reader:
         cases = {str(case): keys for case, keys in table.items()}
         labels = list(cases)
         if chosen:
-            labels = [self._plain(value[0]) for value in chosen.values]
+            labels = [str(self._parser.parse_override(value[0]).value()) for value in chosen.values]
         for label in [label for label in labels if label not in cases] or [""] * (not labels):
             raise UsageError(f"{name}={label}: sweep.named.{name} has {', '.join(cases) or 'none'}")
         values = [
@@ -122,9 +118,6 @@ class _Reader:
 
     def _is_group(self, key: str) -> bool:
         return bool(self._loader.get_group_options(key))
-
-    def _plain(self, text: str) -> str:
-        return str(self._parser.parse_override(text).value())
 
     def _zipped(
         self, named: list[tuple[str, Axis | Interval]], keys: list[str]

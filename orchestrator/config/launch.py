@@ -13,15 +13,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from orchestrator.config import compose
 from orchestrator.config.arguments import respelt, spelt
-from orchestrator.config.compose import (
-    Composed,
-    Composer,
-    PythonValues,
-    Single,
-    by_key,
-    resolved,
-)
+from orchestrator.config.compose import Composed, Composer, PythonValues, Single
 from orchestrator.config.expand import expand
 from orchestrator.config.job import whole_sweep
 from orchestrator.config.loader import config_loader
@@ -81,7 +75,7 @@ def launch_one(config: DictConfig) -> Finished:
             raise UsageError(f"sweep.{key} needs a sweep: add -m")
     with open_dict(config):
         config.pop("sweep", None)
-    job = Composed(resolved(config), by_key(runtime.choices), {})
+    job = Composed(compose.resolved(config), compose.by_key(runtime.choices), {})
     return _launch(Space.of_jobs([()]), Single(job), settings, runtime.output_dir, "command")
 
 

@@ -5,13 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import (
-    ConfigAttributeError,
-    ConfigKeyError,
-    MissingMandatoryValue,
-    OmegaConfBaseException,
-)
+from omegaconf import DictConfig, OmegaConf, errors
 from yaml import YAMLError
 
 from orchestrator.masks.groups import MASK_KEYS
@@ -38,11 +32,14 @@ def of_hydra(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return f"{group}={name}: choose from {_options(name, list(error.options), 'nothing')}"
-    if isinstance(error, MissingMandatoryValue):
+    if isinstance(error, errors.MissingMandatoryValue):
         has_text = error.full_key == "op.path" and "text" in list(error.parent_node or ())
         return f"{error.full_key}{' or op.text' if has_text else ''} needs a value"
     cause = error.__cause__
-    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.parent_node is not None:
+    if (
+        isinstance(cause, errors.ConfigAttributeError | errors.ConfigKeyError)
+        and cause.parent_node is not None
+    ):
         root = cause.parent_node._get_root()  # OmegaConf has no public way up from a node.
         if isinstance(root, DictConfig):
             return unknown_key(str(cause.full_key), root, {})
@@ -53,5 +50,5 @@ def of_hydra(error: Exception) -> str:
 def as_usage_error() -> Iterator[None]:
     try:
         yield
-    except (HydraException, OmegaConfBaseException, YAMLError, OSError) as error:
+    except (HydraException, errors.OmegaConfBaseException, YAMLError, OSError) as error:
         raise UsageError(of_hydra(error)) from error

@@ -7,7 +7,7 @@ from orchestrator.engine.point import Point
 from orchestrator.measure.harness import conditions_key, version
 from orchestrator.measure.records import is_disturbed
 from orchestrator.planning.planners import Planner
-from orchestrator.search.base import Attempt, Proposal, Trial
+from orchestrator.search.steps import Attempt, Proposal, Trial
 from orchestrator.store.store import Store, TrialRecord, Winner
 from orchestrator.util.keys import digest
 

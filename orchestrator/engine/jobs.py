@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.util.crashes import Crash
-from orchestrator.util.errors import Status
+from orchestrator.util.errors import Crash, Status
 
 CPU_LOCK = "cpu"  # A GPU's lock is named by its UUID.
 

@@ -73,9 +73,7 @@ class Request:
     @property
     def mask_choices(self) -> dict[str, str]:
         """The option of each mask, and of each part of one, by its key in the config."""
-        return {
-            k: choice for k, choice in self.choices.items() if k.partition(".")[0] in self.masks
-        }
+        return {k: v for k, v in self.choices.items() if k.partition(".")[0] in self.masks}
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,8 @@ from orchestrator.engine.point import Point
 from orchestrator.masks.patterns import Dense
 from orchestrator.measure.records import Timing, Untimed
 from orchestrator.measure.roofline import Roofline
-from orchestrator.search.base import Trial, Verdict, distinct
+from orchestrator.search.base import Verdict, distinct
+from orchestrator.search.steps import Trial
 from orchestrator.util.errors import Failure, Status
 
 ROW_FORMAT = 1
@@ -141,11 +142,8 @@ class Result:
             sizes = " ".join(f"op.{axis}={size}" for axis, size in request.fitted.items())
             yield f"the mask's file sets {sizes}"
         problem, device, baseline = self.point.problem, self.point.device, self.point.baseline
-        if (
-            isinstance(request.backend, Triton)
-            and request.backend.interpret
-            and device.kind == "cpu"
-        ):
+        interprets = isinstance(request.backend, Triton) and request.backend.interpret
+        if interprets and device.kind == "cpu":
             yield "the times are those of Triton's interpreter, and say nothing about a GPU"
         if isinstance(baseline, Library) and (note := baseline.note(problem, device)):
             yield note
@@ -179,11 +177,8 @@ class Result:
                 figures[name] = int(value) if float(value).is_integer() else value
         if self.verdict.failure or isinstance(kernel, Failure):
             return figures
-        figures |= {
-            "rel_error": kernel.rel_error,
-            "generate_ms": winner.generate_ms,
-            "prepare_ms": kernel.prepare_ms,
-        }
+        figures["rel_error"] = kernel.rel_error
+        figures |= {"generate_ms": winner.generate_ms, "prepare_ms": kernel.prepare_ms}
         if isinstance(kernel, Untimed):
             return figures
         time = kernel.median_us
@@ -204,11 +199,8 @@ class Result:
         if isinstance(baseline, Timing) and not problem.keeps_nothing:
             speedup = baseline.median_us / time
             spread = math.hypot(kernel.ci_us / time, baseline.ci_us / baseline.median_us)
-            figures |= {
-                "speedup": speedup,
-                "speedup_ci": speedup * spread,
-                "time_saved": 1 - time / baseline.median_us,
-            }
+            figures |= {"speedup": speedup, "speedup_ci": speedup * spread}
+            figures["time_saved"] = 1 - time / baseline.median_us
         return figures
 
 

@@ -13,26 +13,16 @@ from orchestrator.backends.compiler import Compiler, link
 from orchestrator.engine import stages
 from orchestrator.engine.point import Point
 from orchestrator.engine.scheduler import Scheduler
-from orchestrator.measure import harness, roofline
-from orchestrator.measure.records import (
-    Measurement,
-    MeasureSettings,
-    Outcome,
-    Runnable,
-    Timing,
-    Untimed,
-    is_disturbed,
-    is_lasting,
-)
+from orchestrator.measure import harness, records, roofline
+from orchestrator.measure.records import Measurement, MeasureSettings, Outcome, Timing, Untimed
 from orchestrator.measure.roofline import Roofline
 from orchestrator.measure.sampling import longest_s
 from orchestrator.ops.base import DType, Problem
 from orchestrator.runtime.build import Build
-from orchestrator.search.base import Proposal, Trial
+from orchestrator.search.steps import Proposal, Trial
 from orchestrator.store.store import Store
-from orchestrator.util.crashes import Crash
 from orchestrator.util.devices import Device
-from orchestrator.util.errors import Failure, Status
+from orchestrator.util.errors import Crash, Failure, Status
 from orchestrator.util.keys import digest
 
 T = TypeVar("T")
@@ -66,17 +56,15 @@ class Compiled:
     def trial(self, outcome: Outcome) -> Trial:
         return _trial(self.candidate, self.generate_ms, outcome, self.build)
 
-    def timed(self, measurement: Measurement, place: int) -> Trial:
-        return dataclasses.replace(
-            self.trial(measurement.outcomes[place]),
-            measurement_id=measurement.id,
-            host=measurement.host,
-            taken_at=measurement.taken_at,
-        )
+    def timed(self, by: Measurement, place: int) -> Trial:
+        trial = self.trial(by.outcomes[place])
+        return dataclasses.replace(trial, measurement_id=by.id, host=by.host, taken_at=by.taken_at)
 
     @property
-    def runnable(self) -> Runnable:
-        return Runnable(self.candidate.backend, self.candidate.plan, self.build, self.is_baseline)
+    def runnable(self) -> records.Runnable:
+        return records.Runnable(
+            self.candidate.backend, self.candidate.plan, self.build, self.is_baseline
+        )
 
 
 class Runner:
@@ -159,7 +147,7 @@ class Runner:
         def mark(candidate: Candidate) -> str:
             return digest(problem, device, candidate, point.request.options.timeout.measure)
 
-        def order(timed_on: Device, runnables: list[Runnable]) -> Callable[[], Measurement]:
+        def order(timed_on: Device, runnables: list[records.Runnable]) -> Callable[[], Measurement]:
             if best_us:
                 return partial(harness.screen, problem, timed_on, settings, runnables[0], best_us())
             return partial(harness.measure, problem, timed_on, settings, runnables)
@@ -216,9 +204,9 @@ class Runner:
             if found := stored():  # Another sweep was quicker, and its runs show that one.
                 return found
             self.fresh.add(measurement.id)
-            if kind is None and not any(map(is_disturbed, measurement.outcomes)):
+            if kind is None and not any(map(records.is_disturbed, measurement.outcomes)):
                 self._uncached[key] = measurement
-            elif kind and all(map(is_lasting, measurement.outcomes)):
+            elif kind and all(map(records.is_lasting, measurement.outcomes)):
                 self._store.put_measurement(key, measurement, kind)
             return measurement
 

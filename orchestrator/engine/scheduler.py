@@ -15,7 +15,6 @@ from orchestrator.engine.jobs import CPU_LOCK, Job, Reply, error_status
 from orchestrator.engine.nodes import Node, given_gpu
 from orchestrator.engine.profile import DeviceTime, SweepProfile
 from orchestrator.engine.slots import (
-    ExclusivePhase,
     JobQueues,
     Need,
     NodeSlots,
@@ -25,9 +24,8 @@ from orchestrator.engine.slots import (
 )
 from orchestrator.measure import cpu
 from orchestrator.measure.records import Measurement
-from orchestrator.util.crashes import Crash
 from orchestrator.util.devices import Device
-from orchestrator.util.errors import Failure, Status
+from orchestrator.util.errors import Crash, Failure, Status
 from orchestrator.util.threads import in_thread
 
 T = TypeVar("T")
@@ -54,7 +52,7 @@ class Scheduler:
         """`pause` keeps the driver's own work off its CPU while that is being timed."""
         self._settings, self._executor, self._tasks = settings, executor, tasks
         self._pause, self._profile, self._warn = pause, profile, warn
-        self._queues = JobQueues(self._start, self._reserve)
+        self._queues = JobQueues(self._start, lambda node: tasks.create_task(self._hold(node)))
         self._preludes: dict[Device, bytes] = {}
         self._clocks: dict[tuple[str, str, int], DeviceTime] = {}
         self._lacking: Counter[Need] = Counter()  # Seconds for which no slot has been there.
@@ -161,15 +159,13 @@ class Scheduler:
                     has_work = slot in wanted or any(run.pending for run in slot.runs)
                     slot.clock.want(has_work, is_up=slot.claimed)
 
-    def _reserve(self, node: NodeSlots) -> None:
-        async def hold(phase: ExclusivePhase) -> None:
-            async with self._executor.reserved(node.info):
-                phase.granted = True
-                self._due.set()
-                await asyncio.Future()  # Until it is cancelled.
-
-        node.exclusive = phase = ExclusivePhase()
-        phase.task = self._tasks.create_task(hold(phase))
+    async def _hold(self, node: NodeSlots) -> None:
+        """Keep the node's CPUs reserved, until this is cancelled."""
+        async with self._executor.reserved(node.info):
+            assert node.exclusive
+            node.exclusive.granted = True
+            self._due.set()
+            await asyncio.Future()
 
     def _start(self, slot: Slot, need: Need, pending: PendingJob | None) -> None:
         run = Run(need, pending)

@@ -16,8 +16,8 @@ from orchestrator.engine.jobs import Job
 from orchestrator.engine.nodes import Node
 from orchestrator.engine.placement import Toolset, choose_toolset, toolset
 from orchestrator.engine.profile import DeviceTime
-from orchestrator.util.crashes import Crash
 from orchestrator.util.devices import Device
+from orchestrator.util.errors import Crash
 
 _MOST_FAILURES = 3  # In a row, after which a slot no longer counts as being there.
 _LONGEST_BACKOFF_S = 60
@@ -102,9 +102,9 @@ class Slot:
 class ExclusivePhase:
     """A time in which a node does nothing but time its CPU."""
 
+    task: "asyncio.Task[None]"  # It holds the reservation.
     granted: bool = False  # The executor has reserved all of the node's CPUs.
     waited: int = 0  # Seconds.
-    task: "asyncio.Task[None] | None" = None  # It holds the reservation.
 
 
 class NodeSlots:
@@ -134,7 +134,7 @@ class NodeSlots:
         return known + [slot for slot in self.gpus if not slot.gpu][: count - len(known)]
 
     def end_exclusive(self) -> None:
-        if self.exclusive and self.exclusive.task:
+        if self.exclusive:
             self.exclusive.task.cancel()
         self.exclusive = None
 
@@ -145,11 +145,11 @@ class JobQueues:
     def __init__(
         self,
         start: Callable[[Slot, Need, PendingJob | None], None],
-        reserve: Callable[[NodeSlots], None],
+        reserve: Callable[[NodeSlots], "asyncio.Task[None]"],
     ) -> None:
         """`start` gives a slot a job, or without one lets it claim its device.
 
-        `reserve` begins a node's exclusive phase.
+        `reserve` starts the task that reserves a node's CPUs.
         """
         self._start, self._reserve = start, reserve
         self.nodes: dict[str, NodeSlots] = {}
@@ -220,7 +220,7 @@ class JobQueues:
             node = slot.node
             is_wanted = len(self.waiting[need]) > asked and self._next(slot, need)
             if not node.exclusive and is_wanted and _are_idle(node.builders):
-                self._reserve(node)
+                node.exclusive = ExclusivePhase(self._reserve(node))
             if not node.exclusive:
                 continue
             if node.exclusive.granted and _are_idle(node.gpus):

@@ -15,20 +15,9 @@ from orchestrator.masks.patterns import Absent
 from orchestrator.measure.buffers import least_bytes
 from orchestrator.measure.records import Outcome, Timing, is_disturbed
 from orchestrator.planning.planners import Dense, Plan
-from orchestrator.search.base import (
-    Attempt,
-    Comparison,
-    CostQuery,
-    CpuJobs,
-    HistoryQuery,
-    PastSearches,
-    Proposal,
-    Screening,
-    SearchContext,
-    Strategy,
-    Trial,
-    Verdict,
-)
+from orchestrator.search import steps
+from orchestrator.search.base import SearchContext, Strategy, Verdict
+from orchestrator.search.steps import Attempt, Comparison, Proposal, Trial
 from orchestrator.store.store import Store
 from orchestrator.util.errors import Failure, Status
 
@@ -106,20 +95,20 @@ class Solver:
         try:
             while True:
                 step = search.send(reply)
-                if isinstance(step, CpuJobs):
+                if isinstance(step, steps.CpuJobs):
                     jobs = (self._runner.on_builder(point, work) for work in step.works)
                     reply = replies = await asyncio.gather(*jobs)
                     for failure in dict.fromkeys(r for r in replies if isinstance(r, Failure)):
                         trials.append(Trial(failure))
                         self._on_trial(point, trials[-1])
-                elif isinstance(step, HistoryQuery):
+                elif isinstance(step, steps.HistoryQuery):
                     earlier = self._history.attempts(point, step.study, step.planners)
                     nearest = self._history.nearest(point, step.planners)
-                    reply = PastSearches(earlier, nearest, self._runner.builders)
-                elif isinstance(step, Screening):
+                    reply = steps.PastSearches(earlier, nearest, self._runner.builders)
+                elif isinstance(step, steps.Screening):
                     reply = attempts = await self._screener.screen(point, step, trials)
                     trials += [attempt.trial for attempt in attempts]
-                elif isinstance(step, CostQuery):
+                elif isinstance(step, steps.CostQuery):
                     reply = timed = await self._costs(point, step)
                     costs += timed
                     trials += [trial for trial in timed if not trial.passed]
@@ -147,7 +136,7 @@ class Solver:
         origin = verdict.winner.measurement_id or verdict.winner.build_key
         return Result(point, verdict, cached=bool(origin) and origin not in self._runner.fresh)
 
-    async def _costs(self, point: Point, query: CostQuery) -> list[Trial]:
+    async def _costs(self, point: Point, query: steps.CostQuery) -> list[Trial]:
         settings = point.request.options.measure.model_copy(update=_BRIEF if query.brief else {})
         kind: CacheKind = "costs" if query.database else None
         runs = (
@@ -211,7 +200,9 @@ class Screener:
         self._room, self._places = asyncio.Semaphore(0), 0
         self._under_way: dict[Point, list[asyncio.Task[Attempt]]] = {}
 
-    async def screen(self, point: Point, step: Screening, earlier: list[Trial]) -> list[Attempt]:
+    async def screen(
+        self, point: Point, step: steps.Screening, earlier: list[Trial]
+    ) -> list[Attempt]:
         """`earlier` are the point's trials so far, whose best a candidate must come near."""
         proposals = step.proposals
         known: list[Trial | None] = [None] * len(proposals)

@@ -11,7 +11,7 @@ from orchestrator.backends.compiler import Compiler
 from orchestrator.ops.base import Problem
 from orchestrator.planning.picture import plan_png
 from orchestrator.runtime.build import Build
-from orchestrator.search.base import Proposal
+from orchestrator.search.steps import Proposal
 from orchestrator.util.devices import Device
 
 T = TypeVar("T")

@@ -25,9 +25,8 @@ from typing import Any
 import psutil
 
 from orchestrator.engine.jobs import Job, Reply, error_status
-from orchestrator.util import crashes, memory
-from orchestrator.util.crashes import Crash
-from orchestrator.util.errors import Failure, Status, failure_of
+from orchestrator.util import memory
+from orchestrator.util.errors import Crash, Failure, Status, failure_of, part_listeners
 from orchestrator.util.imports import freeze_objects
 from orchestrator.util.instruction_sets import lift_limits
 
@@ -198,7 +197,7 @@ def serve(descriptor: int) -> None:
     faulthandler.enable()
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
-    crashes.listeners.append(connection.send)
+    part_listeners.append(connection.send)
     with contextlib.suppress(EOFError):
         while True:
             connection.send(_done(connection.recv()))

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from orchestrator.backends.template.rendering import headers_in
-from orchestrator.export import toolkit
 from orchestrator.export.interface import functions_of
 from orchestrator.export.rendering import rendered
 from orchestrator.kernels.common import hopper
@@ -29,6 +28,8 @@ TARGETS = {
 }
 _SHARED = {"header.h": "{}.h", "library.cpp": "{}.cpp", "data.S": "data.S"}
 _SHARED |= {"Makefile": "Makefile", "README.md": "README.md"}
+# NVRTC's cubins, and Triton's for recent GPUs, are CUDA 13's, which no earlier driver loads.
+_LEAST_CUDA, _LEAST_DRIVER = (13, 0), 580
 _CPU_FEATURES = {
     "x86-64-v2": ("sse4.2",),
     "x86-64-v3": ("avx2", "fma"),
@@ -60,7 +61,11 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
         "manifest": manifest,
         "buffers": buffers,
         "bases": bases,
-        "toolkit": toolkit,
+        "least": {
+            "cuda": _LEAST_CUDA,
+            "driver": _LEAST_DRIVER,
+            "nvcc": _cuda_for_cubins(build.files),
+        },
         "binaries": binaries,
         "most_arguments": max([1, *(len(launch.args) for launch in launches)]),
         "most_axes": max([1, *(len(shape) for launch in launches for shape in launch.shapes)]),
@@ -89,6 +94,16 @@ def _rendered(target: str, name: str, values: dict[str, Any]) -> dict[str, bytes
         file.format(name): rendered(template, values)
         for template, file in (_SHARED | TARGETS[target]).items()
     }
+
+
+def _cuda_for_cubins(files: dict[str, bytes]) -> tuple[int, int]:
+    """The earliest toolkit that builds the cubins again. nvcc refuses PTX of a later one."""
+    needs = [_LEAST_CUDA]
+    for path, content in files.items():
+        is_source = path.endswith(".ptx") and f"{path.removesuffix('.ptx')}.cu" not in files
+        if is_source and (version := re.search(rb"^\.version (\d+)\.(\d+)", content, re.M)):
+            needs.append((int(version[1]) + 4, int(version[2])))  # PTX 9.x came with CUDA 13.x.
+    return max(needs)
 
 
 def _headers(includes: tuple[str, ...]) -> dict[str, bytes]:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import jinja2
 
+from orchestrator.util.templates import environment
+
 
 def one_line(text: object) -> str:
     """What may follow `#` or `//`. Line ends and other control characters are spelled out."""
@@ -14,12 +16,7 @@ def one_line(text: object) -> str:
     return re.sub(r"(\\|\?\?/)$", r"\1 .", line.rstrip())
 
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
+_TEMPLATES = environment(jinja2.FileSystemLoader(Path(__file__).parent / "templates"))
 _TEMPLATES.filters["one_line"] = one_line
 
 

@@ -18,8 +18,6 @@ FORMAT = 1
 _FAILED_S = 1e10  # MetaSchedule's time for a candidate that has none.
 # Python would take "coding=..." in a comment of the user's for the encoding, if that came first.
 _ENCODING = b"# coding: utf-8\n"
-
-
 SUMMARY_FILE = "summary.json"
 # The builds of a point's candidates, each with its microseconds, which are infinite for a failure.
 Tried = Iterable[tuple[Build, float]]

@@ -58,11 +58,8 @@ class _Section(Settings):
 
     @model_validator(mode="after")
     def _as_deepspeed_demands(self) -> Self:
-        if (
-            self.mode in ("fixed", "variable")
-            and self.horizontal_global_attention
-            and self._one_way
-        ):
+        has_global_rows = self.mode in ("fixed", "variable") and self.horizontal_global_attention
+        if has_global_rows and self._one_way:
             raise ValueError("horizontal_global_attention needs bidirectional attention")
         if self.mode == "fixed":
             if not self.num_global_blocks or self.num_local_blocks % self.num_global_blocks:

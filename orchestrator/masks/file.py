@@ -5,20 +5,14 @@ from typing import Annotated, Literal, NamedTuple
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from orchestrator.masks import values
 from orchestrator.masks.base import Extent, MaskSource
 from orchestrator.masks.build import from_entries, from_layout, from_strips, inverted
 from orchestrator.masks.mask import Mask, Pair
 from orchestrator.masks.readers.content import about
 from orchestrator.masks.readers.detect import read_matrix
 from orchestrator.masks.readers.sparse import Sparse
-from orchestrator.masks.values import (
-    HOW_TO_SETTLE,
-    Reading,
-    by_heads,
-    differ,
-    matrix_shape,
-    reading_of,
-)
+from orchestrator.masks.values import Reading, by_heads, differ, reading_of
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.errors import UsageError
 
@@ -66,7 +60,7 @@ class File(MaskSource):
         if of_attention and content.could_be_added:
             raise UsageError(
                 "the mask holds floats that could be weights, or be added to the scores as in "
-                f"torch's attention: pass booleans, or {HOW_TO_SETTLE}"
+                f"torch's attention: pass booleans, or {values.HOW_TO_SETTLE}"
             )
 
 
@@ -84,7 +78,7 @@ def _content(file: File, block: Pair) -> _Content:
     with about(file.path):
         given = (file.shape[0], file.shape[1]) if file.shape else None
         matrix = read_matrix(file.path, file.array, given)
-        shape = matrix_shape(matrix.shape)
+        shape = values.matrix_shape(matrix.shape)
         if given and given != shape:
             raise UsageError(f"it is {shape[0]} x {shape[1]}, but shape={file.shape}")
         if isinstance(matrix, Sparse):
@@ -103,8 +97,8 @@ def _of_entries(file: File, matrix: Sparse, block: Pair) -> _Content:
         raise UsageError(f"index={file.index}, but it has no leading axes")
     zero = np.zeros(1, matrix.values.dtype)
     is_full = len(matrix.values) >= matrix.shape[0] * matrix.shape[1]
-    values = matrix.values if is_full else np.concatenate([matrix.values, zero])
-    reading = reading_of(values, file.additive, file.invert, sparse=True)
+    cells = matrix.values if is_full else np.concatenate([matrix.values, zero])
+    reading = reading_of(cells, file.additive, file.invert, sparse=True)
     keeps_zeros = reading.keeps(zero)[0]
     others = reading.keeps(matrix.values) != keeps_zeros
     mask = from_entries(matrix.shape, block, matrix.rows[others], matrix.columns[others])

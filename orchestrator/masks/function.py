@@ -24,9 +24,7 @@ _MOST_SCALAR_CALLS = 2**25
 # How many single elements are held against the answers for arrays, over all heads and at least.
 _SPOT_CHECKS, _SPOT_CHECKS_PER_HEAD = 1024, 96
 _RUN = 8  # Rows in a trial call.
-_REPEATS = (
-    256  # The side of a grid that has one element over and over, to show whether a rule draws.
-)
+_REPEATS = 256  # The side of a grid of one element, which shows whether a rule draws at random.
 _ONE_ANSWER = "it gave one answer for a whole grid: return an array with an answer for each i and j"
 
 Positions = NDArray[np.int64]

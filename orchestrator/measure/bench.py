@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from orchestrator.ops.base import Array, Shape
 from orchestrator.runtime.hosts import Host
 from orchestrator.runtime.launcher import Call
@@ -37,9 +35,6 @@ class Bench(ABC):
     @abstractmethod
     def normal(self, shape: Shape, dtype: str) -> Array:
         """The next standard normal values from the seeded generator."""
-
-    def upload(self, array: np.ndarray) -> Array:
-        return self.host.upload(array)
 
     @abstractmethod
     def float64(self, array: Array) -> Array:

@@ -85,7 +85,9 @@ class Inputs:
         for name, mask in self._masks.items():
             stack = arrays[name].reshape(-1, *mask.shape)
             by_layout = stack.reshape(-1, min(len(stack), mask.heads), *mask.shape)
-            masked[name] = (by_layout * self._bench.upload(mask.dense())).reshape(-1, *mask.shape)
+            masked[name] = (by_layout * self._bench.host.upload(mask.dense())).reshape(
+                -1, *mask.shape
+            )
         return masked
 
     def verify_unchanged(self) -> None:
@@ -107,7 +109,7 @@ class Inputs:
         if hard:
             hard.make(self.arrays)
         for name in made.keys() & names:
-            self.arrays[name][...] = bench.upload(made[name])
+            self.arrays[name][...] = bench.host.upload(made[name])
         exact = {
             name: array + 0 if "int" in self._dtype(name) else bench.float64(array)
             for name, array in self.arrays.items()

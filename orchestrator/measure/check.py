@@ -53,7 +53,7 @@ def checks_of(
     gain: float = 1,
 ) -> dict[str, "Check"]:
     """One for each output. With these inputs an output is `gain` times as large as usual."""
-    given, names = problem.op.reference(problem, inputs, bench.upload), list(problem.outputs)
+    given, names = problem.op.reference(problem, inputs, bench.host.upload), list(problem.outputs)
     given = given if isinstance(given, Mapping) else {names[0]: given}
     if given.keys() != set(names):
         raise UsageError(f"the reference gives {', '.join(given)}, not {', '.join(names)}")
@@ -86,7 +86,7 @@ class Check:
             self._block = unmasked_block(self._shape[1])
         if not isinstance(reference, Reference):
             whole = bench.float64(reference).reshape(self._shape)
-            reference = whole_reference(whole, bench.upload)
+            reference = whole_reference(whole, bench.host.upload)
         self._reference, self.tolerance = reference, op.tolerance(operand.dtype)
         if "float" in operand.dtype:  # A wide output of narrow inputs may be computed narrowly.
             self.tolerance = max(self.tolerance, op.tolerance(problem.dtype))
@@ -174,11 +174,11 @@ class Check:
                 mask = problem.masks["output"]
                 blocks = head % mask.heads, top + i, used[j]
                 elements = mask.at(np.ravel_multi_index(blocks, grid.shape))
-                kept, counts = bench.upload(elements), np.count_nonzero(elements, axis=(1, 2))
+                kept, counts = bench.host.upload(elements), np.count_nonzero(elements, axis=(1, 2))
             else:
                 counts = np.minimum(bm, m - (top + i) * bm) * np.minimum(bn, n - used[j] * bn)
-            areas = bench.upload(counts)
-            cut = (len(strip), bm, len(used), bn), bench.upload(i), bench.upload(j)
+            areas = bench.host.upload(counts)
+            cut = (len(strip), bm, len(used), bn), bench.host.upload(i), bench.host.upload(j)
             batch = max(1, _PIECE_ELEMENTS // math.prod(cut[0]))
             for first in range(0, matrices // layouts, batch):
                 some = slice(first * layouts + head, (first + batch) * layouts, layouts)

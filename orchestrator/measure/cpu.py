@@ -12,7 +12,7 @@ from orchestrator.measure.records import MeasureSettings
 from orchestrator.ops.base import Array, Shape
 from orchestrator.runtime.hosts import CpuHost
 from orchestrator.runtime.launcher import Call, Restoring
-from orchestrator.util import aligned, memory
+from orchestrator.util import memory
 from orchestrator.util.devices import Device, numpy_blas
 from orchestrator.util.errors import StageError, Status
 
@@ -55,7 +55,7 @@ class CpuBench(Bench):
         return memory.available()
 
     def normal(self, shape: Shape, dtype: str) -> Array:
-        array = aligned.empty(shape, dtype)
+        array = self.host.empty(shape, dtype)
         array[...] = self._random.standard_normal(shape, dtype=np.float32)
         return array
 

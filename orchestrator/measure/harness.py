@@ -20,9 +20,8 @@ from orchestrator.measure.sampling import time_in_turns
 from orchestrator.measure.workload import LoadedKernel, Workload, import_runtime
 from orchestrator.ops.base import Problem
 from orchestrator.ops.hard_inputs import HardInputs
-from orchestrator.util import crashes
 from orchestrator.util.devices import Device
-from orchestrator.util.errors import Failure, StageError, Status, failure_of
+from orchestrator.util.errors import Failure, StageError, Status, failure_of, running_part
 from orchestrator.util.keys import PACKAGE, code_digest, digest
 
 # The last screening's workload, by its conditions. Inputs, reference and warm-up would otherwise
@@ -58,11 +57,7 @@ def measure(
 
 
 def screen(
-    problem: Problem,
-    device: Device,
-    settings: MeasureSettings,
-    runnable: Runnable,
-    best_us: float,
+    problem: Problem, device: Device, settings: MeasureSettings, runnable: Runnable, best_us: float
 ) -> Measurement:
     """One candidate of a search, whose fastest so far took `best_us`. It gets no hard inputs."""
     started, key = time.perf_counter(), conditions_key(problem, device, settings)
@@ -87,7 +82,7 @@ def _outcomes(
 
     @contextlib.contextmanager
     def running(place: int, when: str = "") -> Iterator[None]:
-        crashes.running(place)
+        running_part(place)
         try:
             yield
         except Exception as error:
@@ -96,7 +91,7 @@ def _outcomes(
             failure = failure_of(error, Status.RUNTIME_ERROR)
             outcomes[place] = dataclasses.replace(failure, message=when + failure.message)
             passed.pop(place, None)
-        crashes.running(None)
+        running_part(None)
 
     for place, runnable in enumerate(runnables):
         with running(place):

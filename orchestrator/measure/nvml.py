@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import pynvml
+
 
 class Gpu:
     """Virtual GPUs and MIG slices may not tell, and each answer is then zero."""
@@ -12,8 +14,6 @@ class Gpu:
 
     def clock(self) -> tuple[int, int]:
         """The multiprocessors' MHz, and the reasons why they are not higher."""
-        import pynvml
-
         try:
             mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
             return mhz, pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
@@ -22,8 +22,6 @@ class Gpu:
 
     def processes(self) -> int:
         """How many have a context on it, whether or not they use it."""
-        import pynvml
-
         try:
             computing = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
             return len(computing) + len(pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle))
@@ -32,8 +30,6 @@ class Gpu:
 
     @functools.cached_property
     def _handle(self) -> object:
-        import pynvml
-
         pynvml.nvmlInit()
         return pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
 

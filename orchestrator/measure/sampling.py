@@ -80,10 +80,11 @@ class _Series:
         else:
             (self.exposed if sample.exposed else self.clean).append(sample.time_us)
 
-    @property
-    def kept(self) -> list[float]:
+    def timing(self, rounds: int, timer: str, settings: MeasureSettings, cut_short: bool) -> Timing:
         """A call that waits for its GPU has only exposed samples. Its time is then noisy."""
-        return self.clean or self.exposed
+        kept, noisy = tuple(self.clean or self.exposed), not is_precise(self.clean, settings)
+        dropped = rounds - len(self.clean)
+        return Timing(kept, median_interval(kept), timer, noisy, dropped, cut_short=cut_short)
 
     @property
     def undisturbed(self) -> int:
@@ -111,17 +112,4 @@ def time_in_turns(
                 return [Untimed(f"{cause} in {rounds - good} of {rounds} samples")] * len(calls)
         elif not (lost or should_stop(clean, good, elapsed * good / rounds, settings)):
             continue
-        return [_timing(own, rounds, bench.timer, settings, lost) for own in series]
-
-
-def _timing(
-    series: _Series, rounds: int, timer: str, settings: MeasureSettings, cut_short: bool
-) -> Timing:
-    return Timing(
-        samples_us=tuple(series.kept),
-        interval_us=median_interval(series.kept),
-        timer=timer,
-        noisy=not is_precise(series.clean, settings),
-        dropped=rounds - len(series.clean),
-        cut_short=cut_short,
-    )
+        return [own.timing(rounds, bench.timer, settings, lost) for own in series]

@@ -61,7 +61,7 @@ class Workload:
         spans = Workspace(bench, runnable.build.manifest.workspace)
         import_runtime(backend, self._device)
         started = time.perf_counter()
-        tables = {name: bench.upload(table) for name, table in plan.tables.items()}
+        tables = {name: bench.host.upload(table) for name, table in plan.tables.items()}
         buffers = self.inputs.arrays | tables | spans.spans
         buffers |= {name: output.array for name, output in outputs.items()}
         call = backend.prepare(runnable.build, problem, self._device, buffers)

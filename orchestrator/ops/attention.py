@@ -12,17 +12,7 @@ from orchestrator.masks.base import MaskSource
 from orchestrator.masks.formula import shifted
 from orchestrator.masks.mask import Pair
 from orchestrator.masks.values import refuse_key_padding
-from orchestrator.ops.base import (
-    Array,
-    BlockSide,
-    DType,
-    Op,
-    Problem,
-    Role,
-    Shape,
-    Size,
-    fixed_sizes,
-)
+from orchestrator.ops.base import Array, BlockSide, DType, Op, Problem, Role, Shape, Size
 from orchestrator.ops.hard_inputs import Arrays, HardInputs
 from orchestrator.ops.reference import Lines, Reference, Upload
 from orchestrator.util.errors import UsageError
@@ -59,7 +49,7 @@ class Attention(Op):
         return self.heads // (self.kv_heads or self.heads)
 
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
-        sizes = {_FIELDS[axis]: size for axis, size in fixed_sizes(self, sources).items()}
+        sizes = {_FIELDS[axis]: size for axis, size in self.fixed_sizes(sources).items()}
         if (heads := sizes.get("heads", self.heads)) % (self.kv_heads or 1):
             raise UsageError(f"op.kv_heads={self.kv_heads}: should divide the {heads} query heads")
         queries, keys = sizes.get("q_len", self.q_len), sizes.get("kv_len", self.kv_len)

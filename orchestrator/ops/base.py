@@ -164,6 +164,24 @@ class Op(Component):
         """The values that masks of a fixed size demand of its fields."""
         return {}
 
+    def fixed_sizes(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
+        """The heads and sizes that masks demand of an op with fields such as `block_m`."""
+        sizes: dict[str, tuple[int, str]] = {}
+        for group, source in sources.items():
+            if isinstance(source, Absent):
+                continue
+            if group not in self.roles:
+                raise UsageError(f"op={self.name} has no {group}: use op=masked_matmul")
+            down, across = tuple(AXES[self.roles[group]])
+            block = getattr(self, f"block_{down}"), getattr(self, f"block_{across}")
+            for axis, size in zip(
+                ("heads", down, across), source.extent(block) or (), strict=False
+            ):
+                if size and sizes.setdefault(axis, (size, group))[0] != size:
+                    other, by = sizes[axis]
+                    raise UsageError(f"{by} sets op.{axis}={other}, but {group} sets {size}")
+        return {axis: size for axis, (size, _) in sizes.items()}
+
     @abstractmethod
     def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
         """Masks are named by their config groups."""
@@ -230,20 +248,3 @@ class Op(Component):
     def bytes_moved(self, problem: Problem) -> float:
         """The bytes of the inputs and of the outputs that the masks keep."""
         return sum(one.nbytes for one in (*problem.inputs.values(), *problem.outputs.values()))
-
-
-def fixed_sizes(op: Op, sources: Mapping[str, MaskSource]) -> dict[str, int]:
-    """The heads and the axes' sizes that masks demand of an op with fields such as `block_m`."""
-    sizes: dict[str, tuple[int, str]] = {}
-    for group, source in sources.items():
-        if isinstance(source, Absent):
-            continue
-        if group not in op.roles:
-            raise UsageError(f"op={op.name} has no {group}: use op=masked_matmul")
-        down, across = tuple(AXES[op.roles[group]])
-        extent = source.extent((getattr(op, f"block_{down}"), getattr(op, f"block_{across}")))
-        for axis, size in zip(("heads", down, across), extent or (None,) * 3, strict=True):
-            if size and sizes.setdefault(axis, (size, group))[0] != size:
-                other, by = sizes[axis]
-                raise UsageError(f"{by} sets op.{axis}={other}, but {group} sets {size}")
-    return {axis: size for axis, (size, _) in sizes.items()}

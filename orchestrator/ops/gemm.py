@@ -105,14 +105,10 @@ class Conv2d(Unmasked):
     @property
     def image(self) -> Pair:
         """The output's height and width."""
-        keys = "kernel", "stride", "padding", "dilation"
-        height, width = (
-            (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-            for side, kernel, stride, padding, dilation in zip(
-                (self.height, self.width), *map(self.pair, keys), strict=True
-            )
-        )
-        return height, width
+        (ky, kx), (sy, sx) = self.pair("kernel"), self.pair("stride")
+        (py, px), (dy, dx) = self.pair("padding"), self.pair("dilation")
+        height = (self.height + 2 * py - dy * (ky - 1) - 1) // sy + 1
+        return height, (self.width + 2 * px - dx * (kx - 1) - 1) // sx + 1
 
     @property
     def depth(self) -> int:

@@ -8,20 +8,7 @@ from orchestrator.masks.base import MaskSource
 from orchestrator.masks.mask import Mask, Pair, grid_shape
 from orchestrator.masks.patterns import Absent
 from orchestrator.masks.values import refuse_key_padding
-from orchestrator.ops.base import (
-    AXES,
-    ITEM_BYTES,
-    Array,
-    BlockSide,
-    DType,
-    Op,
-    Operand,
-    Problem,
-    Role,
-    Shape,
-    Size,
-    fixed_sizes,
-)
+from orchestrator.ops.base import AXES, Array, BlockSide, DType, Op, Problem, Role, Shape, Size
 from orchestrator.ops.hard_inputs import HardInputs, large_values
 from orchestrator.ops.reference import Lines, Reference, Upload
 
@@ -58,7 +45,7 @@ class MaskedMatmul(Op):
         return frozenset("W" if self.static_w else "")
 
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
-        sizes = fixed_sizes(self, sources)
+        sizes = self.fixed_sizes(sources)
         if sizes and list(self.roles.values()) == ["output"]:
             refuse_key_padding((sizes["m"], sizes["n"]), self.m, "op.m")
         return sizes
@@ -120,24 +107,8 @@ class MaskedMatmul(Op):
         return 2 * self.k * math.prod(self.output_shape()) * problem.useful_share
 
     def bytes_moved(self, problem: Problem) -> float:
-        elements = 0.0
-        for name, shape in (self.input_shapes() | {"O": self.output_shape()}).items():
-            mask = problem.masks.get(_OPERANDS[name])
-            elements += math.prod(shape) * (mask.density if mask else 1)
-        return elements * ITEM_BYTES[problem.dtype]
-
-
-class BoxProduct(MaskedMatmul):
-    """The dense product of one box of a plan."""
-
-    name = "box"
-
-    # It is one of several terms of a sum, and rounding each of them would show in the total.
-    partial: bool
-
-    def operands(self, dtype: DType) -> dict[str, Operand]:
-        output = Operand(self.output_shape(), "float32" if self.partial else dtype, "output")
-        return super().operands(dtype) | {"O": output}
+        kept = {name: problem.masks.get(role) for name, role in _OPERANDS.items()}
+        return sum(problem.operands[n].nbytes * (m.density if m else 1) for n, m in kept.items())
 
 
 class Sddmm(MaskedMatmul):

@@ -5,7 +5,6 @@ that all of them keep whole come first, so that only the last steps need a mask.
 """
 
 import math
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +13,7 @@ from orchestrator.masks.base import Indices
 from orchestrator.masks.mask import Grid, Mask
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Layout, Plan, Tables, Tiles
-from orchestrator.planning.similarity import Order
+from orchestrator.planning.similarity import Order, packed
 from orchestrator.planning.tiles import Tiler, Tiling, within_limit
 
 
@@ -51,7 +50,6 @@ def plan_attention(
     problem: Problem, planner: Tiles, tiler: Tiler, rows: int, step: int, by_query: bool = False
 ) -> AttentionPlan:
     """Jobs of `rows` queries and `step` keys. With `by_query`, each query has bits of its own."""
-    started = time.perf_counter()
     mask = problem.masks["output"]
     (m, n), (bm, bn) = mask.shape, mask.block
     height, width = planner.shape(tiler.work, rows, step)
@@ -88,7 +86,7 @@ def plan_attention(
         np.ascontiguousarray(np.concatenate(bits)),
         grain,
         tiler.tiling(height, width),
-        (time.perf_counter() - started) * 1e3,
+        tiler.elapsed_ms,
     )
 
 
@@ -120,8 +118,4 @@ def _words(kept: Grid, rows: int, steps: int, step: int) -> Indices:
     """The first rows as (steps, words, rows)."""
     whole = np.zeros((rows, steps * step), dtype=bool)
     whole[: len(kept), : kept.shape[1]] = kept[:rows]
-    octets = np.zeros((rows, steps, -(-step // 32) * 4), dtype=np.uint8)
-    octets[:, :, : -(-step // 8)] = np.packbits(
-        whole.reshape(rows, steps, step), 2, bitorder="little"
-    )
-    return octets.view("<i4").transpose(1, 2, 0)
+    return packed(whole.reshape(rows, steps, step), 4).view("<i4").transpose(1, 2, 0)

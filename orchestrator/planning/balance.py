@@ -22,10 +22,8 @@ def for_shares(costs: np.ndarray, units: int) -> Order:
     """For units that each get an equally long run of the tiles beforehand, as TVM's threads do."""
     order = np.arange(len(costs))
     length = -(-len(costs) // units)
-    if (
-        not length
-        or np.bincount(order // length, costs).max() <= _EVEN_ENOUGH * costs.sum() / units
-    ):
+    longest = np.bincount(order // length, costs).max() if length else 0
+    if longest <= _EVEN_ENOUGH * costs.sum() / units:
         return order
     # Deal them out from the heaviest down, back and forth. The last run may be shorter.
     places = np.arange(length * units).reshape(units, length).T

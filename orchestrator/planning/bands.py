@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from orchestrator.masks.base import Indices
 from orchestrator.masks.mask import Grid, Mask
 from orchestrator.ops.base import Problem
-from orchestrator.ops.masked_matmul import BoxProduct
+from orchestrator.planning.copies import BoxProduct
 from orchestrator.planning.planners import Plan, Tables, Tiles
 from orchestrator.planning.tiles import Tiler, Work, pooled, within_limit
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from orchestrator.masks.mask import Grid, Mask
 from orchestrator.masks.patterns import Absent
-from orchestrator.ops.base import Problem
-from orchestrator.ops.masked_matmul import BoxProduct
+from orchestrator.ops.base import DType, Operand, Problem
+from orchestrator.ops.masked_matmul import MaskedMatmul
 from orchestrator.planning.boxes import BoxArray
 from orchestrator.planning.planners import Layout, Tables
 from orchestrator.planning.tiles import Tiling
@@ -66,6 +66,19 @@ def sums_partials(problem: Problem) -> bool:
     """Whether boxes may split K, so that their products need more bits than the output has."""
     operands = (mask for role, mask in problem.masks.items() if role != "output")
     return problem.dtype != "float32" and any(mask.block_density < 1 for mask in operands)
+
+
+class BoxProduct(MaskedMatmul):
+    """The dense product of one box of a plan."""
+
+    name = "box"
+
+    # It is one of several terms of a sum, and rounding each of them would show in the total.
+    partial: bool
+
+    def operands(self, dtype: DType) -> dict[str, Operand]:
+        output = Operand(self.output_shape(), "float32" if self.partial else dtype, "output")
+        return super().operands(dtype) | {"O": output}
 
 
 def box_problem(problem: Problem, box: BoxArray) -> Problem:

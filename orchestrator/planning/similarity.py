@@ -15,11 +15,13 @@ _COMPARISONS = 2**31
 _SECTION = (512, 8192)
 
 
-def packed(grid: Grid) -> Bits:
+def packed(grid: Grid, word_bytes: int = 8) -> Bits:
     octets = np.packbits(grid, axis=-1, bitorder="little")
-    words = np.zeros((*grid.shape[:-1], -(-octets.shape[-1] // 8) * 8), dtype=np.uint8)
+    words = np.zeros(
+        (*grid.shape[:-1], -(-octets.shape[-1] // word_bytes) * word_bytes), dtype=np.uint8
+    )
     words[..., : octets.shape[-1]] = octets
-    return words.view(np.uint64)
+    return words.view(f"<u{word_bytes}")
 
 
 def unpacked(bits: Bits, columns: int) -> Grid:

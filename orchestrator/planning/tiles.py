@@ -5,6 +5,7 @@ visits the blocks of K that one of its rows and one of its columns both keep.
 """
 
 import functools
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -186,11 +187,15 @@ class Tiler:
     """Tilings of one work in any shape. They share the search for similar rows."""
 
     def __init__(self, work: Work) -> None:
-        self.work = work
+        self.work, self._started = work, time.perf_counter()
         self.groups = functools.cache(self._find_groups)
         self._chains = functools.cache(self._find_chains)
         self._column_order = functools.cache(self._find_column_order)
         self.tiling = functools.cache(self._tiling)
+
+    @property
+    def elapsed_ms(self) -> float:
+        return (time.perf_counter() - self._started) * 1e3
 
     def _tiling(self, height: int, width: int) -> Tiling:
         """Tiles of at most `height` block rows and `width` block columns."""

@@ -9,7 +9,7 @@ from orchestrator.measure.records import Timing
 from orchestrator.report.trials import searched, trial_files
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.package import build_files, package_files
-from orchestrator.search.base import Trial
+from orchestrator.search.steps import Trial
 from orchestrator.store.store import Store
 
 
@@ -50,10 +50,6 @@ class Artifacts:
             runtime = backend.runtime(point.device)
             files |= package_files(point.problem, point.device, runtime, *plan)
         return files
-
-    @property
-    def all(self) -> dict[str, bytes]:
-        return self.trials | {f"kernel/{name}": data for name, data in self.package.items()}
 
     def _build_of(self, trial: Trial) -> Build | None:
         build = self._store.build(trial.build_key) if trial.build_key else None

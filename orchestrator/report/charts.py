@@ -6,27 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from orchestrator.engine.result import Row
+from orchestrator.report import curves, drawing
 from orchestrator.report.curve_charts import curve_charts
-from orchestrator.report.curves import (
-    count_of,
-    grouped,
-    is_number,
-    is_of_kernel,
-    label_of,
-    mark_of,
-    telling,
-    text_of,
-)
-from orchestrator.report.drawing import (
-    COLOURS,
-    Axis,
-    Chart,
-    Panel,
-    Series,
-    log_axis,
-    sheets,
-    where_of,
-)
+from orchestrator.report.curves import count_of, grouped, label_of, mark_of, telling
+from orchestrator.report.drawing import Axis, Chart, Panel, Series, log_axis, where_of
 from orchestrator.report.text import counted, shortened
 from orchestrator.util.errors import Status
 
@@ -55,7 +38,7 @@ def setting(rows: Sequence[Row]) -> str:
         key
         for key, value in first.items()
         if key.startswith("op.") and not key.startswith("op.block")
-        if (is_number(value) or key in ("op.shape", "op.path", "op.layout"))
+        if (curves.is_number(value) or key in ("op.shape", "op.path", "op.layout"))
         if not (own and key in _USUAL_SIZES)
     ]
     problem = label_of(first, ["op", *["mask", "block"] * masked, *sizes]).replace(" op.", " ")
@@ -68,7 +51,7 @@ def setting(rows: Sequence[Row]) -> str:
 
 def _winners(rows: Sequence[Row], axes: Sequence[str]) -> Chart:
     """Each back end is held to its best plan and tuning."""
-    places = telling(rows, [axis for axis in axes if not is_of_kernel(axis)])
+    places = telling(rows, [axis for axis in axes if not curves.is_of_kernel(axis)])
     by_size = sorted(places, key=lambda key: (key.endswith("seed"), -count_of(rows, [key])))
     across, down = by_size[:1], by_size[1:2]
     apart = [key for key in places if key not in (*across, *down)]
@@ -84,7 +67,7 @@ def _winners(rows: Sequence[Row], axes: Sequence[str]) -> Chart:
         series = []
         for name, won in cells.items():
             x, y, points, texts = map(list, zip(*won, strict=True))
-            colour = backends.index(name) % len(COLOURS) if name in backends else None
+            colour = backends.index(name) % len(drawing.COLOURS) if name in backends else None
             series.append(Series(name, x, y, "cells", colour, points=points, texts=texts))
         x_axis, y_axis = (
             Axis("".join(keys), names=[name for _, name in found.values()])
@@ -97,7 +80,7 @@ def _winners(rows: Sequence[Row], axes: Sequence[str]) -> Chart:
 
 def _categories(rows: list[Row], keys: list[str]) -> dict[tuple[object, ...], tuple[int, str]]:
     heads = [group[0] for group in grouped(rows, keys)]
-    if keys and all(is_number(row.get(keys[0])) for row in heads):
+    if keys and all(curves.is_number(row.get(keys[0])) for row in heads):
         heads.sort(key=lambda row: row[keys[0]])
     return {
         mark_of(row, keys): (at, "".join(where_of(row, keys).values()))
@@ -129,7 +112,10 @@ def _roofline(rows: Sequence[Row], axes: Sequence[str]) -> Chart:
         for own in grouped(group, keys):
             label = label_of(own[0], keys)
             x, y = [1e3 * r["tflops"] / r["gbps"] for r in own], [r["tflops"] for r in own]
-            points, colour = [row["point"] for row in own], labels.index(label) % len(COLOURS)
+            points, colour = (
+                [row["point"] for row in own],
+                labels.index(label) % len(drawing.COLOURS),
+            )
             series.append(Series(label or "kernel", x, y, "marks", colour, points=points))
         xs, ys = [x for s in series for x in s.x], [y for s in series for y in s.y]
         known = ((row["peak_tflops"], row["peak_gbps"]) for row in group if row["peak_gbps"])
@@ -150,7 +136,7 @@ def _roofline(rows: Sequence[Row], axes: Sequence[str]) -> Chart:
 def _tuning(rows: Sequence[Row], axes: Sequence[str], progress: Progress) -> Chart:
     tuned = [[row, row] for row in rows if progress.get(row["point"])]  # Each is a line of its own.
     panels = []
-    for sheet in sheets(tuned, axes) if tuned else ():
+    for sheet in drawing.sheets(tuned, axes) if tuned else ():
         series = []
         for label, colour, (row, _) in sheet.lines:
             trials, times = map(list, zip(*progress[row["point"]], strict=True))
@@ -167,7 +153,7 @@ def _tuning(rows: Sequence[Row], axes: Sequence[str], progress: Progress) -> Cha
 def _failures(rows: Sequence[Row]) -> Chart:
     """Messages that differ only in their numbers have one cause."""
     failed = [row for row in rows if not row["time_us"]]
-    messages = ((r["status"], text_of(r["error"] or "").partition("\n")[0]) for r in failed)
+    messages = ((r["status"], curves.text_of(r["error"] or "").partition("\n")[0]) for r in failed)
     examples: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for status, message in messages:
         examples[status, re.sub(r"(?<![\w.])\d[\d.,]*(e-?\d+)?", "#", message)][message] += 1

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from orchestrator.engine.result import Row
+from orchestrator.report import drawing
 from orchestrator.report.curves import (
-    Lines,
     break_even,
     count_of,
     curves,
@@ -15,18 +15,7 @@ from orchestrator.report.curves import (
     label_of,
     telling,
 )
-from orchestrator.report.drawing import (
-    Axis,
-    Chart,
-    Kind,
-    Panel,
-    Series,
-    Sheet,
-    log_axis,
-    number_axis,
-    sheets,
-    where_of,
-)
+from orchestrator.report.drawing import Axis, Chart, Kind, Panel, Series, Sheet
 from orchestrator.util.files import file_name
 
 _MOST_NAMES = 24
@@ -52,7 +41,7 @@ def curve_charts(rows: Sequence[Row], axes: Sequence[str]) -> Iterator[Chart]:
         for quantity, (field, _) in _FIELDS.items():
             if kept := [some for line in lines if (some := [row for row in line if row[field]])]:
                 joined = any(len(line) > 1 for line in kept)
-                panels = [_panel(s, quantity, x, joined) for s in sheets(kept, axes, x)]
+                panels = [_panel(s, quantity, x, joined) for s in drawing.sheets(kept, axes, x)]
                 crosses = any(s.crossing is not None for panel in panels for s in panel.series)
                 ring = " A ring is a break-even sparsity." * crosses
                 yield _chart(quantity, x, panels, _CAPTION + ring)
@@ -114,14 +103,14 @@ def _panel(sheet: Sheet, quantity: str, x: str, joined: bool) -> Panel:
 def _across(x: str, rows: list[Row]) -> Axis:
     values = [row[x] for row in rows]
     if x != "sparsity":
-        return number_axis(x, values)
+        return drawing.number_axis(x, values)
     margin = max(0.04 * (max(values) - min(values)), 0.002 if max(values) > min(values) else 0.05)
     return Axis(x, "share", limits=(min(values) - margin, max(values) + margin))
 
 
 def _up(quantity: str, series: list[Series], values: list[float]) -> Axis:
     reach = [end for one in series for end in (*(one.low or ()), *(one.high or ()))]
-    return log_axis(_LABELS[quantity], values + [1] * (quantity == "speedup"), reach)
+    return drawing.log_axis(_LABELS[quantity], values + [1] * (quantity == "speedup"), reach)
 
 
 def _pages(
@@ -138,7 +127,7 @@ def _pages(
             some = group[first : first + _MOST_NAMES]
             part = {"from point": str(some[0]["point"])} if len(group) > _MOST_NAMES else {}
             names = [label_of(row, named) or row["name"] for row in some]
-            yield where_of(some[0], apart) | part, Axis("", names=names), some
+            yield drawing.where_of(some[0], apart) | part, Axis("", names=names), some
 
 
 def _ranking(where: dict[str, str], names: Axis, rows: list[Row], quantity: str) -> Panel:
@@ -158,12 +147,16 @@ def _plan_value(row: Row, keys: Sequence[str]) -> float | None:
 
 def _plan_axis(title: str, values: list[float]) -> Axis:
     spread = min(values) > 0 and max(values) > 30 * min(values)
-    return log_axis(title, values) if spread else Axis(title, limits=(0, 1.08 * max(values) or 1))
+    return (
+        drawing.log_axis(title, values)
+        if spread
+        else Axis(title, limits=(0, 1.08 * max(values) or 1))
+    )
 
 
-def _plan_panels(lines: Lines, axes: Sequence[str], x: str) -> Iterator[Panel]:
+def _plan_panels(lines: list[list[Row]], axes: Sequence[str], x: str) -> Iterator[Panel]:
     joined = any(len(line) > 1 for line in lines)
-    for sheet in sheets(lines, axes, x):
+    for sheet in drawing.sheets(lines, axes, x):
         for title, keys in _PLAN_PANELS.items():
             series = []
             for label, colour, line in sheet.lines:

@@ -8,15 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.engine.result import Row
-from orchestrator.report.curves import (
-    Lines,
-    count_of,
-    heads_of,
-    label_of,
-    mark_of,
-    telling,
-    text_of,
-)
+from orchestrator.report import curves
+from orchestrator.report.curves import Lines, count_of, label_of, mark_of, telling, text_of
 
 # Six of Okabe and Ito's colours, which most colour-blind readers tell apart, and two more.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#8C564B"
@@ -88,7 +81,7 @@ class Sheet:
 def sheets(lines: Lines, axes: Sequence[str], x: str = "") -> list[Sheet]:
     """No two lines of a sheet have one colour, unless all are single marks."""
     keys = [axis for axis in axes if axis != x]
-    heads = heads_of(lines, keys)
+    heads = curves.heads_of(lines, keys)
     loose = all(len(line) == 1 for line in lines)
     coloured: list[str] = []
     for key in telling(heads, sorted(keys, key=_rank)):

@@ -133,9 +133,7 @@ def _series(plot: Axes, series: Series, panel: Panel) -> Any:
         form, width = ("-", 0.6) if series.label == "1×" else (":", 1)
         return plot.plot(x, y, form, color="black", lw=width)[0]
     if kind in ("dashed", "crosses"):
-        style: dict[str, Any] = (
-            {"ls": "--", "lw": 0.9} if kind == "dashed" else {"ls": "", "marker": "x"}
-        )
+        style: Any = {"ls": "--", "lw": 0.9} if kind == "dashed" else {"ls": "", "marker": "x"}
         plot.plot(x, y, color=colour, alpha=0.6, **style)
         return Line2D([], [], color=_GREY, **style)
     if kind == "steps":

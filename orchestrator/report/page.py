@@ -55,18 +55,11 @@ def _cell(value: object) -> object:
 
 
 def _break_evens(rows: Sequence[Row], axes: Sequence[str]) -> dict[str, Any]:
-    found = break_evens(rows, axes)
-    return {
-        "columns": ["curve", "break-even sparsity", "95% interval"],
-        "rows": [
-            [
-                one.label or "kernel",
-                str(one),
-                "{:.1%} to {:.1%}".format(*one.interval) if one.kind == "at" else None,
-            ]
-            for one in found
-        ],
-    }
+    table = []
+    for one in break_evens(rows, axes):
+        interval = "{:.1%} to {:.1%}".format(*one.interval) if one.kind == "at" else None
+        table.append([one.label or "kernel", str(one), interval])
+    return {"columns": ["curve", "break-even sparsity", "95% interval"], "rows": table}
 
 
 @functools.cache

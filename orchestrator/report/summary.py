@@ -3,10 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from rich.table import Table
-
 from orchestrator.engine.result import Row
-from orchestrator.report.text import counted, plain_table, shown_time, visible
+from orchestrator.report.text import counted, plain_table, shown_time
 
 _MOST_ROWS = 60
 _TIMES = ("time µs", "±", "dense µs", "speedup", "±")
@@ -36,7 +34,7 @@ _EXTRAS: dict[str, tuple[Callable[[Row], str], Callable[[Row], bool]]] = {
 }
 
 
-def table(rows: list[Row], axes: list[str]) -> Table:
+def table(rows: list[Row], axes: list[str]) -> str:
     if not axes:  # An op without a mask may have sizes of its own.
         masked = rows[0]["mask"] != "none"
         axes = ["op", "mask", *(["seq_len"] if rows[0]["seq_len"] else [])] if masked else ["op"]
@@ -46,26 +44,21 @@ def table(rows: list[Row], axes: list[str]) -> Table:
         if any(matters(row) for row in rows)
     }
     if len({row["baseline_name"] for row in rows} - {None}) > 1:
-        extras["against"] = lambda row: visible(row["baseline_name"] or "")
-    shown = plain_table()
-    for header in (*map(visible, axes), "status", "sparsity", *extras, *_TIMES):
-        shown.add_column(header, justify="right")
-    shown.add_column("")
-    for row in rows[:_MOST_ROWS]:
+        extras["against"] = lambda row: row["baseline_name"] or ""
+
+    def cells(row: Row) -> Iterator[str]:
         time, speedup = row["time_us"], row["speedup"]
-        shown.add_row(
-            *("" if row[axis] is None else visible(str(row[axis])) for axis in axes),
-            row["status"],
-            _share(row["sparsity"]),
-            *(cell(row) for cell in extras.values()),
-            shown_time(time),
-            f"{row['time_ci_us'] / time:.1%}" if time else "",
-            shown_time(row["baseline_time_us"]),
-            f"{speedup:.2f}x" if speedup else "",
-            f"{row['speedup_ci'] / speedup:.1%}" if speedup else "",
-            flags(row),
+        yield from ("" if row[axis] is None else str(row[axis]) for axis in axes)
+        yield from (row["status"], _share(row["sparsity"]), *(of(row) for of in extras.values()))
+        yield from (shown_time(time), f"{row['time_ci_us'] / time:.1%}" if time else "")
+        yield shown_time(row["baseline_time_us"])
+        yield from (
+            (f"{speedup:.2f}x", f"{row['speedup_ci'] / speedup:.1%}") if speedup else ("", "")
         )
-    return shown
+        yield flags(row)
+
+    headers = *axes, "status", "sparsity", *extras, *_TIMES, ""
+    return plain_table([headers, *map(cells, rows[:_MOST_ROWS])], is_figure=bool)
 
 
 def footnotes(rows: list[Row]) -> Iterator[str]:

@@ -1,15 +1,26 @@
 """Wording and the look of tables, for all that is shown to people."""
 
+import io
 import re
+from collections.abc import Callable, Iterable
 
 from rich import box
-from rich.table import Table
+from rich.console import Console
+from rich.table import Column, Table
 
-UNCUT_WIDTH = 10_000  # Of a console. A narrow window may wrap a table, but no figure is cut.
 
-
-def plain_table() -> Table:
-    return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+def plain_table(rows: Iterable[Iterable[str]], is_figure: Callable[[str], bool]) -> str:
+    """The first row has the headers. Columns of figures are aligned right, and nothing is cut."""
+    headers, *body = ([visible(cell) for cell in row] for row in rows)
+    columns = (Column(text, justify="right" if is_figure(text) else "left") for text in headers)
+    table, text = (
+        Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True),
+        io.StringIO(),
+    )
+    for row in body:
+        table.add_row(*row)
+    Console(file=text, width=10_000, markup=False, emoji=False, highlight=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def visible(text: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.engine.result import Result, Row
 from orchestrator.measure.records import Timing, Untimed
 from orchestrator.report.rows import as_csv
-from orchestrator.search.base import Trial
+from orchestrator.search.steps import Trial
 from orchestrator.util.errors import Failure, Status
 
 _T4_VERSION = "1.0.0"

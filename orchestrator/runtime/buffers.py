@@ -7,6 +7,7 @@ static operand and still run at the same time.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from orchestrator.planning.copies import padded
 from orchestrator.runtime.build import Manifest, Span
 from orchestrator.runtime.package import Package
 
@@ -41,13 +42,9 @@ def buffer_layout(package: Package) -> BufferLayout:
     tables = bytearray()
     for name, table in package.tables.items():
         places[name] = Place(TABLES, len(tables), table.dtype.name)
-        tables += table.tobytes().ljust(_padded(table.nbytes), b"\0")
+        tables += table.tobytes().ljust(padded(table.nbytes, ALIGNMENT), b"\0")
     spans, sizes = _split(package.build.manifest)
     return BufferLayout(places | spans, bytes(tables), sizes[PREPARED], sizes[SCRATCH])
-
-
-def _padded(size: int) -> int:
-    return size + -size % ALIGNMENT
 
 
 def _split(manifest: Manifest) -> tuple[dict[str, Place], dict[int, int]]:
@@ -63,5 +60,5 @@ def _split(manifest: Manifest) -> tuple[dict[str, Place], dict[int, int]]:
         base = PREPARED if any(members[n].size for n in set_up & members.keys()) else SCRATCH
         for name, span in members.items():  # On a CPU they hold float32, and a GPU doesn't ask.
             places[name] = Place(base, sizes[base] + span.start - outer.start, "float32")
-        sizes[base] += _padded(outer.size)
+        sizes[base] += padded(outer.size, ALIGNMENT)
     return places, sizes

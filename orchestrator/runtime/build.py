@@ -30,8 +30,7 @@ class Launch:
 
     def slot(self, name: str) -> int:
         """A scalar as 64 bits, of which a narrow one takes the lowest."""
-        kind, text = self.scalars[name]
-        return scalars.bits(kind, scalars.parsed(kind, text))
+        return scalars.bits(*self.scalars[name])
 
 
 @dataclass(frozen=True)

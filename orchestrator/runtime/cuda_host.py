@@ -2,14 +2,14 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
 from orchestrator.ops.base import Array, Shape
-from orchestrator.runtime.hosts import NO_CONTEXT, Host, like, refuse_gradients
-from orchestrator.util.aligned import ALIGNMENT
+from orchestrator.runtime.hosts import ALIGNMENT, NO_CONTEXT, Host, like, refuse_gradients
 
 
 def checked(reply: tuple[Any, ...]) -> Any:
@@ -79,12 +79,12 @@ class CudaHost(Host):
             stream = torch.cuda.ExternalStream(handle, self._place)
         return torch.cuda.stream(stream)  # type: ignore[no-any-return]
 
-    def enter(self) -> bool:
+    def run(self, work: Callable[[], Any]) -> Any:
         """A new thread has no context, and the caller's may be another GPU's."""
         if int(driver.cuCtxGetCurrent()[1]) == self._number:
-            return False
+            return work()
         checked(driver.cuCtxPushCurrent(self._context))
-        return True
-
-    def leave(self) -> None:
-        checked(driver.cuCtxPopCurrent())
+        try:
+            return work()
+        finally:
+            checked(driver.cuCtxPopCurrent())

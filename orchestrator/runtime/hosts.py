@@ -1,16 +1,20 @@
 """Where a loaded kernel runs. A host takes any DLPack array as its own kind, and gives it back."""
 
 import contextlib
+import ctypes
+import math
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from orchestrator.ops.base import Array, Shape
-from orchestrator.util import aligned
 
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 13: "cuda"}
+ALIGNMENT = 64  # TVM's kernels segfault on less, and NumPy promises only 16 bytes.
+_FIRST_BYTE: Any = ctypes.c_char.from_buffer
 NO_CONTEXT = contextlib.nullcontext()
 
 
@@ -89,12 +93,9 @@ class Host(ABC):
         """Inside it, `stream` is the one that this array's library works on."""
         return NO_CONTEXT
 
-    def enter(self) -> bool:
-        """Make this the thread's device. If that changed anything, `leave` must follow."""
-        return False
-
-    def leave(self) -> None:
-        raise NotImplementedError
+    def run(self, work: Callable[[], Any]) -> Any:
+        """Call it with this as the thread's device."""
+        return work()
 
     def copy(self, array: Array) -> Array:
         result = self.empty(array.shape, array.dtype)
@@ -113,7 +114,7 @@ class CpuHost(Host):
     device = "cpu", 0
 
     def __init__(self) -> None:
-        self._scratch = aligned.empty((0,), np.uint8)
+        self._scratch = self.empty((0,), np.uint8)
 
     def dtype(self, name: str) -> object:
         return np.dtype(name)
@@ -142,20 +143,24 @@ class CpuHost(Host):
         return like(model, result)
 
     def empty(self, shape: Shape, dtype: Any) -> Array:
-        return aligned.empty(shape, dtype)
+        raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, raw, -self.address(raw) % ALIGNMENT)
 
     def upload(self, array: Any) -> Array:
-        return aligned.copy(array)
+        return self.copy(array)
 
     def address(self, array: Array) -> int:
-        return aligned.address(array)
+        try:
+            return ctypes.addressof(_FIRST_BYTE(array))  # This takes a quarter of the time.
+        except (TypeError, ValueError):  # It is read-only, strided or empty.
+            return int(array.ctypes.data)
 
     def is_ready(self, array: Array) -> bool:
-        return bool(array.flags.c_contiguous) and not aligned.address(array) % aligned.ALIGNMENT
+        return bool(array.flags.c_contiguous) and not self.address(array) % ALIGNMENT
 
     def scratch(self, size: int) -> Array:
         if len(self._scratch) != size:  # New memory would cost each call its page faults.
-            self._scratch = aligned.empty((size,), np.uint8)
+            self._scratch = self.empty((size,), np.uint8)
         return self._scratch
 
 

@@ -170,16 +170,11 @@ class _OnDevice:
         self._dtypes = {o.dtype: host.dtype(o.dtype) for o in signature.operands}
         self._bytes, self._lock = host.dtype("uint8"), threading.Lock()
         self._outputs = [(o, buffers.places[o.buffer].base) for o in signature.outputs]
-        entered = host.enter()
-        try:
-            fixed = {TABLES: host.upload(np.frombuffer(buffers.tables, np.uint8))}
-            if signature.runtime.kind == "tvm":  # A CPU's scratch stays where it is.
-                fixed[SCRATCH] = host.scratch(buffers.scratch_bytes)
-            kind = launcher_class(signature.runtime.kind)
-            self._launcher = kind(package.build, buffers.places, fixed, host)
-        finally:
-            if entered:
-                host.leave()
+        fixed = {TABLES: host.upload(np.frombuffer(buffers.tables, np.uint8))}
+        if signature.runtime.kind == "tvm":  # A CPU's scratch stays where it is.
+            fixed[SCRATCH] = host.scratch(buffers.scratch_bytes)
+        kind = launcher_class(signature.runtime.kind)
+        self._launcher = host.run(lambda: kind(package.build, buffers.places, fixed, host))
         self._scratch_bytes = self._launcher.own_scratch_bytes or buffers.scratch_bytes
         has_spans = any(place.base == SCRATCH for place in buffers.places.values())
         self._takes_scratch = SCRATCH not in fixed and (has_spans or self._scratch_bytes > 0)
@@ -240,12 +235,7 @@ class _OnDevice:
         with self._lock:
             if self._takes_scratch:
                 bases[SCRATCH] = host.scratch(self._scratch_bytes)
-            entered = host.enter()
-            try:
-                bind(bases)()
-            finally:
-                if entered:
-                    host.leave()
+            host.run(bind(bases))
 
 
 def _host(signature: Signature, index: int) -> Host:

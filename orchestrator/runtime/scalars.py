@@ -30,15 +30,18 @@ def converted(kind: str, value: object) -> float:
     return int(value)
 
 
-def parsed(kind: str, text: str) -> float:
-    return float(text) if kind in _FLOATS else int(text)
-
-
-def bits(kind: str, value: float) -> int:
+def bits(kind: str, number: float | str) -> int:
     """As from Triton's launcher, where an fp32 overflows to infinity and a bf16 is cut off."""
-    code = (_INTEGERS | _FLOATS)[kind]
+    code, value = (_INTEGERS | _FLOATS)[kind], float(number) if kind in _FLOATS else int(number)
     if kind in _FLOATS:
         with np.errstate(over="ignore"):
             value = float(np.float32(value) if code == "f" else value)
     word = int.from_bytes(struct.pack(f"<{code}", value), "little")
     return word >> 16 if kind == "bf16" else word
+
+
+def unannotated_type(value: float) -> str:
+    """The type that Triton's JIT gives a number."""
+    if isinstance(value, float):
+        return "fp32"
+    return "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.search.base import Attempt, Proposal, distinct
+from orchestrator.search.base import distinct
+from orchestrator.search.steps import Attempt, Proposal
 
 
 @dataclass(frozen=True)

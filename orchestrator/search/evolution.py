@@ -7,16 +7,9 @@ from typing import Any
 
 from orchestrator.backends.tvm.expr import Individual, MetaSchedule
 from orchestrator.planning.planners import Planner
-from orchestrator.search.base import (
-    Attempt,
-    CpuJobs,
-    HistoryQuery,
-    Proposal,
-    Screening,
-    Step,
-    comparable,
-)
+from orchestrator.search.base import comparable
 from orchestrator.search.budget import Budget
+from orchestrator.search.steps import Attempt, CpuJobs, HistoryQuery, Proposal, Screening, Step
 from orchestrator.util.errors import Failure
 from orchestrator.util.keys import digest
 
@@ -71,7 +64,8 @@ class Evolution:
         evolve = partial(self._evolver.evolve, timed, share)
         batches = yield from self._run([partial(evolve, seed) for seed in seeds])
         # Each population's best comes first: they differ more than the best of all would.
-        ranked = [s for rank in itertools.zip_longest(*batches) for s in _by_score(rank)]
+        ranks = (filter(None, rank) for rank in itertools.zip_longest(*batches))
+        ranked = [s for rank in ranks for s in sorted(rank, key=lambda s: -s.score)]
         new = {key: s for s in ranked if (key := digest(s.params)) not in self._individuals}
         chosen = dict(itertools.islice(new.items(), count))
         self._individuals |= chosen
@@ -96,7 +90,3 @@ class Evolution:
         done = [([], 0.0) if isinstance(reply, Failure) else reply for reply in replies]
         self._overhead_s += sum(ms for _, ms in done) / 1e3 / self._builders
         return [value for value, _ in done]
-
-
-def _by_score(individuals: Sequence[Individual | None]) -> list[Individual]:
-    return sorted(filter(None, individuals), key=lambda individual: -individual.score)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from orchestrator.measure.records import Untimed
 from orchestrator.planning.planners import Planner
-from orchestrator.search.base import Attempt, Proposal, Search, Trial, preferred
+from orchestrator.search.base import preferred
+from orchestrator.search.steps import Attempt, Proposal, Search, Trial
 
 # Only finalists get the hard inputs. Where all of them fail, the next fastest get their turn.
 _MOST_FINALS = 4

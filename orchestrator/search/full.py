@@ -11,23 +11,14 @@ from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.backends.tvm.expr import MetaSchedule
 from orchestrator.kernels.common.space import Params
 from orchestrator.planning.planners import Planner
-from orchestrator.search.base import (
-    Attempt,
-    CpuJobs,
-    HistoryQuery,
-    Proposal,
-    Screening,
-    Search,
-    SearchContext,
-    Step,
-    Tuner,
-    comparable,
-)
+from orchestrator.search import steps
+from orchestrator.search.base import SearchContext, Tuner, comparable
 from orchestrator.search.budget import Budget
 from orchestrator.search.evolution import Evolution
 from orchestrator.search.final import final
 from orchestrator.search.pool import Place, Pool, suggested
 from orchestrator.search.shortlist import Heuristic
+from orchestrator.search.steps import Attempt, Proposal, Search, Step
 from orchestrator.util.errors import Failure
 from orchestrator.util.keys import digest
 
@@ -72,7 +63,7 @@ class Full(Tuner):
             return (yield from Heuristic().search(context, *planners))
         # The budget is no part of the name, so a larger one goes on in the same study.
         study = digest(self._strategy, seed, planners)
-        past = yield HistoryQuery(study, planners)
+        past = yield steps.HistoryQuery(study, planners)
         initial = [Proposal(planner, {}) for planner in planners]
         if not past.earlier and (hint := past.nearest) and (pool := pools[hint.planner]):
             initial.insert(0, Proposal(hint.planner, pool.take_at(pool.place(hint.params))))
@@ -82,7 +73,7 @@ class Full(Tuner):
         proposals = self._budget.affordable(past.earlier)
         while True:
             if proposals:
-                attempts += (batch := (yield Screening(proposals, study)))
+                attempts += (batch := (yield steps.Screening(proposals, study)))
                 for proposal, trial in batch:
                     pools[proposal.planner].discard(proposal.params or trial.params)
             room = self._room(attempts, past.builders)
@@ -116,7 +107,7 @@ class Full(Tuner):
             places = list(map(pool.place, shortlist[:: max(1, len(shortlist) // count)]))
         elif self._strategy == "optuna":  # On the driver, it could disturb the timing of a CPU.
             times = [(pool.place(trial.params), trial.us) for _, trial in comparable(attempts)]
-            (reply,) = yield CpuJobs([partial(suggested, pool.axes, times, count, self.seed)])
+            (reply,) = yield steps.CpuJobs([partial(suggested, pool.axes, times, count, self.seed)])
             places = [] if isinstance(reply, Failure) else reply[0]
         found = [pool.take_at(place) for place in places[:count]]
         return found + [pool.take() for _ in range(count - len(found))]

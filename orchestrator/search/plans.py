@@ -17,17 +17,8 @@ from orchestrator.planning.boxes import BoxArray
 from orchestrator.planning.copies import box_problem
 from orchestrator.planning.planners import Boxes, Dense, Planner, Tiles
 from orchestrator.planning.tiles import Work
-from orchestrator.search.base import (
-    CostQuery,
-    CpuJobs,
-    Proposal,
-    Search,
-    SearchContext,
-    Step,
-    Strategy,
-    Trial,
-    preferred,
-)
+from orchestrator.search.base import SearchContext, Strategy, preferred
+from orchestrator.search.steps import CostQuery, CpuJobs, Proposal, Search, Step, Trial
 from orchestrator.util.errors import Failure, StageError, Status
 
 # A GPU's queue holds about 1024 launches, and a call is timed only if all of it is queued first.

@@ -3,8 +3,9 @@
 from pydantic import Field
 
 from orchestrator.planning.planners import Planner
-from orchestrator.search.base import Proposal, Screening, Search, SearchContext, Tuner, preferred
+from orchestrator.search.base import SearchContext, Tuner, preferred
 from orchestrator.search.final import final
+from orchestrator.search.steps import Proposal, Screening, Search
 
 
 class Heuristic(Tuner):

@@ -16,7 +16,8 @@ from orchestrator.kernels.common.space import Params
 from orchestrator.measure.records import Measurement, Timing
 from orchestrator.planning.planners import Layout, Plan
 from orchestrator.runtime.build import Build, Manifest
-from orchestrator.search.base import Trial, Verdict
+from orchestrator.search.base import Verdict
+from orchestrator.search.steps import Trial
 from orchestrator.store.epochs import Epoch
 from orchestrator.util import archive
 from orchestrator.util.errors import Failure

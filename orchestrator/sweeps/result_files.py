@@ -1,7 +1,6 @@
 """The results' folder, in which a sweep overwrites no results but its own, and its files."""
 
 import contextlib
-import fcntl
 import itertools
 import os
 import re
@@ -16,7 +15,7 @@ from orchestrator.report.artifacts import Artifacts
 from orchestrator.report.rows import RESULTS_FILE, as_csv, line_of, rows_in
 from orchestrator.runtime.package import MANIFEST_FILE
 from orchestrator.util.errors import UsageError
-from orchestrator.util.files import writable_folder, write_atomically
+from orchestrator.util.files import locked_folder, writable_folder, write_atomically
 
 _OWNER_FILE = ".kernelsweep"  # The key of the sweep that writes to the folder.
 _WITH_KERNELS = " with kernels"
@@ -38,17 +37,14 @@ def own_folder(
     wanted, owner = Path(os.path.abspath(wanted)), sweep + _WITH_KERNELS * kernels
     for name in _candidates(wanted):
         folder = writable_folder(name, "the results' folder")
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            if _takes(descriptor) and _is_free(folder, {sweep, owner}, repeats):
+        with locked_folder(folder, wait=False) as is_ours:
+            if is_ours and _is_free(folder, {sweep, owner}, repeats):
                 if folder != wanted:
                     warn(f"{wanted} has another sweep's results, so this one takes {folder}")
                 with contextlib.suppress(OSError):  # A full disk is reported with the first row.
                     write_atomically(folder / _OWNER_FILE, owner.encode())
                 yield folder
                 return
-        finally:
-            os.close(descriptor)
 
 
 def _candidates(wanted: Path) -> Iterator[Path]:
@@ -57,14 +53,6 @@ def _candidates(wanted: Path) -> Iterator[Path]:
     is_top = Path.cwd().is_relative_to(wanted.resolve()) or os.path.ismount(wanted)
     stem = wanted / "results" if is_top or not os.access(wanted.parent, os.W_OK) else wanted
     yield from (Path(f"{stem}-{number}") for number in itertools.count(2))
-
-
-def _takes(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # Some network file systems can't lock a folder.
-        return not isinstance(error, BlockingIOError)
-    return True
 
 
 def _is_free(folder: Path, owners: set[str], repeats: Callable[[list[Row]], bool]) -> bool:

@@ -13,8 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from orchestrator.engine.point import Point
 from orchestrator.engine.result import Row
 from orchestrator.report import summary
-from orchestrator.report.text import UNCUT_WIDTH, counted, shown_time, visible
-from orchestrator.search.base import Trial
+from orchestrator.report.text import counted, shown_time, visible
+from orchestrator.search.steps import Trial
 from orchestrator.sweeps.points import GridSampler
 from orchestrator.tracking.closing import SweepSummary
 from orchestrator.util.devices import Device
@@ -80,8 +80,6 @@ class Terminal(AbstractContextManager["Terminal"]):
         counts = f"Up to {points}," if to_run is None else f"{points}, {to_run} to run,"
         self._out.print(f"{counts} on {_models(devices)}")
         self._set_total(total)
-        if self._out.is_terminal:
-            self._progress.start()
 
     def planned(self, total: int, to_run: int, left_out: int) -> None:
         ruled_out = f", and {left_out} left out by sweep.where" * bool(left_out)
@@ -91,6 +89,8 @@ class Terminal(AbstractContextManager["Terminal"]):
     def _set_total(self, total: int) -> None:
         self._total = total
         self._progress.update(self._bar, total=total)
+        if self._out.is_terminal and not self._out.quiet:
+            self._progress.start()
 
     def dry_run(
         self,
@@ -147,7 +147,6 @@ class Terminal(AbstractContextManager["Terminal"]):
     def summary(self, rows: list[Row], end: SweepSummary, figure: str) -> None:
         self._stop()
         if rows:
-            self._out.width = UNCUT_WIDTH
             self._out.print(summary.table(rows, end.axes))
             for line in summary.footnotes(rows):
                 self._out.print(line)
@@ -190,8 +189,6 @@ class TuningTerminal(Terminal):
         self._out.quiet = to_run == 0
         self._out.print(f"kernelsweep is tuning a kernel on {_models(devices)}")
         self._set_total(total)
-        if self._out.is_terminal and to_run:
-            self._progress.start()
 
     def trial(self, point: Point, trial: Trial) -> None:
         super().trial(point, trial)

@@ -1,8 +1,6 @@
 """Opens MLflow quietly, and wraps the few calls that we make."""
 
-import contextlib
 import dataclasses
-import fcntl
 import logging
 import os
 import re
@@ -24,7 +22,7 @@ from mlflow.exceptions import MlflowException
 
 from orchestrator.tracking import schema
 from orchestrator.tracking.records import RunRecord, RunStatus, paged
-from orchestrator.util.files import write_files
+from orchestrator.util.files import locked_folder, write_files
 
 _PAGE = 250
 _KIND = {"mlflow.experimentKind": "custom_model_development"}  # Or its UI opens on traces.
@@ -43,7 +41,7 @@ class Client:
             logging.getLogger(name).setLevel(logging.ERROR)
         self._uri = location.tracking_uri(workdir)
         self._is_server = location.is_server(self._uri)
-        with _locked(workdir):  # Two processes that create one database or experiment race.
+        with locked_folder(workdir, wait=True):  # Two that create a database or experiment race.
             self.migrated = schema.prepare_for_writing(self._uri, workdir)
             self._mlflow = MlflowClient(self._uri)
             if not (found := self._mlflow.get_experiment_by_name(experiment)):
@@ -110,14 +108,3 @@ class Client:
         if running:
             self.set_status(run_id, "KILLED")
         self._mlflow.delete_run(run_id)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems can't lock a folder.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

@@ -98,13 +98,15 @@ def point_record(artifacts: Artifacts, row: Row, store: Store) -> RunRecord:
         tags=_common_tags() | _point_tags(result, row) | own,
         metrics=_point_metrics(row, build) | _swept_numbers(point),
         series=progress(result),
-        files=_point_files(result, store) | artifacts.all | _previews(artifacts.package),
+        files=_point_files(result, store) | artifacts.trials | _kernel_files(artifacts.package),
     )
 
 
 @per_sweep
 def _common_tags() -> dict[str, Any]:
-    return {records.FORMAT_TAG: records.FORMAT, **provenance()}
+    tags = {f"version.{n}": version(n) for n in ("kernelsweep", "ray", "hydra-core", "mlflow")}
+    tags["version.python"] = platform.python_version()
+    return {records.FORMAT_TAG: records.FORMAT, **tags, **_commit()}
 
 
 def _point_params(result: Result, row: Row) -> dict[str, Any]:
@@ -170,13 +172,12 @@ def _point_files(result: Result, store: Store) -> dict[str, bytes]:
     return files
 
 
-def _previews(kernel: dict[str, bytes]) -> dict[str, bytes]:
-    """MLflow shows a file by its ending, and knows none for C++, CUDA or assembly."""
+def _kernel_files(kernel: dict[str, bytes]) -> dict[str, bytes]:
+    """With previews: MLflow shows a file by its ending, and knows none for C++ or assembly."""
     texts = {name: text for name, text in kernel.items() if name.endswith(_UNSHOWN)}
-    few = len(texts) <= _MOST_PREVIEWS
-    return {
-        f"preview/{name}.txt": text for name, text in texts.items() if few and len(text) < 2**20
-    }
+    few = texts if len(texts) <= _MOST_PREVIEWS else {}
+    previews = {f"preview/{name}.txt": text for name, text in few.items() if len(text) < 2**20}
+    return {f"kernel/{name}": content for name, content in kernel.items()} | previews
 
 
 def _json(value: object) -> bytes:
@@ -219,12 +220,6 @@ def _sweep_name(first: Point, axes: dict[str, list[str]]) -> str:
         few = len(values) <= _MOST_NAMED_VALUES
         words.append(f"{key}={','.join(values) if few else f'{values[0]}..{values[-1]}'}")
     return " ".join(["sweep", *words])
-
-
-def provenance() -> dict[str, str]:
-    packages = ("kernelsweep", "ray", "hydra-core", "mlflow")
-    tags = {f"version.{name}": version(name) for name in packages}
-    return tags | {"version.python": platform.python_version()} | _commit()
 
 
 def _commit() -> dict[str, str]:

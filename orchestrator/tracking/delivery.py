@@ -107,11 +107,8 @@ class SweepRun:
         tags = self._journal.opening.tags
         runs = self._client.find(records.SWEEP, tags[records.SWEEP])
         newest = next((run for run in runs if run.info.status != "RUNNING"), None)
-        is_same = newest and tags.get(records.REFRESH) in (
-            None,
-            newest.data.tags.get(records.REFRESH),
-        )
-        return newest if is_same else None
+        earlier = newest and newest.data.tags.get(records.REFRESH)
+        return newest if tags.get(records.REFRESH) in (None, earlier) else None
 
     def _list(self, parent: Run) -> list[_Child]:
         """Returns those that are half written, or that a newer one has replaced."""

@@ -7,7 +7,6 @@ here before MLflow sees it.
 
 import atexit
 import contextlib
-import enum
 import functools
 import glob
 import os
@@ -17,6 +16,7 @@ import sqlite3
 import tempfile
 import uuid
 from pathlib import Path
+from typing import Literal
 
 import mlflow
 import sqlalchemy
@@ -42,12 +42,6 @@ _MADE_WITHOUT_MARK = f"""
 _copies: dict[Path, tuple[object, Path]] = {}  # By the original: its state then, and the copy.
 
 
-class _Schema(enum.Enum):
-    ABSENT = enum.auto()
-    EARLIER = enum.auto()
-    CURRENT = enum.auto()
-
-
 def file_of(uri: str) -> Path | None:
     """Of an SQLite database."""
     name = uri.startswith("sqlite") and sqlalchemy.make_url(uri).database
@@ -59,7 +53,7 @@ def prepare_for_writing(uri: str, workdir: Path) -> bool:
     file = file_of(uri)
     if file and not (file.exists() and file.stat().st_size):
         _create(file)
-    elif _schema_at(uri) is _Schema.EARLIER:
+    elif _schema_at(uri) == "earlier":
         if not (file and file.resolve() == workdir.resolve() / location.DATABASE and _is_own(file)):
             raise _needs_migration(uri)
         _migrate(file)
@@ -70,24 +64,24 @@ def prepare_for_writing(uri: str, workdir: Path) -> bool:
 def readable(uri: str) -> str:
     """The URI to read from. For an earlier MLflow's SQLite file, it is that of a migrated copy."""
     schema = _schema_at(uri)
-    if schema is _Schema.ABSENT:
+    if schema == "absent":
         raise UsageError("the database has none of MLflow's tables")
-    if schema is _Schema.CURRENT:
+    if schema == "current":
         return uri
     if not (file := file_of(uri)):
         raise _needs_migration(uri)
     return location.sqlite_uri(_migrated_copy(file.resolve()))
 
 
-def _schema_at(uri: str) -> _Schema:
+def _schema_at(uri: str) -> Literal["absent", "earlier", "current"]:
     if uri.partition(":")[0].partition("+")[0] not in DATABASE_ENGINES:
-        return _Schema.CURRENT  # A server keeps its database to itself.
+        return "current"  # A server keeps its database to itself.
     engine = db_utils.create_sqlalchemy_engine(uri)
     try:
         with engine.connect() as connection:
             revision = MigrationContext.configure(connection).get_current_revision()
             if not revision and not sqlalchemy.inspect(connection).has_table("experiments"):
-                return _Schema.ABSENT
+                return "absent"
     finally:
         engine.dispose()
     if revision and revision not in _revisions():
@@ -95,7 +89,7 @@ def _schema_at(uri: str) -> _Schema:
             f"the database is from a later MLflow than {mlflow.__version__}: "
             "pip install --upgrade mlflow"
         )
-    return _Schema.CURRENT if revision == _revisions()[0] else _Schema.EARLIER
+    return "current" if revision == _revisions()[0] else "earlier"
 
 
 @functools.cache

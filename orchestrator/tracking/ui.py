@@ -99,8 +99,9 @@ def view_of(name: str, parent: str, axes: Mapping[str, bool]) -> str:
     columns = [*swept, *(f"metrics.`{key}`" for key in _FIGURES), "tags.`status`", "tags.`noisy`"]
     numbers = [key for key, is_number in axes.items() if is_number]
     x = "sparsity" if not numbers or any("mask" in key for key in axes) else numbers[0]
+    across, up = ({"type": "METRIC", "key": key} for key in (x, "speedup"))
     charts: list[dict[str, Any]] = [
-        {"type": "SCATTER", "xaxis": _metric(x), "yaxis": _metric("speedup")},
+        {"type": "SCATTER", "xaxis": across, "yaxis": up},
         {"type": "BAR", "metricKey": "speedup"},
         {"type": "BAR", "metricKey": "time_us"},
     ]
@@ -130,7 +131,3 @@ def view_of(name: str, parent: str, axes: Mapping[str, bool]) -> str:
     }
     now = int(time.time() * 1e3)
     return json.dumps({"name": name[:80], "createdAt": now, "state": json.dumps(state)})
-
-
-def _metric(key: str) -> dict[str, str]:
-    return {"type": "METRIC", "key": key}

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -73,3 +73,20 @@ def failure_of(error: Exception, status: Status) -> Failure:
 def cause_of(error: Exception) -> str:
     """One line, for a message."""
     return failure_of(error, Status.RUNTIME_ERROR).message
+
+
+@dataclass(frozen=True)
+class Crash:
+    """Work that ended before it had a value."""
+
+    failure: Failure
+    part: int | None = None  # The one that was running.
+
+
+part_listeners: list[Callable[[int | None], None]] = []
+
+
+def running_part(part: int | None) -> None:
+    """Work says which of its parts is running, so that a crash costs that part alone."""
+    for listener in part_listeners:
+        listener(part)

@@ -1,9 +1,11 @@
 """Writes so that a reader, or a crash, finds either a file's old content or the new."""
 
+import fcntl
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.util.errors import UsageError
@@ -54,3 +56,17 @@ def writable_folder(path: Path, what: str) -> Path:
     if not os.access(path, os.W_OK):
         raise UsageError(f"cannot write to {what} {path}")
     return path
+
+
+@contextmanager
+def locked_folder(folder: Path, wait: bool) -> Iterator[bool]:
+    """Whether no other process has it. Some network file systems can't lock, and then none has."""
+    descriptor, is_ours = os.open(folder, os.O_RDONLY), True
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:
+            is_ours = not isinstance(error, BlockingIOError)
+        yield is_ours
+    finally:
+        os.close(descriptor)

@@ -17,7 +17,8 @@ from orchestrator.backends.template.backend import Template
 from orchestrator.backends.template.rendering import headers_in
 from orchestrator.masks.patterns import Absent
 from orchestrator.planning.planners import Tiles
-from orchestrator.search.base import Trial, Verdict
+from orchestrator.search.base import Verdict
+from orchestrator.search.steps import Trial
 from orchestrator.store.store import Store, TrialRecord, Winner
 from orchestrator.util import working_dir
 from orchestrator.util.errors import Failure, StageError, Status, UsageError

@@ -14,7 +14,8 @@ from orchestrator.engine.point import Options, Point, Request
 from orchestrator.engine.result import Result
 from orchestrator.export.standalone import standalone_files
 from orchestrator.masks.patterns import Absent
-from orchestrator.search.base import Trial, Verdict
+from orchestrator.search.base import Verdict
+from orchestrator.search.steps import Trial
 from orchestrator.util.errors import Status
 from tests import support
 from tests.expressions import EXAMPLE, FACTORS, PRODUCT, expr, problem, relative_error, through_nvcc

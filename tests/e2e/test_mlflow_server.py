@@ -25,7 +25,8 @@ def test_results_reach_a_server_that_comes_and_goes(tmp_path, database, monkeypa
         driver = project.start("seq_len=range(16,22)", device="cuda")
         try:
             project.await_rows(driver, 2)
-            assert "MLflow failed" in (warning := driver.stderr.readline())  # From the start.
+            warning = driver.stderr.readline()
+            assert "MLflow failed" in warning  # From the start.
             link.up()
             project.await_(driver, lambda: statuses()["FINISHED"] >= 2)
         finally:

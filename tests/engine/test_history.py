@@ -8,7 +8,7 @@ from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.engine.history import History
 from orchestrator.measure.records import Untimed
 from orchestrator.planning.planners import Dense, Tiles
-from orchestrator.search.base import Attempt, Proposal, Trial
+from orchestrator.search.steps import Attempt, Proposal, Trial
 from orchestrator.store import epochs
 from orchestrator.store.store import Store
 from orchestrator.util.errors import Failure, Status

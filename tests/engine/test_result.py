@@ -7,7 +7,8 @@ from orchestrator.engine.point import Options, Point, Request
 from orchestrator.engine.result import Result
 from orchestrator.masks.patterns import Causal, Dense
 from orchestrator.ops.attention import Attention
-from orchestrator.search.base import Trial, Verdict
+from orchestrator.search.base import Verdict
+from orchestrator.search.steps import Trial
 from tests import support
 from tests.store.samples import TIMING
 

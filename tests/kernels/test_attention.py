@@ -154,7 +154,7 @@ def far_keys(device, backend, dtype):
         bench.full(768, 0, dtype),
     )
     keys[:, :, -64:] = bench.normal((1, 2, 64, 128), dtype)
-    tables = {name: bench.upload(table) for name, table in entry.plan.tables.items()}
+    tables = {name: bench.host.upload(table) for name, table in entry.plan.tables.items()}
     buffers = {"Q": q, "K": keys, "V": keys, "O": out} | tables
     bench.run(backend.prepare(entry.build, problem, device, buffers))
     q, last = np.array(q.tolist()), np.array(keys[:, :, -64:].tolist())

@@ -45,9 +45,9 @@ def output_for(problem, device, backend, planner, params, inputs):
     bench = harness.open_bench(device, support.QUICK)
     buffers = {name: bench.normal(array.shape, problem.dtype) for name, array in inputs.items()}
     for name, array in inputs.items():
-        buffers[name][...] = bench.upload(array)
+        buffers[name][...] = bench.host.upload(array)
     output = Output(bench, entry.plan.layout.shape(problem), problem.dtype).array
-    buffers |= {name: bench.upload(table) for name, table in entry.plan.tables.items()}
+    buffers |= {name: bench.host.upload(table) for name, table in entry.plan.tables.items()}
     buffers |= Workspace(bench, entry.build.manifest.workspace).spans | {"O": output}
     call = backend.prepare(entry.build, problem, device, buffers)
     bench.run(call.copied_into({"O": output}) if isinstance(call, Returning) else call)

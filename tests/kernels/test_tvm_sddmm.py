@@ -99,7 +99,9 @@ def test_packed_blocks_are_in_row_major_order(device):
     bench = harness.open_bench(device, support.QUICK)
     w, i = np.random.default_rng(0).integers(-4, 5, (2, 2, 40, 8)).astype(np.float32)
     arrays = {"W": w, "I": i, "O": np.ones(entry.plan.layout.shape(problem), np.float32)}
-    buffers = {name: bench.upload(array) for name, array in (arrays | entry.plan.tables).items()}
+    buffers = {
+        name: bench.host.upload(array) for name, array in (arrays | entry.plan.tables).items()
+    }
     bench.run(entry.backend.prepare(entry.build, problem, device, buffers))
     dense = np.pad(w @ i.swapaxes(1, 2), [(0, 0), (0, 8), (0, 8)])
     kept = np.argwhere(problem.masks["output"].blocks[0]) * 16

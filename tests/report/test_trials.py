@@ -5,7 +5,8 @@ from types import SimpleNamespace
 from orchestrator.engine.result import Result
 from orchestrator.measure.records import Timing
 from orchestrator.report.trials import progress, trial_files
-from orchestrator.search.base import Trial, Verdict
+from orchestrator.search.base import Verdict
+from orchestrator.search.steps import Trial
 from orchestrator.util.errors import Failure, Status
 from tests import support
 

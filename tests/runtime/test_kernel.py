@@ -92,7 +92,7 @@ def test_an_output_may_be_its_own_input():
         support.cpu(),
         packages.Tvm(),
     )
-    a = it.bench.upload(it.inputs[0])
+    a = it.bench.host.upload(it.inputs[0])
     it.check(Kernel(it.package)(a, it.inputs[1], out=a))
 
 

@@ -11,16 +11,9 @@ from orchestrator.backends.tvm.expr import MetaSchedule
 from orchestrator.masks.patterns import Absent
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Tiles
-from orchestrator.search.base import (
-    Attempt,
-    CpuJobs,
-    HistoryQuery,
-    PastSearches,
-    Screening,
-    SearchContext,
-    Trial,
-)
+from orchestrator.search.base import SearchContext
 from orchestrator.search.full import Full
+from orchestrator.search.steps import Attempt, CpuJobs, HistoryQuery, PastSearches, Screening, Trial
 from orchestrator.util.errors import Failure, Status
 from orchestrator.util.keys import digest
 from tests import dense, support

@@ -11,17 +11,17 @@ from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.kernels.common.space import Space
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Dense, Tiles
-from orchestrator.search.base import (
+from orchestrator.search.base import SearchContext
+from orchestrator.search.full import Full
+from orchestrator.search.steps import (
     Attempt,
     CpuJobs,
     HistoryQuery,
     PastSearches,
     Proposal,
     Screening,
-    SearchContext,
     Trial,
 )
-from orchestrator.search.full import Full
 from orchestrator.util.errors import Failure, Status
 from tests import support
 

@@ -5,9 +5,10 @@ import pytest
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Boxes
-from orchestrator.search.base import CostQuery, CpuJobs, SearchContext, Trial
+from orchestrator.search.base import SearchContext
 from orchestrator.search.plans import Auto, Cubes, Merged
 from orchestrator.search.shortlist import Heuristic
+from orchestrator.search.steps import CostQuery, CpuJobs, Trial
 from orchestrator.util.errors import Failure, StageError, Status
 from tests import support
 

@@ -4,8 +4,9 @@ import pytest
 
 from orchestrator.measure.records import Timing, Untimed
 from orchestrator.planning.planners import Dense, Tiles
-from orchestrator.search.base import Attempt, Proposal, SearchContext, Trial, comparable
+from orchestrator.search.base import SearchContext, comparable
 from orchestrator.search.shortlist import Shortlist
+from orchestrator.search.steps import Attempt, Proposal, Trial
 from orchestrator.util.errors import Failure, Status
 from tests import support
 from tests.faulty import Faulty

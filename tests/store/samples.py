@@ -2,7 +2,8 @@
 
 from orchestrator.measure.records import Measurement, Timing
 from orchestrator.runtime.build import Build, Launch, Manifest
-from orchestrator.search.base import Trial, Verdict
+from orchestrator.search.base import Verdict
+from orchestrator.search.steps import Trial
 from orchestrator.store.store import TrialRecord, Winner
 from orchestrator.util.errors import Failure, Status
 

@@ -3,11 +3,8 @@
 cuda.core's `Program` gives either the cubin or the PTX of a compilation, and a build keeps both.
 """
 
-import contextlib
 import functools
 import re
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +47,7 @@ def compile_cuda(source: str, arch: str) -> Build:
         }
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    if sass := _disassemble(files["kernel.cubin"]):
+    if sass := ptxas.inspected(files["kernel.cubin"], "nvdisasm", "-c"):
         files["kernel.sass"] = sass
     return Build(Manifest("kernel.cubin", resources=ptxas.resources(log)), files)
 
@@ -77,12 +74,3 @@ def _read(program: Any, what: str) -> bytes:
     buffer = bytearray(size)
     getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
     return bytes(buffer)
-
-
-def _disassemble(cubin: bytes) -> bytes:
-    """The machine code as text, where a CUDA toolkit's nvdisasm is on PATH."""
-    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        return subprocess.run(["nvdisasm", "-c", file.name], capture_output=True).stdout
-    return b""

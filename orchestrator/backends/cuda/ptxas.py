@@ -1,6 +1,9 @@
-"""Reads the report of ptxas, which leaves out what a kernel doesn't use."""
+"""What NVIDIA's tools report on a compiled kernel."""
 
+import contextlib
 import re
+import subprocess
+import tempfile
 
 _RESOURCES = {
     "registers": r"Used (\d+) registers",
@@ -12,6 +15,7 @@ _RESOURCES = {
 
 
 def resources(log: str) -> dict[str, dict[str, int]]:
+    """From the log of ptxas, which leaves out what a kernel doesn't use."""
     _, *parts = re.split(r"Compiling entry function '(\w+)'", log)
     return {
         kernel: {
@@ -20,3 +24,12 @@ def resources(log: str) -> dict[str, dict[str, int]]:
         }
         for kernel, report in zip(parts[::2], parts[1::2], strict=True)
     }
+
+
+def inspected(cubin: bytes, *command: str) -> bytes:
+    """What a tool that takes a cubin's file prints. Nothing, where the tool is missing."""
+    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.run([*command, file.name], capture_output=True).stdout
+    return b""

@@ -1,8 +1,5 @@
 """What the block-sparse (BSR) routines of SciPy and torch have in common."""
 
-import time
-from typing import NamedTuple
-
 import numpy as np
 
 from orchestrator.masks.base import Indices
@@ -10,14 +7,6 @@ from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import Array, Problem, Role
 from orchestrator.planning.planners import Plan, Tiles
 from orchestrator.planning.tiles import Tiler
-
-
-class Structure(NamedTuple):
-    """The kept blocks of one layout, in row-major order."""
-
-    pointers: Indices  # Where each block row starts.
-    rows: Indices
-    columns: Indices
 
 
 def unsupported(problem: Problem, library: str, roles: tuple[Role, ...]) -> str | None:
@@ -33,15 +22,16 @@ def unsupported(problem: Problem, library: str, roles: tuple[Role, ...]) -> str 
 
 def plan(problem: Problem, planner: Tiles) -> Plan:
     """Each block is a tile of its own."""
-    started, work = time.perf_counter(), planner.work(problem)
-    tiling = Tiler(work).tiling(1, work.shape[2] if work.skips_k else 1)
-    return planner.plan(problem, tiling, {}, (time.perf_counter() - started) * 1e3)
+    tiler = Tiler(work := planner.work(problem))
+    tiling = tiler.tiling(1, work.shape[2] if work.skips_k else 1)
+    return planner.plan(problem, tiling, {}, tiler.elapsed_ms)
 
 
-def structure(mask: Mask, layout: int) -> Structure:
+def structure(mask: Mask, layout: int) -> list[Indices]:
+    """Of one layout's kept blocks: where each block row starts, their rows, and their columns."""
     kept = mask.blocks[layout]
     pointers = np.r_[0, np.cumsum(kept.sum(axis=1))]
-    return Structure(*(part.astype(np.int32) for part in (pointers, *np.nonzero(kept))))
+    return [part.astype(np.int32) for part in (pointers, *np.nonzero(kept))]
 
 
 def packed(weights: Array, mask: Mask, layout: int) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ from pydantic import Field, PrivateAttr
 from orchestrator.backends.base import Candidate
 from orchestrator.backends.compiler import Compiler
 from orchestrator.backends.template import arguments, compilers, flags, headers
-from orchestrator.backends.template.arguments import Signature, signature_of
+from orchestrator.backends.template.arguments import signature_of
 from orchestrator.backends.template.compilers import LANGUAGES, Command
 from orchestrator.backends.template.rendering import UserTemplate, render
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
@@ -33,7 +33,7 @@ from orchestrator.util.errors import UsageError
 from orchestrator.util.working_dir import located
 
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]  # It will stand in a comment.
-# Each has `unsupported`, `space`, `shortlist`, `choose` and `template`.
+# Each has `space`, `shortlist`, `choose` and `template`.
 _SHIPPED: dict[str, ModuleType] = {"rows": rows, "masked_matmul": sddmm}
 _MOST_CONFIGS = 10**6
 _TILE_SIZES = {"rows", "reg_rows", "span"}  # The plan of a mask reads these parameters.
@@ -91,8 +91,7 @@ class Template(Compiler):
         if not self._own:
             if problem.op.family not in _SHIPPED:
                 return f"no template for {name} is shipped: give yours as backend.path"
-            shipped: str | None = _SHIPPED[problem.op.family].unsupported(problem, device)
-            return shipped
+            return sddmm.unsupported(problem, device) if problem.masks else None
         found = re.search(r"\.(cpp|cu|hip)(\.\w+)?$", self._own.name)
         if found and found[1] != language.suffix:
             return f"{found.string} is not for device={device.kind}, which takes .{language.suffix}"
@@ -107,11 +106,6 @@ class Template(Compiler):
                 "through Jinja, and which appears neither in its code nor in its headers"
             )
         arguments.require_free(defined, signature)
-        return None
-
-    def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
-        if not isinstance(planner, Tiles):
-            return "backend template has no plan of boxes: use plan=tiles"
         return None
 
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
@@ -140,7 +134,8 @@ class Template(Compiler):
             | {"signature": signature, "tables": plan.tables, "command": command, "params": params}
             | {"kernel": self._kernel(problem, device, params, {**values, "tables": plan.tables})},
         )
-        recipe = command, _call(signature, plan), list(self._macros(problem, params))
+        call = {"dimensions": signature.dimensions, "buffers": [*signature.sizes, *plan.tables]}
+        recipe = command, call, list(self._macros(problem, params))
         toolchain, dependencies = self._toolchain(command), None
         if compilers.find(command.language, self.compiler):  # Else `compile` will say so.
             dependencies = headers.scan(_on_this_node(command), source)
@@ -249,7 +244,3 @@ def _on_this_node(command: Command) -> Command:
 
 def _values(problem: Problem, device: Device) -> dict[str, object]:
     return {"op": problem.op, "dtype": problem.dtype, "language": LANGUAGES[device.kind].suffix}
-
-
-def _call(signature: Signature, plan: Plan) -> dict[str, object]:
-    return {"dimensions": signature.dimensions, "buffers": [*signature.sizes, *plan.tables]}

@@ -81,15 +81,12 @@ class Command:
     def build(self, source: str) -> Build:
         """The same file as a library, which leaves out its main function."""
         with self._folder_with(source) as folder:
-            code, log = _run([*self._for_library(), "-o", LIBRARY_FILE], self.language, folder)
-            if code:
-                raise self._failure(code, log)
-            library = Path(folder, LIBRARY_FILE).read_bytes()
-        files = {
-            self.language.file: source.encode(),
-            LIBRARY_FILE: library,
-            "compiler.log": log.encode(),
-        }
+            done = _run([*self._for_library(), "-o", LIBRARY_FILE], self.language, folder)
+            log = done.stdout.decode(errors="replace")
+            if done.returncode:
+                raise self._failure(done.returncode, log)
+            files = {LIBRARY_FILE: Path(folder, LIBRARY_FILE).read_bytes()}
+        files |= {self.language.file: source.encode(), "compiler.log": log.encode()}
         return Build(Manifest(LIBRARY_FILE, resources=ptxas.resources(log)), files)
 
     def files_read(self, source: str) -> list[str]:
@@ -104,7 +101,7 @@ class Command:
         paths: dict[str, None] = {}
         with self._folder_with(source) as folder:
             for side in sides:
-                done = _completed([*words, *side, "-M"], self.language, folder, subprocess.PIPE)
+                done = _run([*words, *side, "-M"], self.language, folder, subprocess.PIPE)
                 if not (listed := prerequisites(os.fsdecode(done.stdout))):
                     log = done.stderr.decode(errors="replace")
                     raise self._failure(done.returncode, log, transient=True)
@@ -169,7 +166,7 @@ def find(language: Language, chosen: str | None = None) -> str | None:
 def version(language: Language, chosen: str | None = None) -> str:
     if not (found := find(language, chosen)):
         return "absent"
-    lines = _run([found, "--version"], language, None)[1].splitlines()
+    lines = _run([found, "--version"], language, None).stdout.decode(errors="replace").splitlines()
     numbered = [line for line in lines if re.search(r"\d\.\d", line)]
     return next((line for line in numbered if "HIP version" in line), "".join(numbered[:1]))
 
@@ -191,13 +188,8 @@ def prerequisites(rules: str) -> list[str]:
     return [re.sub(r"\\([ \t#:])|\$(\$)", r"\1\2", word) for word in words]
 
 
-def _run(command: list[str], language: Language, folder: str | None) -> tuple[int, str]:
-    done = _completed(command, language, folder, subprocess.STDOUT)
-    return done.returncode, done.stdout.decode(errors="replace")
-
-
-def _completed(
-    command: list[str], language: Language, folder: str | None, stderr: int
+def _run(
+    command: list[str], language: Language, folder: str | None, stderr: int = subprocess.STDOUT
 ) -> subprocess.CompletedProcess[bytes]:
     return subprocess.run(
         command,
@@ -206,5 +198,4 @@ def _completed(
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=stderr,
-        check=False,
     )

@@ -8,18 +8,10 @@ from typing import Literal
 Kind = Literal["folder", "header", "library folder", "library", "file"]
 
 _OPTIONS: dict[str, Kind] = {
-    "-I": "folder",
-    "-isystem": "folder",
-    "-iquote": "folder",
-    "-idirafter": "folder",
-    "--include-path": "folder",
-    "--include-directory": "folder",
-    "--system-include": "folder",
-    "-include": "header",
-    "-imacros": "header",
-    "--pre-include": "header",
-    "-L": "library folder",
-    "--library-path": "library folder",
+    **dict.fromkeys(("-I", "-isystem", "-iquote", "-idirafter"), "folder"),
+    **dict.fromkeys(("--include-path", "--include-directory", "--system-include"), "folder"),
+    **dict.fromkeys(("-include", "-imacros", "--pre-include"), "header"),
+    **dict.fromkeys(("-L", "--library-path"), "library folder"),
     "-l": "library",
     "@": "file",
 }

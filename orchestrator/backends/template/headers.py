@@ -21,6 +21,7 @@ _COMMENT_OR_LITERAL = re.compile(rf"({LITERAL.pattern})|//[^\n]*|/\*.*?\*/", re.
 # A name in a macro's definition may be included through that macro.
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(?:include|define|if|elif).*", re.M)
 _NAME = re.compile(r'"([^"\n]+)"|<([^<>\n]+)>')
+# What `__has_include` names decides a build without being read.
 _TEST = re.compile(r'__has_include\w*\s*\(\s*["<]([^">\n]+)')
 _SYSTEM = re.compile(r"/usr/(include|lib\w*|local/cuda[^/]*)/|/opt/rocm[^/]*/")
 
@@ -50,11 +51,6 @@ def quoted_names(text: str) -> list[str]:
 
 def included_names(code: str) -> list[str]:
     return quoted_names("\n".join(_DIRECTIVE.findall(code)))
-
-
-def tested_names(code: str) -> list[str]:
-    """Those of `__has_include`, which decide a build without being read."""
-    return _TEST.findall(code)
 
 
 def reached(patterns: Iterable[str], folders: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -123,7 +119,7 @@ def _other_places(source: str, read: list[str], folders: list[str]) -> dict[str,
     for path, code in (codes | {"": without_comments(source)}).items():
         searched = [os.path.dirname(path), *folders] if path else folders
         places |= {os.path.join(f, n) for f in searched for n in included_names(code)}
-        tested |= {os.path.join(f, n) for f in searched for n in tested_names(code)}
+        tested |= {os.path.join(f, n) for f in searched for n in _TEST.findall(code)}
     real = set(map(os.path.realpath, codes))
     return {
         place: file_digest(place)

@@ -16,6 +16,7 @@ from orchestrator.backends.template import headers
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.errors import UsageError
 from orchestrator.util.keys import PACKAGE
+from orchestrator.util.templates import environment
 from orchestrator.util.working_dir import files_in
 
 _HEADERS = {"", ".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tcc", ".cpp", ".cu"}
@@ -24,17 +25,8 @@ _FOLDERS = [Path(__file__).parent / "profiler", *sorted(PACKAGE.glob("kernels/*/
 _EXPRESSION = re.compile(r"\$\{(\w*)\}")  # In an outline.
 
 
-def _environment(loader: jinja2.BaseLoader, trim: bool) -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=loader,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=trim,
-        keep_trailing_newline=True,
-    )
-
-
-_OWN = _environment(jinja2.FileSystemLoader(_FOLDERS), trim=True)
-_PARSER = _environment(jinja2.BaseLoader(), trim=False)
+_OWN = environment(jinja2.FileSystemLoader(_FOLDERS))
+_PARSER = environment(jinja2.BaseLoader(), trim=False)
 _PARSER.globals = {}  # A parameter may be named `range`.
 
 
@@ -98,7 +90,7 @@ class UserTemplate:
             lambda n: (self.texts[n], n, None) if n in self.texts else None
         )
         try:
-            return _environment(loader, trim=False).get_template(self.name).render(values)
+            return environment(loader, trim=False).get_template(self.name).render(values)
         except Exception as error:  # The template is the user's, and may raise anything.
             stack = traceback.extract_tb(error.__traceback__)
             places = [f"{f.filename}, line {f.lineno}" for f in stack if f.filename in self.texts]

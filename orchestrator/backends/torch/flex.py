@@ -107,12 +107,9 @@ def bind(problem: Problem, buffers: dict[str, Array], settings: Params, build: B
 
     torch._inductor.config.compile_threads = 1  # A pool would go on working while we time.
     module = module_of(build.files["call.py"].decode())
+    lists = "partial_counts", "partial_blocks", "full_counts", "full_blocks"
     block_mask = BlockMask.from_kv_blocks(
-        *(
-            buffers[f"{kind}_{part}"]
-            for kind in ("partial", "full")
-            for part in ("counts", "blocks")
-        ),
+        *(buffers[name] for name in lists),
         BLOCK_SIZE=(settings.get("tile_rows", 128), settings.get("tile_cols", 128)),
         mask_mod=module.mask_mod(buffers.get("kinds"), buffers.get("elements")),
         seq_lengths=problem.masks["output"].shape,

@@ -11,7 +11,7 @@ from orchestrator.kernels.common.dtypes import no_bfloat16
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.common.triton_recipe import RECIPE_FILE, SOURCE_FILE
 from orchestrator.ops.base import Problem
-from orchestrator.planning.planners import Planner, Tiles
+from orchestrator.planning.planners import Planner
 from orchestrator.runtime.build import Build, Launch, Manifest, Runtime
 from orchestrator.util.devices import Device, version
 
@@ -40,11 +40,6 @@ class Triton(Compiler):
         if problem.dtype == "bfloat16" and (lack := no_bfloat16(device)):
             return lack
         return getattr(_writer(problem), "unsupported", lambda _: None)(problem)
-
-    def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
-        if not isinstance(planner, Tiles):
-            return "backend triton has no plan of boxes: use plan=tiles"
-        return None
 
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
         space: Space = _writer(problem).space(problem, device, planner)

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import math
 import re
-import subprocess
 import tempfile
 from typing import Any
 
@@ -14,15 +13,10 @@ from triton.compiler import ASTSource
 from triton.compiler.errors import CompilationError
 from triton.runtime.cache import triton_key
 
-from orchestrator.kernels.common.triton_recipe import (
-    RECIPE_FILE,
-    SOURCE_FILE,
-    Recipe,
-    shared_limit,
-    tensor_memory_limit,
-    unannotated_type,
-)
+from orchestrator.backends.cuda import ptxas
+from orchestrator.kernels.common.triton_recipe import RECIPE_FILE, SOURCE_FILE, Recipe, shared_limit
 from orchestrator.runtime.build import Build, Launch, Manifest, Span
+from orchestrator.runtime.scalars import unannotated_type
 from orchestrator.util.errors import StageError, Status
 from orchestrator.util.sources import module_of
 
@@ -75,7 +69,7 @@ def _require_room(meta: Any, arch: str) -> None:
     columns = getattr(meta, "tmem_size", None) or 0
     for needed, limit, what in (
         (meta.shared, shared_limit(arch), "bytes of shared memory"),
-        (columns, tensor_memory_limit(arch), "columns of tensor memory"),
+        (columns, 576 if arch == "sm_107" else 512, "columns of tensor memory"),  # From Blackwell.
     ):
         if needed > limit:
             message = f"it needs {needed:,} {what}, and {arch} has {limit:,}"
@@ -126,11 +120,8 @@ def _explained(error: Any, source: str) -> StageError:
 
 
 def _resources(cubin: bytes) -> dict[str, int]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    tool = triton.knobs.nvidia.cuobjdump.path
+    report = ptxas.inspected(cubin, tool, "--dump-resource-usage").decode()
     return _found(report, {"registers": r"REG:(\d+)", "stack_bytes": r"STACK:(\d+)"})
 
 

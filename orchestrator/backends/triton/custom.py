@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.space import Params, Space, Value
-from orchestrator.kernels.common.triton_recipe import OPTIONS, Recipe, options_of, unannotated_type
+from orchestrator.kernels.common.triton_recipe import OPTIONS, Recipe, options_of
 from orchestrator.ops.base import Problem
 from orchestrator.ops.user import Custom, KernelFile, is_shape, is_value
 from orchestrator.planning.planners import Planner
@@ -114,7 +114,7 @@ def _apply_annotations(file: KernelFile, function: Any, recipe: Recipe) -> None:
             if kind:
                 recipe.scalars[name], recipe.types[name] = scalars.converted(kind, value), kind
             elif type(value) is int:
-                scalars.converted(kind := unannotated_type(value), value)
+                scalars.converted(kind := scalars.unannotated_type(value), value)
         except ValueError as error:
             raise file.error(
                 f"{recipe.kernel} takes {name} as {kind}, and it is {value!r}: {error}"

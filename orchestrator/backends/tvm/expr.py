@@ -34,24 +34,14 @@ class Scheduled:
     key: str  # The JSON of equal functions can differ.
 
 
-# The hints of the default schedule. docs/expressions.md says what each one means.
-_AXES = {
-    "cuda": {
-        "sketch": (0, 1, 2, 3),
-        "threads": (64, 128, 256),
-        "outputs": (4, 16, 32, 64),
-        "depth": (8, 16, 32, 64),
-        "fetch": (1, 2, 8),
-        "unroll": (64, 512),
-    },
-    "cpu": {
-        "sketch": (0, 1, 2, 3),
-        "threads": (32, 128, 512),
-        "outputs": (4, 8, 12, 16),
-        "depth": (16, 64),
-        "fetch": (1, 2, 4),
-        "unroll": (16, 64, 512),
-    },
+# The default schedule's hints, with their values on a CPU and on a GPU. See docs/expressions.md.
+_HINTS = {
+    "sketch": ((0, 1, 2, 3), (0, 1, 2, 3)),
+    "threads": ((32, 128, 512), (64, 128, 256)),
+    "outputs": ((4, 8, 12, 16), (4, 16, 32, 64)),
+    "depth": ((16, 64), (8, 16, 32, 64)),
+    "fetch": ((1, 2, 4), (1, 2, 8)),
+    "unroll": ((16, 64, 512), (64, 512)),
 }
 
 
@@ -67,7 +57,8 @@ def unsupported(problem: Problem, device: Device) -> str | None:
 
 
 def space(problem: Problem, device: Device, planner: Planner) -> Space:
-    return Space({"schedule": (DEFAULT,), **_AXES[device.kind]})
+    hints = {name: values[device.kind != "cpu"] for name, values in _HINTS.items()}
+    return Space({"schedule": (DEFAULT,), **hints})
 
 
 def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
@@ -75,7 +66,7 @@ def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params
     usual = _usual(device)
     return [usual | {"sketch": -1}] + [
         usual | {name: value}
-        for name, values in _AXES[device.kind].items()
+        for name, values in space(problem, device, planner).axes.items()
         for value in values
         if value != usual[name]
     ]

@@ -1,14 +1,8 @@
 """Chooses the attention kernel's parameters, and writes its launch."""
 
-from orchestrator.kernels.common.program import MAIN, Program, Written
-from orchestrator.kernels.common.space import Params, Space
-from orchestrator.kernels.common.triton_recipe import (
-    Recipe,
-    options_of,
-    power_of_two,
-    shared_limit,
-    source_of,
-)
+from orchestrator.kernels.common.program import Written, one_kernel
+from orchestrator.kernels.common.space import Params, Space, power_of_two
+from orchestrator.kernels.common.triton_recipe import Recipe, options_of, shared_limit, source_of
 from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import balance
@@ -20,16 +14,8 @@ from orchestrator.util.devices import Device
 _LARGEST_HEAD = 256
 _SIDES = 16, 32, 64, 128
 # Rows, keys and warps.
-_SHORT = (
-    (64, 64, 4),
-    (128, 64, 8),
-    (128, 64, 4),
-    (64, 32, 4),
-    (64, 128, 4),
-    (32, 32, 2),
-    (16, 32, 1),
-    (16, 16, 1),
-)
+_SHORT = {(128, 64, 8), (128, 64, 4), (64, 128, 4), (64, 64, 4), (64, 32, 4)}
+_SHORT |= {(32, 32, 2), (16, 32, 1), (16, 16, 1)}
 
 
 def unsupported(problem: Problem) -> str | None:
@@ -88,11 +74,10 @@ def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> W
             "GRAIN": attention.grain,
             "MASKED": len(attention.bits) > 1,
         },
-        options=options_of(dict(choice)),
+        options=options_of(choice),
     )
-    program = Program()
-    program.add(MAIN, source_of("attention/triton"), tables=tables, recipe=recipe)
-    return attention.plan(problem, planner, tables), program, dict(choice)
+    plan = attention.plan(problem, planner, tables)
+    return one_kernel(plan, source_of("attention/triton"), choice, recipe)
 
 
 def _choose(

@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
-from orchestrator.kernels.common.program import MAIN, Program, Written
+from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.simd import registers, vector_lanes
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.common.tvm_templates import render, signature
@@ -60,6 +60,4 @@ def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> W
         layout_count=problem.layouts,
         scale=math.log2(math.e) / math.sqrt(op.head_dim),
     )
-    program = Program()
-    program.add(MAIN, source, tables=tables)
-    return attention.plan(problem, planner, tables), program, dict(choice)
+    return one_kernel(attention.plan(problem, planner, tables), source, choice)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from orchestrator.kernels.common import hopper
-from orchestrator.kernels.common.program import MAIN, Program, Written
+from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.space import Choice, Params, Space
 from orchestrator.kernels.common.tvm_templates import ceil_div, render, signature
 from orchestrator.ops.base import Problem
@@ -59,9 +59,7 @@ def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> W
         # NVRTC warns of a constant that a float can't hold exactly.
         scale=float(np.float32(math.log2(math.e) / math.sqrt(problem.sizes["k"]))),
     )
-    program = Program()
-    program.add(MAIN, source, tables=tables)
-    return attention.plan(problem, planner, tables), program, dict(choice)
+    return one_kernel(attention.plan(problem, planner, tables), source, choice)
 
 
 def _together(problem: Problem, attention: AttentionPlan) -> int:

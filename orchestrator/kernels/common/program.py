@@ -1,9 +1,9 @@
 """Collects the kernels of one call, their tables, and the workspace between them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.kernels.common.space import Params
+from orchestrator.kernels.common.space import Params, Value
 from orchestrator.planning.copies import padded
 from orchestrator.planning.planners import Layout, Plan, Planner, Tables
 from orchestrator.runtime.build import Span
@@ -91,8 +91,10 @@ class Program:
 Written = tuple[Plan, Program, Params]  # With the parameters that were chosen.
 
 
-def one_kernel(planner: Planner, source: str, params: Params, recipe: object = None) -> Written:
-    """A call that is one kernel, with no tables."""
-    program = Program()
-    program.add(MAIN, source, params, recipe=recipe)
-    return Plan(planner.name, Layout.MATRIX), program, params
+def one_kernel(
+    plan: Plan | Planner, source: str, params: Mapping[str, Value], recipe: object = None
+) -> Written:
+    """A call that is one kernel. A planner stands for a plan without tables."""
+    plan, program = plan if isinstance(plan, Plan) else Plan(plan.name, Layout.MATRIX), Program()
+    program.add(MAIN, source, dict(params), plan.tables, recipe=recipe)
+    return plan, program, dict(params)

@@ -8,9 +8,8 @@ from typing import Any
 from orchestrator.planning.tiles import Tiling
 
 Value = bool | int | float | str
-
-
 Params = dict[str, Value]
+Choice = dict[str, int]  # The parameters of a built-in kernel.
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,6 @@ class Space:
         return [configs[(2 * index + 1) * len(configs) // (2 * count)] for index in range(count)]
 
 
-Choice = dict[str, int]
 # The tiling whose tiles have about so many rows and columns of elements.
 Cut = Callable[[int, int], Tiling]
 
@@ -44,3 +42,8 @@ class Schedule:
     template: str
     tiling: Tiling  # In the order in which the tiles run.
     choice: Choice
+
+
+def power_of_two(size: int) -> int:
+    """The next one, if it is none itself."""
+    return 1 << (size - 1).bit_length()

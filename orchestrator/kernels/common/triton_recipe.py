@@ -1,11 +1,11 @@
 """What it takes, beside the source, to compile and launch a Triton kernel."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.kernels.common.space import Params, Value
+from orchestrator.kernels.common.space import Value
 
 OPTIONS = ("num_warps", "num_stages", "maxnreg")  # Parameters of the compiler, not of the kernel.
 SOURCE_FILE = "kernel.py"
@@ -35,7 +35,7 @@ class Recipe:
         return tuple(names.get(name, name) for name in arguments)
 
 
-def options_of(params: Params) -> dict[str, int]:
+def options_of(params: Mapping[str, Value]) -> dict[str, int]:
     return {name: int(params[name]) for name in OPTIONS if name in params}
 
 
@@ -46,20 +46,3 @@ def source_of(kernel: str) -> str:
 
 def shared_limit(arch: str) -> int:
     return 1024 * _SHARED_KIB.get(arch, 64 if arch.startswith("gfx") else 99)
-
-
-def tensor_memory_limit(arch: str) -> int:
-    """In columns. Only Blackwell and later GPUs have any, and Triton uses none on the others."""
-    return 576 if arch == "sm_107" else 512
-
-
-def unannotated_type(value: float) -> str:
-    """The type that Triton's JIT gives a number."""
-    if isinstance(value, float):
-        return "fp32"
-    return "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"
-
-
-def power_of_two(size: int) -> int:
-    """The next one, if it is none itself."""
-    return 1 << (size - 1).bit_length()

@@ -8,18 +8,14 @@ import numpy as np
 
 from orchestrator.ops.base import Problem
 from orchestrator.util.keys import PACKAGE
+from orchestrator.util.templates import environment
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-_ENVIRONMENT = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(sorted(PACKAGE.glob("kernels/*/"))),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
+_ENVIRONMENT = environment(jinja2.FileSystemLoader(sorted(PACKAGE.glob("kernels/*/"))))
 _ENVIRONMENT.globals.update(ceil_div=ceil_div, gcd=math.gcd, lowest=float(np.finfo(np.float32).min))
 _ENVIRONMENT.filters.update(xor=operator.xor)
 

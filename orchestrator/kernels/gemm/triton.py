@@ -1,20 +1,13 @@
 """Chooses the dense product's kernel and parameters, and writes its launch."""
 
 from orchestrator.kernels.common.program import Written, one_kernel
-from orchestrator.kernels.common.space import Params, Space, Value
-from orchestrator.kernels.common.triton_recipe import (
-    Recipe,
-    options_of,
-    power_of_two,
-    shared_limit,
-    source_of,
-)
+from orchestrator.kernels.common.space import Choice, Params, Space, Value, power_of_two
+from orchestrator.kernels.common.triton_recipe import Recipe, options_of, shared_limit, source_of
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.ops.gemm import Matmul
 from orchestrator.planning.planners import Planner
 from orchestrator.util.devices import Device
 
-Choice = dict[str, int]
 # A tile's rows and columns, and its warps. Larger tiles come first.
 _TILES = {(128, 256): 8, (256, 128): 8, (128, 128): 4, (64, 128): 4, (64, 64): 4, (32, 32): 2}
 _GROUP = 8
@@ -71,9 +64,9 @@ def write(problem: Problem, device: Device, planner: Planner, params: Params) ->
         (programs, 1, 1),
         dict.fromkeys("ABO", problem.dtype),
         constants=constants,
-        options=options_of(dict(choice)),
+        options=options_of(choice),
     )
-    return one_kernel(planner, source_of("gemm/triton"), dict(choice), recipe)
+    return one_kernel(planner, source_of("gemm/triton"), choice, recipe)
 
 
 def _choose(problem: Problem, device: Device, given: Params) -> Choice:

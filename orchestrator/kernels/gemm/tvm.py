@@ -80,7 +80,7 @@ def _on_cpu(
     shape = {"lanes": lanes, "block_strips": block_strips, "parts": parts}
     even_depth = ceil_div(k, ceil_div(k, choice["depth"]))
     source = render("gemm_cpu", **values, **shape, **choice | {"depth": even_depth})
-    return one_kernel(planner, source, dict(choice))
+    return one_kernel(planner, source, choice)
 
 
 def _on_gpu(

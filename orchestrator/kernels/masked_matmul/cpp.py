@@ -1,7 +1,5 @@
 """SDDMM on gathered tiles. A user's template for it gets the same tables."""
 
-import time
-
 from orchestrator.kernels.common import simd
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Problem
@@ -55,15 +53,15 @@ def template(problem: Problem, device: Device, params: Params) -> tuple[str, dic
 
 def tiled(problem: Problem, planner: Tiles, params: Params) -> tuple[Plan, dict[str, int]]:
     """With the constants that describe its tables."""
-    started, work = time.perf_counter(), planner.work(problem)
+    tiler = Tiler(work := planner.work(problem))
     rows = int(params.get("rows", params.get("reg_rows", 1)))
     columns = int(params.get("span", 192))
-    tiling = Tiler(work).tiling(*planner.shape(work, rows, columns))
+    tiling = tiler.tiling(*planner.shape(work, rows, columns))
     tiling = tiling.ordered(balance.for_queue(tiling.widths))
     layout = planner.layout(problem)
     tables = tiling.tables() | copies.output_bitmaps(problem, layout)
     tables = {f"tile_{name}" if name in ("rows", "cols") else name: t for name, t in tables.items()}
-    plan = planner.plan(problem, tiling, tables, (time.perf_counter() - started) * 1e3)
+    plan = planner.plan(problem, tiling, tables, tiler.elapsed_ms)
     return plan, {
         "block_m": problem.block["m"],
         "block_n": problem.block["n"],

@@ -85,11 +85,8 @@ def choose(problem: Problem, work: Work, cut: Cut, device: Device, given: Choice
 
 def _float32(problem: Problem, cut: Cut, device: Device, given: Choice) -> Schedule:
     shape, tiling = _cheapest(problem, cut, device, given, list(_FLOAT32_SHAPES), load_cost=16)
-    choice = {
-        "cta_rows": shape[0],
-        "cta_cols": shape[1],
-        "thread_rows": _FLOAT32_SHAPES.get(shape, 4),
-    }
+    thread_rows = _FLOAT32_SHAPES.get(shape, 4)
+    choice = {"cta_rows": shape[0], "cta_cols": shape[1], "thread_rows": thread_rows}
     return Schedule("product_cuda_float32", tiling, choice | given)
 
 

@@ -6,20 +6,13 @@ The heuristic's constants come from an H100.
 
 import itertools
 import math
-import time
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from orchestrator.kernels.common.program import MAIN, Program, Written
-from orchestrator.kernels.common.space import Params, Space, Value
-from orchestrator.kernels.common.triton_recipe import (
-    Recipe,
-    options_of,
-    power_of_two,
-    shared_limit,
-    source_of,
-)
+from orchestrator.kernels.common.space import Choice, Params, Space, Value, power_of_two
+from orchestrator.kernels.common.triton_recipe import Recipe, options_of, shared_limit, source_of
 from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import balance, copies
@@ -27,18 +20,15 @@ from orchestrator.planning.planners import Layout, Tables, Tiles
 from orchestrator.planning.tiles import Tiler, Tiling, Work
 from orchestrator.util.devices import Device
 
-__all__ = ["shortlist", "space", "write"]
-
 
 def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> Written:
-    started, program = time.perf_counter(), Program()
-    tiler = Tiler(planner.work(problem))
+    program, tiler = Program(), Tiler(planner.work(problem))
     choice = choose(problem, device, planner, tiler, {k: int(v) for k, v in params.items()})
     tiling = cut(planner, tiler, choice)
     tiling = tiling.ordered(balance.for_queue(tiling.widths * tiling.depths))
     tables = tiling.tables() | {"rows": tiling.rows, "cols": tiling.cols}  # With their -1.
     layout = planner.layout(problem)
-    split_ms = (time.perf_counter() - started) * 1e3
+    split_ms = tiler.elapsed_ms
     if not len(tiling):
         program.add(MAIN, source_of("masked_matmul/triton"), recipe=Recipe("nothing", (1, 1, 1)))
         return planner.plan(problem, tiling, {}, split_ms), program, {}
@@ -76,7 +66,7 @@ def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> W
         (problem.repeats * len(tiling) * shares, 1, 1),
         {**tensors, **dict.fromkeys(tables, "int32")},
         constants=constants,
-        options=options_of(dict(choice)),
+        options=options_of(choice),
     )
     args = {"W": w.buffer, "I": i.buffer}
     program.add(MAIN, source_of("masked_matmul/triton"), tables=tables, args=args, recipe=recipe)
@@ -163,8 +153,6 @@ def _copy(
     strides = {"COUNT": count, "SIZE": size, "ROW": shape["ROW"], "STEP": shape["STEP"]}
     return _Strided(target, strides)
 
-
-Choice = dict[str, int]
 
 _SHALLOW = 128  # Up to this K, a program keeps its rows of W while it visits along a tile.
 _SHORTEST_RUN = 64  # Bytes. Gathering shorter runs along K halves what L2 delivers.

@@ -5,7 +5,6 @@ drops, a copy with zeros in their place is made first.
 """
 
 import math
-import time
 
 import numpy as np
 
@@ -67,7 +66,6 @@ def tiled(
     program: Program, problem: Problem, device: Device, planner: Tiles, params: Params
 ) -> tuple[Plan, Params]:
     given = {name: int(value) for name, value in params.items()}
-    started = time.perf_counter()
     work = planner.work(problem)
     if device.kind == "cpu" and tvm_panels.suits(problem, planner, work):
         return tvm_panels.write(program, problem, device, planner, work, given)
@@ -87,8 +85,7 @@ def tiled(
     else:
         schedule = schedule_cuda.choose(problem, work, cut, device, given)
     tiling, layout = schedule.tiling, planner.layout(problem)
-    tables = tiling.tables()
-    split_ms = (time.perf_counter() - started) * 1e3
+    tables, split_ms = tiling.tables(), tiler.elapsed_ms
     if not len(tiling):
         return planner.plan(problem, tiling, {}, split_ms), {}
 

@@ -5,7 +5,6 @@ The constants that choose its tiles and pieces were fitted on an H100.
 
 import functools
 import math
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -165,7 +164,6 @@ def suits(problem: Problem, device: Device, planner: Tiles, work: Work) -> bool:
 def write(
     program: Program, problem: Problem, device: Device, planner: Tiles, work: Work, given: Choice
 ) -> tuple[Plan, Params]:
-    started = time.perf_counter()
     found = choose(problem, device, planner, work, given)
     bands, choice = found.bands, found.choice
     pieces, steps = bands.in_steps()
@@ -175,7 +173,7 @@ def write(
         "steps": steps,
         "runs": np.ascontiguousarray(bands.lines[:, ::run]),
     }
-    split_ms = (time.perf_counter() - started) * 1e3
+    split_ms = bands.tiler.elapsed_ms
     buffers, values = packed(program, problem, device, bands, pieces)
     most = int(steps[:, -1].max())
     source = render(

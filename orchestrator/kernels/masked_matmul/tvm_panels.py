@@ -1,7 +1,6 @@
 """A sparse W times a dense I on a CPU, with W packed and I taken a panel at a time."""
 
 import math
-import time
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +40,6 @@ def suits(problem: Problem, planner: Tiles, work: Work) -> bool:
 def write(
     program: Program, problem: Problem, device: Device, planner: Tiles, work: Work, given: Choice
 ) -> tuple[Plan, Params]:
-    started = time.perf_counter()
     bands, choice = _choose(problem, device, planner, Tiler(work), given)
     width, pieces = choice["reg_strips"] * choice["lanes"], bands.in_order()
     # Every thread should have panels of its own, or several would turn the same one over.
@@ -53,7 +51,7 @@ def write(
         "starts": np.r_[0, np.cumsum(bands.counts)].astype(np.int32),
         "fronts": np.ascontiguousarray(pieces[:, 2]),
     }
-    split_ms = (time.perf_counter() - started) * 1e3
+    split_ms = bands.tiler.elapsed_ms
     buffers, values = packed(program, problem, device, bands, pieces)
     values |= {"panel_tiles": together, "ahead": _ahead(problem, device, bands, choice)}
     source = render("product_panels", **values, **choice, tables=tables)

@@ -6,11 +6,7 @@ from orchestrator.kernels.norm.schedule import choose, is_resident, piece, short
 from orchestrator.ops.base import Problem
 from orchestrator.util.devices import Device
 
-__all__ = ["choose", "shortlist", "space", "template", "unsupported"]
-
-
-def unsupported(problem: Problem, device: Device) -> str | None:
-    return None
+__all__ = ["choose", "shortlist", "space", "template"]
 
 
 def template(problem: Problem, device: Device, params: Params) -> tuple[str, dict[str, object]]:

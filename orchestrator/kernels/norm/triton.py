@@ -1,8 +1,8 @@
 """Chooses the parameters of layernorm and softmax, and writes their launch."""
 
 from orchestrator.kernels.common.program import Written, one_kernel
-from orchestrator.kernels.common.space import Params, Space, Value
-from orchestrator.kernels.common.triton_recipe import Recipe, options_of, power_of_two, source_of
+from orchestrator.kernels.common.space import Params, Space, Value, power_of_two
+from orchestrator.kernels.common.triton_recipe import Recipe, options_of, source_of
 from orchestrator.ops.base import Problem
 from orchestrator.ops.norm import Layernorm
 from orchestrator.planning.planners import Planner
@@ -42,9 +42,9 @@ def write(problem: Problem, device: Device, planner: Planner, params: Params) ->
         (-(-m // choice["tile_rows"]), 1, 1),
         {name: operand.dtype for name, operand in problem.operands.items()},
         constants=constants,
-        options=options_of(dict(choice)),
+        options=options_of(choice),
     )
-    return one_kernel(planner, source_of("norm/triton"), dict(choice), recipe)
+    return one_kernel(planner, source_of("norm/triton"), choice, recipe)
 
 
 def _choose(problem: Problem, given: Params) -> dict[str, int]:

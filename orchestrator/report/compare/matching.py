@@ -4,16 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.engine.result import Row
-from orchestrator.report.curves import (
-    axes_of,
-    count_of,
-    is_number,
-    is_of_kernel,
-    is_of_mask,
-    label_of,
-    telling,
-    text_of,
-)
+from orchestrator.report import curves
+from orchestrator.report.curves import count_of, is_number, label_of, telling, text_of
 from orchestrator.tracking.sweeps import Sweep, typed
 from orchestrator.util.errors import UsageError
 
@@ -36,7 +28,7 @@ def matched(a: Sweep, b: Sweep, ignored: Sequence[str]) -> list[Pair]:
 
     A key that says how a problem is solved is left out where each sweep has one value for it.
     """
-    swept = list(dict.fromkeys([*axes_of(a.rows), *axes_of(b.rows)]))
+    swept = list(dict.fromkeys([*curves.axes_of(a.rows), *curves.axes_of(b.rows)]))
     swept = [key for key in swept if key != "baseline_name"]  # It follows from the other keys.
     left, right = (_completed(sweep, swept) for sweep in (a, b))
     own = [{k for row in rows for k in row if _poses_problem(k)} for rows in (left, right)]
@@ -65,8 +57,8 @@ def matched(a: Sweep, b: Sweep, ignored: Sequence[str]) -> list[Pair]:
 
 
 def _poses_problem(key: str) -> bool:
-    is_ours = key in _PROBLEM or is_of_mask(key) or key.startswith("op.")
-    return is_ours and key not in _CODE and not is_of_kernel(key)
+    is_ours = key in _PROBLEM or curves.is_of_mask(key) or key.startswith("op.")
+    return is_ours and key not in _CODE and not curves.is_of_kernel(key)
 
 
 def _is_under(key: str, group: str) -> bool:

@@ -1,17 +1,13 @@
 """A comparison as JSON, and that as a table or as Markdown."""
 
-import io
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
-from rich.console import Console
-
 from orchestrator.report.compare.differences import Differences
 from orchestrator.report.compare.verdicts import Verdict, Word, is_regression
 from orchestrator.report.text import (
-    UNCUT_WIDTH,
     counted,
     plain_table,
     shortened,
@@ -71,15 +67,7 @@ def comparison(
 
 
 def as_table(found: Comparison, diffs: bool) -> str:
-    table = plain_table()
-    headers, *rows = _cells(found)
-    for header in headers:
-        table.add_column(header, justify="right" if header in _HEADERS[1:5] else "left")
-    for row in rows:
-        table.add_row(*map(visible, row))
-    text = io.StringIO()
-    Console(file=text, width=UNCUT_WIDTH, markup=False, emoji=False, highlight=False).print(table)
-    lines = [*_heading(found), *(line.rstrip() for line in text.getvalue().splitlines())]
+    lines = [*_heading(found), plain_table(_cells(found), _HEADERS[1:5].__contains__)]
     if others := list(_differences(found, diffs)):
         lines += ["What differs:", *(f"  {line}" for line in others), ""]
     lines += [f"{p['name']}:\n{p['source_diff']}" for p in _with_diffs(found) if diffs]
