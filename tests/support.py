@@ -2,10 +2,12 @@
 
 import functools
 import pickle
+import shutil
 import time
 
 import numpy as np
 import psutil
+import pytest
 
 from orchestrator.backends.compiler import link
 from orchestrator.backends.library.backend import Library
@@ -67,13 +69,15 @@ SANDBOX = Sandbox()
 
 
 def built(candidate):
-    if not candidate.assembly:
+    """Tests share TVM's builds. Some hide the linker, which no key covers."""
+    if candidate.assembly:
+        parts = candidate.assembly.parts
+        return link(candidate.assembly, {name: built(part) for name, part in parts.items()})
+    if not isinstance(candidate.backend, Tvm):
         return candidate.backend.compile(candidate)
-    parts = candidate.assembly.parts
-    for part in parts.values():
-        if part.build_key not in BUILDS:
-            BUILDS[part.build_key] = built(part)
-    return link(candidate.assembly, {name: BUILDS[part.build_key] for name, part in parts.items()})
+    if (key := (candidate.build_key, shutil.which("cc"))) not in BUILDS:
+        BUILDS[key] = candidate.backend.compile(candidate)
+    return BUILDS[key]
 
 
 def runnable(problem, device, backend=None, planner=None, **params):
@@ -83,7 +87,11 @@ def runnable(problem, device, backend=None, planner=None, **params):
 
 
 def outcomes(problem, device, *runnables, settings=QUICK):
-    return harness.measure(problem, device, settings, runnables).outcomes
+    """With the usual settings only the checks matter, so a CPU's turns are a few calls long."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_WARM_UP_S", "_LEAD_IN_S", "_TURN_S") if settings is QUICK else ():
+            patch.setattr(f"orchestrator.measure.cpu.{name}", 0.0005)
+        return harness.measure(problem, device, settings, runnables).outcomes
 
 
 def checked(problem, device, entry):

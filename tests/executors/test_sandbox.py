@@ -75,10 +75,10 @@ def test_every_death_is_a_value_and_the_next_job_runs(run, work, status, transie
 @pytest.mark.parametrize("files", [memory._V1, memory._V2], ids=["cgroup1", "cgroup2"])
 def test_a_node_short_of_memory_ends_a_large_job_only(run, tmp_path, monkeypatch, files):
     monkeypatch.setattr(memory, "_limits", lambda: [(tmp_path, files, 2**29)])
-    (tmp_path / files.usage).write_text(str(2**29))
+    (tmp_path / files[1]).write_text(str(2**29))
 
     def eat(mib, seconds, reclaimable_mib):
-        (tmp_path / "memory.stat").write_text(f"{files.reclaimable} {reclaimable_mib * 2**20}\n")
+        (tmp_path / "memory.stat").write_text(f"{files[2]} {reclaimable_mib * 2**20}\n")
         return run(exec, f"import time; eaten = b'x' * ({mib} << 20); time.sleep({seconds})", {})
 
     assert eat(1, 0.3, reclaimable_mib=0) is None

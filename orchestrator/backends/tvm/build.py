@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import tvm
+import tvm.contrib.tvmjs  # `export_library` would import it later, and then with ml_dtypes.
 import tvm_ffi
 from tvm.script import tirx
 
