@@ -1,7 +1,7 @@
 """O = W · Iᵀ on gathered tiles. A program takes ROWS rows of a tile, and SPAN times COLS columns.
 
 A tile has the block rows `rows[t]` and the block columns `cols[t]`, with -1 in unused places, and
-walks `depths[t]` blocks of K from `ks[starts[t]]`. `slots[t, i, j]` is a block's place in a packed
+visits `depths[t]` blocks of K from `ks[starts[t]]`. `slots[t, i, j]` is a block's place in a packed
 output, or -1. Bit x of bits[kinds[slot], y, word] says whether it keeps (y, 32 * word + x).
 
 With `panels`, W is packed in panels: panel `panels[t]` has the tile's rows, as K x rows.
