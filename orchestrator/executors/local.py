@@ -77,7 +77,7 @@ class LocalExecutor(Executor):
         return _LocalWorker(supervisor)
 
     def release(self) -> None:
-        """Free the arrays that the measuring processes still hold."""
+        """Wait until nothing is being timed, and free the measuring processes' arrays."""
         for supervisor in self._used:
             supervisor.tell(harness.release)
 
@@ -100,18 +100,14 @@ class _LocalWorker(Worker):
     async def stream(self, job: Job, lock: str | None) -> AsyncIterator[Reply | None]:
         loop, abandoned = asyncio.get_running_loop(), threading.Event()
         messages: asyncio.Queue[Reply | Exception | None] = asyncio.Queue()
+        job = replace(job, directory=os.getcwd())
 
         def supervise() -> None:
-            steps = self._supervisor.stream(replace(job, directory=os.getcwd()), lock)
             try:
-                for step in () if abandoned.is_set() else steps:
-                    if abandoned.is_set():
-                        break
+                for step in self._supervisor.stream(job, lock, lambda: not abandoned.is_set()):
                     loop.call_soon_threadsafe(messages.put_nowait, step)
             except Exception as error:
                 loop.call_soon_threadsafe(messages.put_nowait, error)
-            finally:
-                steps.close()  # This ends a job that is still running.
 
         in_thread(supervise)
         try:

@@ -27,14 +27,17 @@ class Supervisor:
         self._visible = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
         self._sandbox, self._locks, self._turn = Sandbox(), Locks(), threading.Lock()
 
-    def stream(self, job: Job, device: str | None) -> Generator[Reply | None, None, None]:
-        """`device` names its lock. Without one, the job times nothing."""
+    def stream(
+        self, job: Job, device: str | None, is_wanted: Callable[[], bool] = lambda: True
+    ) -> Generator[Reply | None, None, None]:
+        """`device` names its lock, if the job times anything. An unwanted job is ended."""
         job = dataclasses.replace(job, environment=job.environment | self._visible)
         due, step = 0.0, None
         with self._turn, ExitStack() as held:
-            steps = held.enter_context(closing(self._sandbox.follow(job)))
-            for step in itertools.chain(self._locks.acquire(device, held), steps):
-                if step is None and time.monotonic() > due:
+            watched = held.enter_context(closing(self._sandbox.follow(job)))
+            steps = itertools.chain(self._locks.acquire(device, held), watched)
+            while is_wanted() and (step := next(steps)) is None:
+                if time.monotonic() > due:
                     due = time.monotonic() + _BEAT_S
                     yield None
         if device not in (None, CPU_LOCK):
@@ -42,12 +45,9 @@ class Supervisor:
         yield step
 
     def tell(self, work: Callable[[], object]) -> None:
-        """Have its process call this, if it has one that is idle."""
-        if self._turn.acquire(blocking=False):
-            try:
-                self._sandbox.tell(work)
-            finally:
-                self._turn.release()
+        """Have its process call this, if it has one, once its job has ended."""
+        with self._turn:
+            self._sandbox.tell(work)
 
     def close(self) -> None:
         with self._turn:

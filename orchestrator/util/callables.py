@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -85,9 +86,10 @@ class _Content:
         if type(value) is np.ndarray and value.dtype.kind in "biufc":
             return value, value.strides
         if type(value).__name__ in ("UntypedStorage", "TypedStorage"):  # Their pickles differ.
-            raw = value.untyped().cpu()
-            octets = sys.modules["torch"].empty(0, dtype=sys.modules["torch"].uint8).set_(raw)
-            return octets.numpy(), str(getattr(value, "dtype", "")), value.untyped().device.type
+            with warnings.catch_warnings(action="ignore"):  # Torch pickles the deprecated kind.
+                raw, dtype = value.untyped(), str(getattr(value, "dtype", ""))
+            torch = sys.modules["torch"]
+            return torch.empty(0, dtype=torch.uint8).set_(raw.cpu()).numpy(), dtype, raw.device.type
         if isinstance(value, CodeType):
             shape = value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_varnames
             parts = value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, shape
