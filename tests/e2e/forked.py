@@ -9,8 +9,10 @@ import orchestrator.report.figures
 import orchestrator.sweeps.run
 import orchestrator.tracking.client  # noqa: F401
 from orchestrator import cli
+from orchestrator.util.imports import freeze_objects
 
 import_module("mlflow.store.tracking.sqlalchemy_store")  # After the client, which keeps it quiet.
+freeze_objects()  # Or each child would copy these pages as it collects.
 
 
 def command_in(folder, arguments, ray=False, environment=None):

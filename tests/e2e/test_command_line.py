@@ -122,6 +122,7 @@ def test_the_wheel_runs_an_experiment_from_an_empty_folder(tmp_path):
     script = tmp_path / "kernelsweep"
     script.write_text(code)
     project = Project(folder, command=(sys.executable, script), path=site, lean=True)
+    project.env["PYTHONDONTWRITEBYTECODE"] = ""  # As after an install.
     keys = "cluster=local", "seq_len=128", "block=16", "plan=tiles"
     outcome = project.run("+experiment=sparsity_curve", *keys)
     assert outcome.column("status") == ["ok"] * 6

@@ -27,7 +27,7 @@ STORIES = (
     "reports.md",
     "extending.md",
 )
-BRIEFLY = "measure.min_time=0", "measure.max_time=0.1", "cluster=none"
+BRIEFLY = "measure.min_time=0", "measure.max_time=0.1", "cluster=none", "plan=tiles"
 BRIEF_CALL = f"overrides={BRIEFLY}, "
 OTHERS = [
     pytest.param(step, id=f"{page.stem}: {' '.join(step.arguments)}")
@@ -134,7 +134,7 @@ def test_the_ui_and_the_report_in_a_browser(told):
 
 
 def test_links_lead_somewhere():
-    for page in manual.PAGES:
+    for page in (*manual.PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"):
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)

@@ -13,9 +13,15 @@ from orchestrator.util.devices import Device
 from tests import products, support
 from tests.products import CASES, PLANS, agrees
 
+# Cubes and merged boxes run through the same code, so each case takes one of the two.
+PLANNED = [
+    (name, plan)
+    for at, name in enumerate(CASES)
+    for plan in ("dense", "tiles", ("merged", "cubes")[at % 2])
+]
 
-@pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize("name", CASES)
+
+@pytest.mark.parametrize(("name", "plan"), PLANNED)
 def test_every_plan_equals_numpy_and_passes_the_check(name, plan, device):
     entry, problem = agrees(CASES[name], plan, device), CASES[name].problem()
     outcomes = support.outcomes(problem, device, entry, support.library(problem, device))

@@ -74,9 +74,9 @@ def test_a_space_that_is_smaller_than_the_budget_ends():
     assert 1 <= len({a.trial.candidate_key for a in attempts}) == len(attempts) < 16
 
 
-@pytest.mark.parametrize("name", ["TT, whole", "softmax, ragged"])
-def test_what_evolves_for_a_dense_op_is_right(name, device):
-    op, dtype = dense.CASES[name], support.dtypes_of(device)[0]
+@pytest.mark.parametrize("op", [dense.matmul(32, 16, 16, "TT"), dense.CASES["softmax, ragged"]])
+def test_what_evolves_for_a_dense_op_is_right(op, device):
+    dtype = support.dtypes_of(device)[0]
     generation = MetaSchedule(op.problem(Absent(), dtype), device).evolve([], 2, seed=1)
     assert len(generation) == 2
     for individual in generation:
