@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from orchestrator.tracking import location
@@ -20,7 +21,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from orchestrator.tracking import schema
+from orchestrator.tracking import schema, transactions
 from orchestrator.tracking.records import RunRecord, RunStatus, paged
 from orchestrator.util.files import locked_folder, write_files
 
@@ -61,6 +62,10 @@ class Client:
         python = [] if shutil.which("mlflow") == str(beside) else [sys.executable, "-m"]
         command = [*python, "mlflow", "ui", "--backend-store-uri", location.shown(self._uri)]
         return shlex.join(command)
+
+    def batch(self) -> AbstractContextManager[None]:
+        """On SQLite, the calls in this block reach the disk together or not at all."""
+        return transactions.joined(self._uri) if schema.file_of(self._uri) else nullcontext()
 
     def find(self, tag: str, value: str) -> Iterator[Run]:
         """Runs with this tag, newest first. Only keys and ids get into a filter."""

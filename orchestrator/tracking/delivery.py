@@ -193,11 +193,12 @@ class Delivery:
     def deliver(self, waiting: list[int | RunRecord]) -> tuple[int, dict[int, str]]:
         """How many it has dealt with, and their runs. A number is a point in the journal."""
         run_ids, count, end = {}, 0, time.monotonic() + _BATCH_S
-        while count < len(waiting) and time.monotonic() < end:
-            item, count = waiting[count], count + 1
-            record = self._journal.record(item) if isinstance(item, int) else item
-            if record and (run_id := self._deliver(self._run, record)):
-                run_ids[int(record.tags[POINT])] = run_id
+        with self._client.batch():
+            while count < len(waiting) and (not count or time.monotonic() < end):
+                item, count = waiting[count], count + 1
+                record = self._journal.record(item) if isinstance(item, int) else item
+                if record and (run_id := self._deliver(self._run, record)):
+                    run_ids[int(record.tags[POINT])] = run_id
         for point in run_ids:
             self._journal.drop(point)
         return count, run_ids

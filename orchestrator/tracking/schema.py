@@ -25,11 +25,10 @@ from alembic.script import ScriptDirectory
 from mlflow.store.db import utils as db_utils
 from mlflow.store.db.db_types import DATABASE_ENGINES
 
-from orchestrator.tracking import location
+from orchestrator.tracking import location, transactions
 from orchestrator.util.errors import UsageError
 
 _APPLICATION_ID = int.from_bytes(b"kswp")  # SQLite's header has a field for who made the file.
-_BUSY_S = 60
 # Release 0.1.0 left no mark. It added its experiment right after MLflow's default one, while the
 # file had no run. A file that `mlflow server` made has that server's place for artifacts.
 _MADE_WITHOUT_MARK = f"""
@@ -108,7 +107,7 @@ def _needs_migration(uri: str) -> UsageError:
 
 
 def _connected(file: Path) -> contextlib.closing[sqlite3.Connection]:
-    return contextlib.closing(sqlite3.connect(file, timeout=_BUSY_S))
+    return contextlib.closing(sqlite3.connect(file, timeout=transactions.BUSY_S))
 
 
 def _is_own(file: Path) -> bool:
@@ -137,10 +136,7 @@ def _create(file: Path) -> None:
 
 def _migrate(file: Path) -> None:
     """Each step is a transaction, so a migration that is cut short goes on the next time."""
-    # Python's sqlite3 would begin none for a statement that changes the schema.
-    settings = {"isolation_level": None, "timeout": _BUSY_S}
-    engine = sqlalchemy.create_engine(location.sqlite_uri(file), connect_args=settings)
-    sqlalchemy.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    engine = transactions.engine(location.sqlite_uri(file))
     try:
         db_utils._upgrade_db(engine)  # It is all that `mlflow db upgrade` does.
     finally:
