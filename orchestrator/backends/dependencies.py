@@ -43,11 +43,9 @@ def file_digest(path: str) -> str:
         return ABSENT
 
 
-def _hashed(path: str) -> str:
+def _hashed(path: str, *state: int) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@functools.cache
-def _hashed_once(path: str, *state: int) -> str:
-    return _hashed(path)
+_hashed_once = functools.cache(_hashed)  # For each state of a file.

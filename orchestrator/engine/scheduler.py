@@ -14,14 +14,7 @@ from orchestrator.engine.executor import ClusterSettings, Executor, WorkerLostEr
 from orchestrator.engine.jobs import CPU_LOCK, Job, Reply, error_status
 from orchestrator.engine.nodes import Node, given_gpu
 from orchestrator.engine.profile import DeviceTime, SweepProfile
-from orchestrator.engine.slots import (
-    JobQueues,
-    Need,
-    NodeSlots,
-    PendingJob,
-    Run,
-    Slot,
-)
+from orchestrator.engine.slots import JobQueues, Need, NodeSlots, PendingJob, Run, Slot
 from orchestrator.measure import cpu
 from orchestrator.measure.records import Measurement
 from orchestrator.util.devices import Device

@@ -112,10 +112,8 @@ def _roofline(rows: Sequence[Row], axes: Sequence[str]) -> Chart:
         for own in grouped(group, keys):
             label = label_of(own[0], keys)
             x, y = [1e3 * r["tflops"] / r["gbps"] for r in own], [r["tflops"] for r in own]
-            points, colour = (
-                [row["point"] for row in own],
-                labels.index(label) % len(drawing.COLOURS),
-            )
+            points = [row["point"] for row in own]
+            colour = labels.index(label) % len(drawing.COLOURS)
             series.append(Series(label or "kernel", x, y, "marks", colour, points=points))
         xs, ys = [x for s in series for x in s.x], [y for s in series for y in s.y]
         known = ((row["peak_tflops"], row["peak_gbps"]) for row in group if row["peak_gbps"])

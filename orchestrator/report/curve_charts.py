@@ -7,14 +7,7 @@ import numpy as np
 
 from orchestrator.engine.result import Row
 from orchestrator.report import drawing
-from orchestrator.report.curves import (
-    break_even,
-    count_of,
-    curves,
-    grouped,
-    label_of,
-    telling,
-)
+from orchestrator.report.curves import break_even, count_of, curves, grouped, label_of, telling
 from orchestrator.report.drawing import Axis, Chart, Kind, Panel, Series, Sheet
 from orchestrator.util.files import file_name
 

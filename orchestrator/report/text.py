@@ -13,10 +13,8 @@ def plain_table(rows: Iterable[Iterable[str]], is_figure: Callable[[str], bool])
     """The first row has the headers. Columns of figures are aligned right, and nothing is cut."""
     headers, *body = ([visible(cell) for cell in row] for row in rows)
     columns = (Column(text, justify="right" if is_figure(text) else "left") for text in headers)
-    table, text = (
-        Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True),
-        io.StringIO(),
-    )
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    text = io.StringIO()
     for row in body:
         table.add_row(*row)
     Console(file=text, width=10_000, markup=False, emoji=False, highlight=False).print(table)

@@ -23,14 +23,13 @@ from orchestrator.util.errors import Failure, Status
 _MOST_CAUSES = 10
 
 
-def _console(stderr: bool) -> Console:
-    # Without markup, so that users' text and compilers' messages stay as they are.
-    plain: dict[str, Any] = dict.fromkeys(("markup", "highlight", "emoji", "force_jupyter"), False)
-    return _Console(stderr=stderr, soft_wrap=True, **plain)
-
-
 class _Console(Console):
     """A closed pipe or a log on a full disk must not end a sweep."""
+
+    def __init__(self, stderr: bool) -> None:
+        """Without markup, so that users' text and compilers' messages stay as they are."""
+        off: dict[str, Any] = dict.fromkeys(("markup", "highlight", "emoji"), False)
+        super().__init__(stderr=stderr, soft_wrap=True, force_jupyter=False, **off)
 
     def on_broken_pipe(self) -> None:
         self.quiet = True
@@ -45,7 +44,7 @@ class Terminal(AbstractContextManager["Terminal"]):
     """A progress bar, a line for each point, and a table at the end."""
 
     def __init__(self, stderr: bool = False) -> None:
-        self._out, self._err = _console(stderr), _console(stderr=True)
+        self._out, self._err = _Console(stderr), _Console(stderr=True)
         self._total, self._done, self._trials = 0, 0, 0
         self._said: set[str] = set()
         self._progress = Progress(

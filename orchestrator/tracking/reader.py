@@ -83,9 +83,8 @@ class Reader:
     def children(self, parent: "Run", page: int = _PAGE) -> Iterator["Run"]:
         """Those that are whole."""
         query = f"tags.`{records.PARENT}` = '{parent.info.run_id}'"
-        for run in records.paged(
-            self._mlflow.search_runs, [parent.info.experiment_id], query, size=page
-        ):
+        experiments = [parent.info.experiment_id]
+        for run in records.paged(self._mlflow.search_runs, experiments, query, size=page):
             if records.POINT in run.data.tags and run.info.status in ("FINISHED", "FAILED"):
                 yield run
 

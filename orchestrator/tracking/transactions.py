@@ -11,10 +11,10 @@ BUSY_S = 60  # How long to wait for another process's write.
 
 
 @functools.cache
-def engine(uri: str) -> Engine:
+def engine(uri: str, begin: str = "BEGIN") -> Engine:
     """Python's sqlite3 would begin no transaction for a savepoint or a change of the schema."""
     made = create_engine(uri, connect_args={"isolation_level": None, "timeout": BUSY_S})
-    event.listen(made, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+    event.listen(made, "begin", lambda connection: connection.exec_driver_sql(begin))
     return made
 
 
@@ -26,7 +26,8 @@ def joined(uri: str) -> Iterator[None]:
         session.bind, session.join_transaction_mode = connection, "create_savepoint"
         session.expire_on_commit = False  # MLflow closes it right after its commit.
 
-    with engine(uri).begin() as connection:
+    # A transaction that has read first would not wait for another writer.
+    with engine(uri, "BEGIN IMMEDIATE").begin() as connection:
         event.listen(Session, "after_transaction_create", join)
         try:
             yield

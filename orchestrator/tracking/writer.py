@@ -28,8 +28,7 @@ from orchestrator.util.threads import in_thread
 _PATIENCE_FOR_FILE_S, _PATIENCE_FOR_SERVER_S = 120, 35
 _LONGEST_BACKOFF_S = 30
 _BATCH = 32
-# Timings come in a row. A step waits for a gap between them, but for no longer than the second.
-_GAP_S, _LONGEST_WAIT_S = 0.02, 1
+_GAP_S, _LONGEST_WAIT_S = 0.02, 1  # A step waits for a gap in a row of timings, but not for long.
 
 
 class _Cached(NamedTuple):
@@ -66,7 +65,7 @@ class RunWriter:
         self._cached: deque[_Cached] = deque()
         self._failures, self._due, self._pauses = 0, 0.0, 0
         self._busy_since: float | None = None
-        self._resumed = self._stepped = 0.0  # When the last pause and the last step ended.
+        self._step_ended = self._gap_ends = 0.0
         self._is_ending = self._is_interrupted = False
         self._state = threading.Condition()
         self._thread = in_thread((lambda: None) if postponed else self._serve)
@@ -97,13 +96,14 @@ class RunWriter:
             yield
         finally:
             with self._state:
-                self._pauses, self._resumed = self._pauses - 1, time.monotonic()
+                self._pauses -= 1
+                self._gap_ends = min(time.monotonic() + _GAP_S, self._step_ended + _LONGEST_WAIT_S)
                 self._state.notify_all()
 
     def catch_up(self) -> None:
         """No more results will come. MLflow gets one more try."""
         with self._state:
-            self._is_ending, self._due = True, 0.0
+            self._is_ending, self._due, self._gap_ends = True, 0.0, 0.0
             self._state.notify_all()
         self._thread.result()
         while self._cached:
@@ -135,11 +135,11 @@ class RunWriter:
         last_try = False
         while not self._is_interrupted and not (last_try and self._failures and not self.parent_id):
             with self._state:
-                self._busy_since, self._stepped = None, time.monotonic()
-                while (gap := self._gap_s()) or not (step := self._next_step()):
+                self._busy_since, self._step_ended = None, time.monotonic()
+                while not (step := self._next_step()):
                     if self._is_interrupted or (self._is_ending and not self._pauses):
                         return self._end_as_killed()
-                    self._state.wait(gap or 1)
+                    self._state.wait(_GAP_S if time.monotonic() < self._gap_ends + _GAP_S else 1)
                 self._busy_since, last_try = time.monotonic(), self._is_ending
             with suppress(MlflowError):
                 step()
@@ -154,13 +154,8 @@ class RunWriter:
                 if not self._waiting:
                     self._journal.end()
 
-    def _gap_s(self) -> float:
-        """How much longer to wait for another pause."""
-        until = min(self._resumed + _GAP_S, self._stepped + _LONGEST_WAIT_S)
-        return 0 if self._is_ending else max(0, until - time.monotonic())
-
     def _next_step(self) -> Callable[[], None] | None:
-        if self._pauses or self._is_interrupted:
+        if self._pauses or self._is_interrupted or time.monotonic() < self._gap_ends:
             return None
         if self._has_earlier is None:
             return self._open if time.monotonic() >= self._due else None

@@ -24,9 +24,8 @@ def write_atomically(path: Path, content: bytes, durably: bool = True) -> None:
                 file.flush()
                 os.fsync(file.fileno())
         draft.replace(path)
-    except BaseException:
+    finally:
         draft.unlink(missing_ok=True)
-        raise
 
 
 def read_folder(folder: Path) -> dict[str, bytes]:

@@ -1,5 +1,7 @@
 """Against a real MLflow on SQLite."""
 
+import asyncio
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -10,9 +12,10 @@ from hypothesis import strategies as st
 
 from orchestrator.tracking import records
 from orchestrator.tracking.client import Client
-from orchestrator.tracking.delivery import SweepRun, finish_leftover
+from orchestrator.tracking.delivery import DELIVERY, SweepRun, finish_leftover
 from orchestrator.tracking.outbox import Outbox
 from orchestrator.tracking.records import record
+from orchestrator.tracking.writer import RunWriter
 from orchestrator.util.keys import digest
 from tests.e2e.project import Project
 
@@ -109,6 +112,51 @@ def test_a_kill_between_any_two_calls_leaves_no_duplicate_and_nothing_running(pr
         ("sweep", "FINISHED", "swept.n"),
     ]
     assert not project.mlflow().search_runs(["1"], "status = 'RUNNING'", run_view_type=3)
+
+
+def commits(folder):
+    """SQLite counts them in the file's header."""
+    return int.from_bytes((folder / "mlflow.db").read_bytes()[24:28])
+
+
+def test_a_batch_is_one_commit_and_a_refused_run_costs_no_other(project):
+    refused = dataclasses.replace(point(1), params={"../n": "1"})
+    with Outbox(project.folder, SWEEP, pytest.fail) as outbox:
+        DELIVERY.open(project.folder, "kernelsweep")
+        DELIVERY.look(outbox.journal("kernelsweep", OPENING))
+        DELIVERY.attach({})
+        waiting, before, batches = [point(0), refused, point(2)], commits(project.folder), 0
+        while waiting:
+            waiting, batches = waiting[DELIVERY.deliver(waiting)[0] :], batches + 1
+    assert commits(project.folder) == before + batches
+    assert "MLflow refuses the run of n=1" in DELIVERY.warnings[-1]
+    runs = project.mlflow().search_runs(["1"], "status = 'FINISHED'")
+    assert sorted(run.data.params["n"] for run in runs) == ["0", "2"]
+    assert len(project.mlflow().search_runs(["1"])) == 3
+
+
+def test_a_batch_that_is_cut_short_leaves_no_run(project):
+    client = Client(project.folder, "kernelsweep")
+    client._mlflow = Dying(client._mlflow, 5)
+    with pytest.raises(KilledError), client.batch():
+        list(map(client.add, [point(0), point(1)]))
+    assert not project.mlflow().search_runs(["1"], run_view_type=3)
+
+
+def test_logging_goes_on_between_timings_that_never_end(project):
+    async def timings(writer):
+        async with asyncio.timeout(120):
+            while not writer.parent_id:
+                async with writer.pause():
+                    await asyncio.sleep(0.005)
+                await asyncio.sleep(0.002)
+
+    with Outbox(project.folder, SWEEP, pytest.fail) as outbox:
+        journal = outbox.journal("kernelsweep", OPENING)
+        writer = RunWriter(project.folder, outbox, journal, None, pytest.fail, postponed=False)
+        asyncio.run(timings(writer))
+        writer.catch_up()
+    assert project.mlflow().get_run(writer.parent_id).info.run_name == "sweep"
 
 
 def test_a_description_is_renewed_until_a_user_writes_one(project):

@@ -7,13 +7,7 @@ from typing import Any, get_args
 
 from orchestrator.report.compare.differences import Differences
 from orchestrator.report.compare.verdicts import Verdict, Word, is_regression
-from orchestrator.report.text import (
-    counted,
-    plain_table,
-    shortened,
-    shown_time,
-    visible,
-)
+from orchestrator.report.text import counted, plain_table, shortened, shown_time, visible
 from orchestrator.tracking.sweeps import Sweep
 
 FORMAT = 1
