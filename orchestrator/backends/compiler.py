@@ -62,8 +62,7 @@ def link(assembly: Assembly, builds: Mapping[str, Build]) -> Build:
     def launches(once: bool) -> tuple[Launch, ...]:
         return tuple(
             dataclasses.replace(
-                launch,
-                args=tuple(step.args.get(name, name) for name in launch.args),
+                launch.renamed(step.args),
                 binary=f"{step.part}/{builds[step.part].manifest.binary}",
             )
             for step in assembly.steps

@@ -68,6 +68,7 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
         },
         "binaries": binaries,
         "most_arguments": max([1, *(len(launch.args) for launch in launches)]),
+        "has_tensor_maps": any(launch.tensor_maps for launch in launches),
         "most_axes": max([1, *(len(shape) for launch in launches for shape in launch.shapes)]),
         "files": build.files,
         "arch": hopper.target(signature.device.arch, *sources),

@@ -49,7 +49,7 @@ def buffer_layout(package: Package) -> BufferLayout:
 
 def _split(manifest: Manifest) -> tuple[dict[str, Place], dict[int, int]]:
     """Spans that lie inside each other move together."""
-    set_up = {name for launch in manifest.setup for name in launch.args}
+    set_up = {name for launch in manifest.setup for name in launch.buffers}
     groups: list[tuple[Span, dict[str, Span]]] = []
     for name, span in sorted(manifest.workspace.items(), key=lambda e: (e[1].start, -e[1].size)):
         if not groups or span.start + span.size > groups[-1][0].start + groups[-1][0].size:

@@ -1,6 +1,7 @@
 """A compiled kernel: its files, and the manifest that says how to launch them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from orchestrator.runtime import scalars
@@ -15,11 +16,28 @@ class Span:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """An argument that describes a buffer to TMA, with the fields of cuTensorMapEncodeTiled."""
+
+    buffer: str
+    dtype: str
+    sizes: tuple[int, ...]  # Innermost first.
+    strides: tuple[int, ...]  # In bytes, of all axes but the innermost.
+    box: tuple[int, ...]
+    element_strides: tuple[int, ...]
+    # The values of the driver's enums.
+    interleave: int
+    swizzle: int
+    l2_promotion: int
+    oob_fill: int
+
+
+@dataclass(frozen=True)
 class Launch:
     """One start of one kernel."""
 
     kernel: str
-    args: tuple[str, ...]  # Names of buffers and of scalars.
+    args: tuple[str, ...]  # Names of buffers, scalars and tensor maps.
     grid: tuple[int, int, int] | None = None  # A CPU kernel has no grid and no block.
     block: tuple[int, int, int] | None = None
     dynamic_shared_bytes: int = 0
@@ -27,6 +45,24 @@ class Launch:
     # One of `scalars.TYPES` and a value, as text because JSON has no infinity.
     scalars: dict[str, tuple[str, str]] = field(default_factory=dict)
     shapes: tuple[tuple[int, ...], ...] = ()  # Of the arguments, where the kernel checks them.
+    cluster: tuple[int, int, int] | None = None  # The thread blocks of one cluster.
+    tensor_maps: dict[str, TensorMap] = field(default_factory=dict)
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        """Those that it takes, as they are or through a tensor map."""
+        return tuple(self.buffer_of(name) for name in self.args if name not in self.scalars)
+
+    def buffer_of(self, argument: str) -> str:
+        return self.tensor_maps[argument].buffer if argument in self.tensor_maps else argument
+
+    def renamed(self, buffers: Mapping[str, str]) -> "Launch":
+        """With other buffers in place of these."""
+        maps = {
+            name: replace(one, buffer=buffers.get(one.buffer, one.buffer))
+            for name, one in self.tensor_maps.items()
+        }
+        return replace(self, args=tuple(buffers.get(a, a) for a in self.args), tensor_maps=maps)
 
     def slot(self, name: str) -> int:
         """A scalar as 64 bits, of which a narrow one takes the lowest."""

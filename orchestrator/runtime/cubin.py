@@ -4,17 +4,19 @@ cuda.core can't do this: it has no way to grant a kernel more than 48 KiB of sha
 """
 
 import ctypes
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda.bindings import driver
 
-from orchestrator.runtime.build import Launch
+from orchestrator.runtime.build import Launch, TensorMap
 from orchestrator.runtime.cuda_host import checked
 from orchestrator.runtime.launcher import Bases, Bind, Call, Launcher
 
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_MAPS = 256  # Kept for each argument, so that the layers of a model can share a kernel.
 
 
 class CubinLauncher(Launcher):
@@ -27,19 +29,15 @@ class CubinLauncher(Launcher):
         return module
 
     def _binder(self, launches: Sequence[Launch]) -> Bind:
-        steps, open_slots = [], []
-        for launch in launches:
-            values = (ctypes.c_uint64 * len(launch.args))()
+        starts, open_slots = [_Start(self._function(one), one) for one in launches], []
+        for launch, start in zip(launches, starts, strict=True):
             for slot, name in enumerate(launch.args):
                 if name in launch.scalars:
-                    values[slot] = launch.slot(name)
-                elif (place := self._places[name]).base in self._fixed:
-                    values[slot] = self._fixed[place.base].data_ptr() + place.offset
+                    start.values[slot] = launch.slot(name)
+                elif (place := self._places[launch.buffer_of(name)]).base in self._fixed:
+                    start.values[slot] = self._fixed[place.base].data_ptr() + place.offset
                 else:
-                    open_slots.append((values, slot, place.base, place.offset))
-            start = ctypes.addressof(values)
-            pointers = (ctypes.c_void_p * len(values))(*range(start, start + 8 * len(values), 8))
-            steps.append((self._config(launch), ctypes.addressof(pointers), (pointers, values)))
+                    open_slots.append((start.values, slot, place.base, place.offset))
 
         def bind(bases: Bases) -> Call:
             for values, slot, base, offset in open_slots:
@@ -47,17 +45,72 @@ class CubinLauncher(Launcher):
 
             def call(alive: object = bases) -> None:  # The launches have only their addresses.
                 stream = self._host.stream()
-                for config, arguments, _ in steps:
-                    checked(driver.cuLaunchKernel(*config, stream, arguments, 0))
+                for start in starts:
+                    start.on(stream)
 
             return call
 
         return bind
 
-    def _config(self, launch: Launch) -> tuple[Any, ...]:
-        """The arguments of cuLaunchKernel that come before the stream."""
-        module, shared = self._binary(launch.binary), launch.dynamic_shared_bytes
+    def _function(self, launch: Launch) -> Any:
+        module = self._binary(launch.binary)
         function = checked(driver.cuModuleGetFunction(module, launch.kernel.encode()))
-        if shared:
+        if shared := launch.dynamic_shared_bytes:
             checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, shared))
-        return function, *(launch.grid or ()), *(launch.block or ()), shared
+        return function
+
+
+class _Start:
+    """One launch, with `values` for its arguments. That of a tensor map is its buffer's address."""
+
+    def __init__(self, function: Any, launch: Launch) -> None:
+        self._function, self._config, count = function, _config(launch), len(launch.args)
+        self.values = (ctypes.c_uint64 * count)()
+        first = ctypes.addressof(self.values)
+        self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
+        self._maps = [(launch.args.index(a), _encoder(m)) for a, m in launch.tensor_maps.items()]
+
+    def on(self, stream: int) -> None:
+        """The driver copies the arguments. Encoding a map needs the context, as launching does."""
+        for slot, encoded in self._maps:
+            self._pointers[slot] = encoded(self.values[slot]).getPtr()
+        config, arguments = self._config, ctypes.addressof(self._pointers)
+        config.hStream = stream
+        checked(driver.cuLaunchKernelEx(config, self._function, arguments, 0))
+
+
+def _config(launch: Launch) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid or (1, 1, 1)
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block or (1, 1, 1)
+    config.sharedMemBytes = launch.dynamic_shared_bytes
+    if launch.cluster:
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        sides = cluster.value.clusterDim
+        sides.x, sides.y, sides.z = launch.cluster
+        config.attrs, config.numAttrs = [cluster], 1
+    return config
+
+
+def _encoder(described: TensorMap) -> Callable[[int], Any]:
+    """From an address to the map. The cache also keeps that alive until it has been launched."""
+    dtype = getattr(
+        driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{described.dtype.upper()}"
+    )
+    layout = (
+        list(map(driver.cuuint64_t, described.sizes)),
+        list(map(driver.cuuint64_t, described.strides)),
+        list(map(driver.cuuint32_t, described.box)),
+        list(map(driver.cuuint32_t, described.element_strides)),
+        driver.CUtensorMapInterleave(described.interleave),
+        driver.CUtensorMapSwizzle(described.swizzle),
+        driver.CUtensorMapL2promotion(described.l2_promotion),
+        driver.CUtensorMapFloatOOBfill(described.oob_fill),
+    )
+
+    @functools.lru_cache(_MAPS)
+    def encoded(address: int) -> Any:
+        return checked(driver.cuTensorMapEncodeTiled(dtype, len(described.sizes), address, *layout))
+
+    return encoded
