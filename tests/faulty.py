@@ -18,15 +18,15 @@ class Faulty(Tvm):
         params = dict(params)
         fault = params.pop("fault", self.fault)
         candidate = super().generate(problem, device, planner, params)
-        plan, source = candidate.plan, candidate.source
+        plan, recipe = candidate.plan, candidate.recipe
         if fault == "syntax":
-            source += "this is no TVMScript\n"
+            recipe = dataclasses.replace(recipe, constants={})
         if fault == "wild_table":
             plan = dataclasses.replace(
                 plan, tables=plan.tables | {"cols": plan.tables["cols"] + 10**7}
             )
         params = candidate.params | {"fault": fault}
-        return dataclasses.replace(candidate, plan=plan, source=source, params=params)
+        return dataclasses.replace(candidate, plan=plan, recipe=recipe, params=params)
 
     def compile(self, candidate):
         fault = candidate.params["fault"]

@@ -6,7 +6,9 @@ import numpy as np
 
 from orchestrator.backends.tvm.backend import Tvm, _toolchain
 from orchestrator.extend import Declared, Operand
+from orchestrator.kernels.common.ir import serial
 from orchestrator.kernels.common.program import one_kernel
+from orchestrator.kernels.common.tvm_recipe import operands_of, recipe_for
 from orchestrator.masks.patterns import Absent
 
 ROWS, BINS, WIDTH = 40, 6, 8
@@ -42,22 +44,12 @@ def problem(dtype="float32"):
     return ScatterAdd().problem(Absent(), dtype)
 
 
-SOURCE = f"""\
-@T.prim_func
-def scatter_add(
-    rows: T.Buffer(({ROWS * WIDTH},), "float32"),
-    index: T.Buffer(({ROWS},), "int32"),
-    totals: T.Buffer(({BINS * WIDTH},), "float32"),
-    counts: T.Buffer(({BINS},), "int32"),
-):
-    for at in range({BINS}):
-        counts[at] = 0
-    for row in range({ROWS}):
-        counts[index[row]] = counts[index[row]] + 1
-        for col in range({WIDTH}):
-            to: T.let = index[row] * {WIDTH} + col
-            totals[to] = totals[to] + rows[row * {WIDTH} + col]
-"""
+def scatter_add(rows, index, totals, counts):
+    counts.fill(0)
+    for row in serial(ROWS):
+        counts[index[row]] += 1
+        for col in serial(WIDTH):
+            totals[index[row] * WIDTH + col] += rows[row * WIDTH + col]
 
 
 class Scatter(Tvm):
@@ -67,5 +59,6 @@ class Scatter(Tvm):
         return None
 
     def generate(self, problem, device, planner, params):
-        written = one_kernel(planner, SOURCE, params)
+        recipe = recipe_for(scatter_add, "scatter_add", operands_of(problem), {})
+        written = one_kernel(planner, recipe.source, params, recipe)
         return self._candidate(written, device.arch, _toolchain(device.arch))

@@ -20,7 +20,7 @@ from orchestrator.executors.supervisor import Supervisor
 from orchestrator.measure import harness
 from orchestrator.util import devices
 from orchestrator.util.errors import Failure, UsageError, cause_of
-from orchestrator.util.keys import code_digest
+from orchestrator.util.keys import PACKAGE, code_digest
 from orchestrator.util.threads import in_thread
 
 # Jobs don't read these variables, or get values of their own. A change of any other ends workers.
@@ -34,7 +34,7 @@ class _Pool:
     def __init__(self) -> None:
         self.supervisors: dict[tuple[Role, int | str], Supervisor] = {}
         self.surroundings: object = None
-        self.sources: dict[Path, str] = {}  # The user's modules that they may have imported.
+        self.sources: dict[Path, str] = {}  # Our kernels and the user's modules, which they import.
 
 
 _pool = _Pool()
@@ -62,7 +62,7 @@ class LocalExecutor(Executor):
             os.environ[FOLDER_VARIABLE] = os.path.abspath(os.path.expanduser(folder))
         variables = {k: v for k, v in os.environ.items() if not k.startswith(_IGNORED)}
         surroundings = variables, list(map(os.path.abspath, sys.path)), os.sched_getaffinity(0)
-        sources = {path: code_digest([path]) for path in code}
+        sources = {path: code_digest([path]) for path in (PACKAGE / "kernels", *code)}
         is_edited = any(_pool.sources.get(path, now) != now for path, now in sources.items())
         if is_edited or surroundings != _pool.surroundings:
             end_workers()

@@ -7,7 +7,9 @@ import time
 import pytest
 
 from orchestrator.engine.jobs import CPU_LOCK, Job
+from orchestrator.executors import local
 from orchestrator.executors.local import LocalExecutor
+from orchestrator.util import caches
 from tests.support import is_alive
 
 
@@ -37,3 +39,20 @@ def test_abandoned_jobs_end_or_never_start(tmp_path, lock):
     executor.release()
     (started,) = tmp_path.iterdir()
     assert not is_alive(int(started.read_text()))
+
+
+def test_an_edit_of_a_kernel_ends_the_warm_workers(tmp_path, monkeypatch):
+    """They would go on tracing the code that they have imported."""
+    (tmp_path / "kernels").mkdir()
+    monkeypatch.setattr(local, "PACKAGE", tmp_path)
+    monkeypatch.setattr(local, "_pool", local._Pool())
+
+    def supervisor(text):
+        (tmp_path / "kernels/helper.py").write_text(text)
+        caches.forget()
+        executor = LocalExecutor(1, False, {}, ())
+        return executor.worker(executor.nodes[0], "build", 0)._supervisor
+
+    first = supervisor("LANES = 8")
+    assert supervisor("LANES = 8") is first
+    assert supervisor("LANES = 4") is not first

@@ -1,11 +1,13 @@
 """Exports are built by their own Makefiles, and run against the reference."""
 
+import ctypes
 import importlib.util
 import os
 import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -91,7 +93,7 @@ int main(void) {
 
 
 @with_nvcc
-@pytest.mark.parametrize("name", ["triton own", "tvm static boxes"])
+@pytest.mark.parametrize("name", ["triton own", "tvm static boxes", "tvm clusters"])
 def test_a_gpus_export_builds_without_one(tmp_path, name):
     folder = winner(name, "sm_90").exported(tmp_path, "c")
     measured = (folder / "libit.so").read_bytes()
@@ -103,7 +105,21 @@ def test_a_gpus_export_builds_without_one(tmp_path, name):
         assert "dim3(8, 1, 1)" in source
 
 
+@pytest.mark.hopper
+def test_a_thread_without_a_context_can_encode_tensor_maps(tmp_path):
+    torch, it = pytest.importorskip("torch"), winner("tvm clusters", "cuda")
+    library = ctypes.CDLL(str(it.exported(tmp_path, "c") / "libit.so"))
+    outs = torch.zeros((2, *it.package.signature.output.shape), dtype=torch.float16, device="cuda")
+    for out in outs:  # The first call loads the kernel, which gives its thread a context.
+        pointers = [ctypes.c_void_p(array.data_ptr()) for array in (*it.inputs, out)]
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(library.it_run, *pointers, None, None).result() == 0
+        torch.cuda.synchronize()
+        it.check(out)
+
+
 TORCH_CASES = "tvm by head", "tvm static boxes", "template by head", "triton static", "triton own"
+TORCH_CASES += ("tvm clusters",)
 
 
 @pytest.mark.parametrize(("name", "kind"), [c for c in ON_DEVICES if c.values[0] in TORCH_CASES])

@@ -111,6 +111,6 @@ def test_a_long_row_s_rounding_to_subnormals_is_no_wrong_result():
 )
 def test_it_compiles_without_a_gpu(backend, name, arch, dtype):
     entry = support.runnable(CASES[name].problem(Absent(), dtype), support.gpu_model(arch), backend)
-    buffers = {name for launch in entry.build.manifest.launches for name in launch.args}
+    buffers = {name for launch in entry.build.manifest.launches for name in launch.buffers}
     assert buffers >= {*CASES[name].input_shapes(), "O"}
     assert all(use["registers"] > 0 for use in entry.build.manifest.resources.values())

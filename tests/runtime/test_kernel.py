@@ -228,10 +228,30 @@ def test_splitting_a_workspace_keeps_what_overlaps_and_parts_the_rest(wanted):
                 assert not -spans[b].size < gap < spans[a].size
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["tvm static boxes", "template by head", "triton static"])
-def test_it_runs_on_the_callers_stream_and_in_a_graph(name):
-    it = winner(name, "cuda")
+@pytest.mark.hopper
+def test_tensor_maps_follow_the_arrays_also_in_a_new_thread():
+    it = winner("tvm clusters", "cuda")
+    kernel, zeros = Kernel(it.package), [torch.zeros_like(array) for array in it.inputs]
+    outs = [kernel(*zeros) for _ in range(3)]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kernel, *it.inputs, out=outs[0]).result()
+    it.check(outs[0])
+    it.check(kernel(*it.inputs))
+    assert not outs[2].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        case
+        for case in ON_DEVICES
+        if case.values[0]
+        in ("tvm static boxes", "tvm clusters", "template by head", "triton static")
+        and case.values[1] == "cuda"
+    ],
+)
+def test_it_runs_on_the_callers_stream_and_in_a_graph(name, kind):
+    it = winner(name, kind)
     kernel, stream = Kernel(it.package), torch.cuda.Stream()
     late = [torch.zeros_like(array) for array in it.inputs]
     kernel(*late)

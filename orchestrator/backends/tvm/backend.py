@@ -25,7 +25,7 @@ _KERNELS = {
 
 
 class Tvm(Compiler):
-    """Our hand-scheduled TVMScript, and MetaSchedule's schedules for tensor expressions."""
+    """Our hand-scheduled kernels, and MetaSchedule's schedules for tensor expressions."""
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         if device.kind == "rocm":

@@ -1,6 +1,8 @@
-"""Builds TVMScript: with LLVM for a CPU, and through CUDA C++ and NVRTC for an NVIDIA GPU."""
+"""Builds TVM's IR: with LLVM for a CPU, and through CUDA C++ and NVRTC for an NVIDIA GPU."""
 
 import dataclasses
+import functools
+import itertools
 import math
 import os
 import re
@@ -11,27 +13,42 @@ from pathlib import Path
 import tvm
 import tvm.contrib.tvmjs  # `export_library` would import it later, and then with ml_dtypes.
 import tvm_ffi
-from tvm.script import tirx
 
 from orchestrator.backends.base import Candidate
-from orchestrator.backends.tvm.expr import RECORD_FILE, SOURCE_FILE
+from orchestrator.backends.tvm.expr import RECORD_FILE, SOURCE_FILE, Scheduled
+from orchestrator.kernels.common.ir import trace
 from orchestrator.kernels.common.program import Program
-from orchestrator.runtime.build import Build, Launch, Manifest, Span
+from orchestrator.kernels.common.tvm_recipe import WRITTEN_FILE, Recipe, code_of
+from orchestrator.runtime.build import Build, Launch, Manifest, Span, TensorMap
+from orchestrator.util.errors import StageError, Status
+
+# Under NVRTC, TVM leaves out cuda.h and with it this type.
+_TENSOR_MAP = """#ifdef __CUDACC_RTC__
+struct alignas(128) CUtensorMap { unsigned long long opaque[16]; };
+#endif
+"""
 
 
 def build(candidate: Candidate) -> Build:
-    files = {SOURCE_FILE: candidate.source.encode()}
-    if scheduled := candidate.recipe:
-        files[RECORD_FILE] = scheduled.record.encode()
-        function, buffers = tvm.ir.load_json(scheduled.function), scheduled.buffers
+    recipe, source = candidate.recipe, candidate.source.encode()
+    if scheduled := isinstance(recipe, Scheduled):
+        function, buffers = tvm.ir.load_json(recipe.function), recipe.buffers
+        files = {SOURCE_FILE: source, RECORD_FILE: recipe.record.encode()}
     else:
-        function = tvm.script.from_source(candidate.source, {"T": tirx})
-        buffers = tuple(param.name for param in function.params)
+        function, buffers = _traced(recipe), tuple(recipe.buffers)
+        files = {WRITTEN_FILE: source, SOURCE_FILE: function.script().encode()}
     # The other pipeline would add barriers to hand-scheduled code, and move its buffers.
     pipeline = "s_tir" if scheduled else "tirx"
     for_device = _for_cuda if candidate.arch.startswith("sm_") else _for_cpu
     made = for_device(function, buffers, candidate.arch, pipeline)
     return Build(made.manifest, files | made.files)
+
+
+def _traced(recipe: Recipe) -> tvm.tirx.PrimFunc:
+    if code_of(recipe.kernel) != recipe.code:  # The build's key names that code.
+        message = f"{recipe.kernel.__module__} or a helper of it was edited during the sweep"
+        raise StageError(Status.COMPILE_ERROR, message, transient=True)
+    return trace(functools.partial(recipe.kernel, **recipe.constants), recipe.name, recipe.buffers)
 
 
 def _for_cpu(
@@ -83,11 +100,11 @@ def _for_cuda(
         module = lower(tvm.tirx.transform.BindTarget(target)(tvm.IRModule.from_expr(function)))
         kernels = finish()(tvm.tirx.transform.Filter(_runs_on_device)(module))
         code = tvm.get_global_func("target.build.cuda")(kernels, target).inspect_source("cuda")
-    compiled = compile_cuda(code, arch)
+    compiled = compile_cuda(_TENSOR_MAP * ("CUtensorMap" in code) + code, arch)
     (host,) = (f for f in module.functions.values() if not _runs_on_device(f))
     names = dict(zip((param.name for param in function.params), buffers, strict=True))
-    launches, workspace = _launches(module, host, names), _workspace(host)
-    manifest = dataclasses.replace(compiled.manifest, launches=launches, workspace=workspace)
+    launches = tuple(launch.renamed(names) for launch in _launches(module, host))
+    manifest = dataclasses.replace(compiled.manifest, launches=launches, workspace=_workspace(host))
     return Build(manifest, compiled.files)
 
 
@@ -107,19 +124,18 @@ def _workspace(host: tvm.tirx.PrimFunc) -> dict[str, Span]:
     return program.spans
 
 
-def _launches(
-    module: tvm.IRModule, host: tvm.tirx.PrimFunc, names: dict[str, str]
-) -> tuple[Launch, ...]:
-    """Read each launch from the call that the host function makes."""
-    launches = []
+def _launches(module: tvm.IRModule, host: tvm.tirx.PrimFunc) -> list[Launch]:
+    """Read each launch, and its tensor maps, from the calls that the host function makes."""
+    launches, maps = [], {}
 
     def visit(node: tvm.ir.Call) -> None:
+        if node.op.name == "tirx.tensormap_encode_tiled":
+            maps[node.args[0].name] = _tensor_map(node)
         if node.op.name != "tirx.call_ffi_kernel":
             return
         name = node.args[0].value
         kernel = module[name]
-        own = (param.name.removesuffix("_ptr") for param in kernel.params)
-        args = tuple(names.get(buffer, buffer) for buffer in own)
+        args = tuple(param.name.removesuffix("_ptr") for param in kernel.params)
         tags = kernel.attrs["tirx.kernel_launch_params"]
         values = node.args[1 + len(args) :]
         sizes = {str(tag): int(value) for tag, value in zip(tags, values, strict=True)}
@@ -127,8 +143,28 @@ def _launches(
         def extent(of: str) -> tuple[int, int, int]:
             return sizes.get(f"{of}.x", 1), sizes.get(f"{of}.y", 1), sizes.get(f"{of}.z", 1)
 
-        shared = sizes.get("tirx.use_dyn_shared_memory", 0)
-        launches.append(Launch(name, args, extent("blockIdx"), extent("threadIdx"), shared))
+        cluster = extent("clusterCtaIdx")
+        launch = Launch(
+            name,
+            args,
+            extent("blockIdx"),
+            extent("threadIdx"),
+            sizes.get("tirx.use_dyn_shared_memory", 0),
+            cluster=cluster if math.prod(cluster) > 1 else None,
+            tensor_maps={arg: maps[arg] for arg in args if arg in maps},
+        )
+        launches.append(launch)
 
     tvm_ffi.structural_walk(host.body, (tvm.ir.Call, visit))
-    return tuple(launches)
+    return launches
+
+
+def _tensor_map(call: tvm.ir.Call) -> TensorMap:
+    (_, data, *values), options = call.args, call.attrs
+    numbers, rank = map(int, values), int(options.rank)
+    sizes, strides, box, steps = (
+        tuple(itertools.islice(numbers, count)) for count in (rank, rank - 1, rank, rank)
+    )
+    enums = options.interleave, options.swizzle, options.l2_promotion, options.oob_fill
+    buffer, dtype = data.args[0].name, str(options.descriptor_dtype)
+    return TensorMap(buffer, dtype, sizes, strides, box, steps, *map(int, enums))

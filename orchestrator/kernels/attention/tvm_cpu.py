@@ -1,12 +1,13 @@
 """Attention on a CPU."""
 
-import math
-
+from orchestrator.kernels.attention import tvm_cpu_kernel
+from orchestrator.kernels.attention.tvm_sizes import sizes_of
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
 from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.simd import registers, vector_lanes
 from orchestrator.kernels.common.space import Params, Space
-from orchestrator.kernels.common.tvm_templates import render, signature
+from orchestrator.kernels.common.tvm_recipe import operands_of, recipe_for
+from orchestrator.kernels.common.vectors import TileShape
 from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance
@@ -50,14 +51,13 @@ def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> W
         problem, planner, tiler, strips * lanes, choice["tile_cols"], by_query=True
     )
     tables = attention.tables(balance.for_shares(attention.steps + 1, device.units))
-    source = render(
-        "attention_cpu",
-        **choice,
-        **signature(problem),
-        tables=tables,
-        lanes=lanes,
-        repeats=problem.repeats,
-        layout_count=problem.layouts,
-        scale=math.log2(math.e) / math.sqrt(op.head_dim),
+    recipe = recipe_for(
+        tvm_cpu_kernel.attention,
+        op.name,
+        operands_of(problem),
+        tables,
+        sizes=sizes_of(problem),
+        tile=TileShape(choice["reg_rows"], strips, lanes),
+        tile_cols=choice["tile_cols"],
     )
-    return one_kernel(attention.plan(problem, planner, tables), source, choice)
+    return one_kernel(attention.plan(problem, planner, tables), recipe.source, choice, recipe)

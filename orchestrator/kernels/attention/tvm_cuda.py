@@ -1,13 +1,14 @@
 """Attention on a Hopper GPU. The choices here were measured on an H100."""
 
-import math
-
 import numpy as np
 
+from orchestrator.kernels.attention import tvm_cuda_kernel
+from orchestrator.kernels.attention.tvm_cuda_job import Config
+from orchestrator.kernels.attention.tvm_sizes import sizes_of
 from orchestrator.kernels.common import hopper
 from orchestrator.kernels.common.program import Written, one_kernel
-from orchestrator.kernels.common.space import Choice, Params, Space
-from orchestrator.kernels.common.tvm_templates import ceil_div, render, signature
+from orchestrator.kernels.common.space import Choice, Params, Space, ceil_div
+from orchestrator.kernels.common.tvm_recipe import operands_of, recipe_for
 from orchestrator.ops.base import Problem
 from orchestrator.planning.attention import AttentionPlan, plan_attention
 from orchestrator.planning.planners import Tiles
@@ -44,22 +45,18 @@ def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> W
     tiler = Tiler(planner.work(problem))
     attention = plan_attention(problem, planner, tiler, choice["tile_rows"], choice["tile_cols"])
     tables = attention.tables(np.argsort(-attention.steps, kind="stable"))
-    source = render(
-        "attention_cuda",
+    config = Config(
+        sizes_of(problem),
+        problem.dtype,
         **choice,
-        **signature(problem),
-        tables=tables,
-        long=int(np.count_nonzero(attention.steps > 2 * attention.steps.mean())),
-        together=_together(problem, attention),
         min_blocks=max(1, _resident(problem, choice)),
-        dtype=problem.dtype,
         grain=attention.grain,
-        repeats=problem.repeats,
-        layout_count=problem.layouts,
-        # NVRTC warns of a constant that a float can't hold exactly.
-        scale=float(np.float32(math.log2(math.e) / math.sqrt(problem.sizes["k"]))),
+        long_jobs=int(np.count_nonzero(attention.steps > 2 * attention.steps.mean())),
+        together=_together(problem, attention),
     )
-    return one_kernel(attention.plan(problem, planner, tables), source, choice)
+    kernel = tvm_cuda_kernel.attention
+    recipe = recipe_for(kernel, problem.op.name, operands_of(problem), tables, c=config)
+    return one_kernel(attention.plan(problem, planner, tables), recipe.source, choice, recipe)
 
 
 def _together(problem: Problem, attention: AttentionPlan) -> int:

@@ -13,4 +13,5 @@ def multiplies(device: Device, dtype: str) -> bool:
 
 def target(arch: str, *sources: str) -> str:
     """Instructions that later GPUs have dropped need a target of their own."""
-    return "sm_90a" if arch == "sm_90" and any("wgmma." in text for text in sources) else arch
+    is_own = any(name in text for text in sources for name in ("wgmma.", "setmaxnreg."))
+    return "sm_90a" if arch == "sm_90" and is_own else arch

@@ -1,12 +1,14 @@
 """A kernel's parameters: the space that a search takes them from, and what a heuristic chooses."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.planning.tiles import Tiling
 
+C = TypeVar("C")
 Value = bool | int | float | str
 Params = dict[str, Value]
 Choice = dict[str, int]  # The parameters of a built-in kernel.
@@ -39,9 +41,20 @@ Cut = Callable[[int, int], Tiling]
 class Schedule:
     """What a device's heuristic decides about a product."""
 
-    template: str
+    kernel: Callable[..., None]
+    constants: Mapping[str, object]  # Those that are its own.
     tiling: Tiling  # In the order in which the tiles run.
     choice: Choice
+
+
+def filled(config: type[C], choice: Choice, **others: object) -> C:
+    """A kernel's dataclass of constants, with those of the parameters that are fields of it."""
+    fields = inspect.signature(config).parameters
+    return config(**{name: choice[name] for name in fields if name in choice}, **others)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def power_of_two(size: int) -> int:

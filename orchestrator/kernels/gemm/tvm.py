@@ -1,15 +1,19 @@
 """A dense product, which a convolution is too.
 
-A CPU packs both factors as it goes. A GPU runs the masked product's kernels, after a copy of each
-factor whose last axis is not k.
+A CPU packs both factors as it goes. Hopper has a kernel of its own for matmul. Otherwise a GPU runs
+the masked product's kernels, after a copy of each factor whose last axis is not k.
 """
 
 import math
 
 from orchestrator.kernels.common import simd
 from orchestrator.kernels.common.program import Program, Written, one_kernel
-from orchestrator.kernels.common.space import Params, Space
-from orchestrator.kernels.common.tvm_templates import ceil_div, render, signature
+from orchestrator.kernels.common.space import Params, Space, ceil_div
+from orchestrator.kernels.common.tvm_recipe import operands_of, recipe_for
+from orchestrator.kernels.common.vectors import TileShape
+from orchestrator.kernels.gemm import tvm_cpu_kernel, tvm_hopper
+from orchestrator.kernels.gemm.tvm_factors import factors_of
+from orchestrator.kernels.gemm.tvm_lay_out_kernel import lay_out
 from orchestrator.kernels.masked_matmul import tvm
 from orchestrator.masks.patterns import Absent
 from orchestrator.ops.base import ITEM_BYTES, Problem
@@ -30,6 +34,8 @@ def unsupported(problem: Problem, device: Device) -> str | None:
 
 
 def space(problem: Problem, device: Device, planner: Tiles) -> Space:
+    if tvm_hopper.suits(problem, device):
+        return tvm_hopper.space()
     if device.kind == "cuda":
         return tvm.space(_product(problem), device, planner)
     tile = simd.space(device)
@@ -38,6 +44,8 @@ def space(problem: Problem, device: Device, planner: Tiles) -> Space:
 
 
 def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
+    if tvm_hopper.suits(problem, device):
+        return tvm_hopper.shortlist()
     if device.kind == "cuda":
         return tvm.shortlist(_product(problem), device, planner)
     tiles: list[Params] = [{"reg_rows": r, "reg_strips": s} for r, s in _register_tiles(device)]
@@ -45,9 +53,10 @@ def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
 
 
 def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> Written:
-    values = signature(problem) | problem.sizes | {"tables": {}, "dtype": problem.dtype}
-    values["matrices"] = problem.op.output_shape()[0]
-    return (_on_gpu if device.kind == "cuda" else _on_cpu)(problem, device, planner, params, values)
+    # Other parameters are those of the masked product's kernels.
+    if tvm_hopper.suits(problem, device) and params.keys() <= tvm_hopper.space().axes.keys():
+        return tvm_hopper.write(problem, device, planner, params)
+    return (_on_gpu if device.kind == "cuda" else _on_cpu)(problem, device, planner, params)
 
 
 def _register_tiles(device: Device) -> list[tuple[int, int]]:
@@ -55,9 +64,7 @@ def _register_tiles(device: Device) -> list[tuple[int, int]]:
     return [(6, 4), (8, 3), (8, 2)] if simd.registers(device) == 32 else [(6, 2), (4, 3)]
 
 
-def _on_cpu(
-    problem: Problem, device: Device, planner: Tiles, params: Params, values: dict[str, object]
-) -> Written:
+def _on_cpu(problem: Problem, device: Device, planner: Tiles, params: Params) -> Written:
     (matrices, m, n), k = problem.op.output_shape(), problem.sizes["k"]
     lanes = simd.vector_lanes(device)
 
@@ -77,32 +84,28 @@ def _on_cpu(
     block_strips = ceil_div(strips, ceil_div(blocks, per_matrix) * per_matrix)
     block_strips = max(block_strips, min(strips, ceil_div(choice["block_cols"], 4 * width)))
     parts = max(1, device.units // (matrices * ceil_div(strips, block_strips)))
-    shape = {"lanes": lanes, "block_strips": block_strips, "parts": parts}
+    tile = TileShape(choice["reg_rows"], choice["reg_strips"], lanes)
     even_depth = ceil_div(k, ceil_div(k, choice["depth"]))
-    source = render("gemm_cpu", **values, **shape, **choice | {"depth": even_depth})
-    return one_kernel(planner, source, choice)
+    config = tvm_cpu_kernel.Config(
+        *factors_of(problem), matrices, tile, even_depth, block_strips, parts
+    )
+    name = problem.op.name
+    recipe = recipe_for(getattr(tvm_cpu_kernel, name), name, operands_of(problem), {}, c=config)
+    return one_kernel(planner, recipe.source, choice, recipe)
 
 
-def _on_gpu(
-    problem: Problem, device: Device, planner: Tiles, params: Params, values: dict[str, object]
-) -> Written:
-    op, product, program = problem.op, _product(problem), Program()
-    buffers = {"W": "W", "I": "X"}
-    copied = {"I": "right"}
-    if isinstance(op, Matmul):
-        buffers = {"W": "A", "I": "B"}
-        copied = {"W": "left"} if op.is_transposed("A") else {}
-        copied |= {} if op.is_transposed("B") else {"I": "right"}
-    for operand, side in copied.items():
-        source, size = buffers[operand], math.prod(product.op.input_shapes()[operand])
-        operands = {
-            source: (math.prod(op.input_shapes()[source]), problem.dtype),
-            "target": (size, problem.dtype),
-        }
-        name = buffers[operand] = f"{side}_factor"
+def _on_gpu(problem: Problem, device: Device, planner: Tiles, params: Params) -> Written:
+    product, program, operands = _product(problem), Program(), operands_of(problem)
+    buffers = dict(zip("WI", "AB" if isinstance(problem.op, Matmul) else "WX", strict=True))
+    for operand, side, factor in zip("WI", ("left", "right"), factors_of(problem), strict=True):
+        if factor.k_is_last:
+            continue
+        matrices, source, name = problem.op.output_shape()[0], buffers[operand], f"{side}_factor"
+        size, buffers[operand] = matrices * factor.lines * factor.k, name
+        own = {"source": operands[source], "target": (size, problem.dtype)}
+        recipe = recipe_for(lay_out, name, own, {}, factor=factor, matrices=matrices)
         program.reserve(name, size, ITEM_BYTES[problem.dtype], [])
-        text = render("lay_out", **values | {"name": name, "operands": operands, "side": side})
-        program.add(name, text, args={"target": name})
+        program.add(name, recipe.source, args={"source": source, "target": name}, recipe=recipe)
     _, chosen = tvm.tiled(program, product, device, planner, params)
     program.redirect(buffers)
     return Plan(planner.name, Layout.MATRIX, program.tables), program, chosen

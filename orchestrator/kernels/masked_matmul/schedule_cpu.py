@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.kernels.common.simd import registers, vector_lanes
-from orchestrator.kernels.common.space import Choice, Cut, Schedule
-from orchestrator.kernels.common.tvm_templates import ceil_div
+from orchestrator.kernels.common.space import Choice, Cut, Schedule, ceil_div
+from orchestrator.kernels.common.vectors import TileShape
+from orchestrator.kernels.masked_matmul import tvm_cpu_kernel
 from orchestrator.planning import balance
 from orchestrator.planning.tiles import Tiling, Work
 from orchestrator.util.devices import Device
@@ -35,7 +36,9 @@ def choose(work: Work, cut: Cut, device: Device, given: Choice) -> Schedule:
             tiling = cut(max(height, given.get("reg_rows", 0)), width * bn)
             options.append((_cycles(tiling, choice), tiling, choice))
     costs, tiling, choice = min(options, key=lambda option: option[0].sum())
-    return Schedule("product_cpu", tiling.ordered(balance.for_shares(costs, device.units)), choice)
+    tile = TileShape(choice["reg_rows"], choice["reg_strips"], choice["lanes"])
+    tiling = tiling.ordered(balance.for_shares(costs, device.units))
+    return Schedule(tvm_cpu_kernel.product, {"tile": tile}, tiling, choice)
 
 
 def _cycles(tiling: Tiling, choice: Choice) -> NDArray[np.float64]:

@@ -5,8 +5,12 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.kernels.common.space import Choice, Cut, Params, Schedule, Space
-from orchestrator.kernels.common.tvm_templates import ceil_div
+from orchestrator.kernels.common.space import Choice, Cut, Params, Schedule, Space, ceil_div, filled
+from orchestrator.kernels.masked_matmul import (
+    tvm_deep_kernel,
+    tvm_float32_kernel,
+    tvm_shallow_kernel,
+)
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance
 from orchestrator.planning.tiles import Tiling, Work
@@ -87,7 +91,8 @@ def _float32(problem: Problem, cut: Cut, device: Device, given: Choice) -> Sched
     shape, tiling = _cheapest(problem, cut, device, given, list(_FLOAT32_SHAPES), load_cost=16)
     thread_rows = _FLOAT32_SHAPES.get(shape, 4)
     choice = {"cta_rows": shape[0], "cta_cols": shape[1], "thread_rows": thread_rows}
-    return Schedule("product_cuda_float32", tiling, choice | given)
+    constants = {name: given.get(name, value) for name, value in choice.items()}
+    return Schedule(tvm_float32_kernel.product, constants, tiling, choice | given)
 
 
 def _deep(problem: Problem, cut: Cut, device: Device, given: Choice) -> Schedule:
@@ -105,7 +110,8 @@ def _deep(problem: Problem, cut: Cut, device: Device, given: Choice) -> Schedule
         "asynchronous": int(asynchronous),
         "min_blocks": 2,
     }
-    return Schedule("product_deep", tiling, choice | given)
+    config = filled(tvm_deep_kernel.Config, choice | given)
+    return Schedule(tvm_deep_kernel.product, {"c": config}, tiling, choice | given)
 
 
 def _cheapest(
@@ -183,5 +189,6 @@ def _shallow(problem: Problem, cut: Cut, device: Device, given: Choice) -> Sched
         "min_blocks": min_blocks,
     }
     tiling = cut(rows, span)
-    order = balance.for_queue(tiling.widths)
-    return Schedule("product_shallow", tiling.ordered(order), choice | given)
+    tiling = tiling.ordered(balance.for_queue(tiling.widths))
+    config = filled(tvm_shallow_kernel.Config, choice | given)
+    return Schedule(tvm_shallow_kernel.product, {"c": config}, tiling, choice | given)

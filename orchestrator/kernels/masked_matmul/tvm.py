@@ -12,13 +12,16 @@ from orchestrator.kernels.common import simd
 from orchestrator.kernels.common.dtypes import no_bfloat16, not_on_a_cpu
 from orchestrator.kernels.common.program import MAIN, Program, Written
 from orchestrator.kernels.common.space import Params, Space
-from orchestrator.kernels.common.tvm_templates import render
+from orchestrator.kernels.common.tvm_recipe import recipe_for
 from orchestrator.kernels.masked_matmul import schedule_cpu, schedule_cuda, tvm_banded, tvm_panels
-from orchestrator.kernels.masked_matmul.tvm_operands import add_slices, readable
+from orchestrator.kernels.masked_matmul.tvm_combine_kernel import combine
+from orchestrator.kernels.masked_matmul.tvm_empty_kernel import nothing
+from orchestrator.kernels.masked_matmul.tvm_operands import add_slices, readable, sizes_of
+from orchestrator.kernels.masked_matmul.tvm_product import Product
 from orchestrator.masks.mask import MOST_BLOCKS
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import copies
-from orchestrator.planning.planners import Boxes, Dense, Layout, Plan, Planner, Tiles
+from orchestrator.planning.planners import Boxes, Dense, Plan, Planner, Tiles
 from orchestrator.planning.tiles import Tiler, Tiling
 from orchestrator.util.devices import Device
 
@@ -57,8 +60,8 @@ def write(problem: Problem, device: Device, planner: Planner, params: Params) ->
         assert isinstance(planner, Tiles)
         plan, chosen = tiled(program, problem, device, planner, params)
     if not program.steps:
-        source = render("nothing", name=problem.op.name, on_gpu=device.kind == "cuda")
-        program.add(MAIN, source)
+        recipe = recipe_for(nothing, problem.op.name, {}, {}, on_gpu=device.kind == "cuda")
+        program.add(MAIN, recipe.source, recipe=recipe)
     return plan, program, chosen
 
 
@@ -90,7 +93,9 @@ def tiled(
         return planner.plan(problem, tiling, {}, split_ms), {}
 
     masks = {name: copies.mask_to_apply(problem, tiling, name) for name in "WI"}
-    w, i = (readable(program, problem, device, *entry, in_pieces) for entry in masks.items())
+    (w_buffer, w), (i_buffer, i) = (
+        readable(program, problem, device, *entry, in_pieces) for entry in masks.items()
+    )
     tables |= copies.output_bitmaps(problem, layout)
     if "kinds" in tables and device.kind == "cuda":
         # A slot also says whether its block is whole, dropped or partly filled, which spares a
@@ -98,30 +103,16 @@ def tiled(
         flags = tables["kinds"].clip(max=2)[tables["slots"]] << _FLAG_BIT
         tables["slots"] = np.where(tables["slots"] < 0, -1, tables["slots"] | flags)
     shape = layout.shape(problem)
-    source = render(
-        schedule.template,
-        **_output_values(problem, layout),
-        **schedule.choice,
-        name=problem.op.name,
-        operands={
-            "W": (w.matrices * problem.sizes["m"] * w.pitch, problem.dtype),
-            "I": (i.matrices * problem.sizes["n"] * i.pitch, problem.dtype),
-            "O": (math.prod(shape), problem.output_dtype),
-        },
-        w_count=w.matrices,
-        w_pitch=w.pitch,
-        i_count=i.matrices,
-        i_pitch=i.pitch,
-        tables=tables,
-        out_dtype=problem.output_dtype,
-        blocks=shape[1],
-        flag_bit=_FLAG_BIT,
-        bk=work.block[2],
-        tiles=len(tiling),
-        tile_rows=tiling.height,
-        tile_cols=tiling.width,
-    )
-    program.add(MAIN, source, dict(schedule.choice), tables, {"W": w.buffer, "I": i.buffer})
+    operands = {
+        "W": (w.matrices * problem.sizes["m"] * w.pitch, problem.dtype),
+        "I": (i.matrices * problem.sizes["n"] * i.pitch, problem.dtype),
+        "O": (math.prod(shape), problem.output_dtype),
+    }
+    product = Product(sizes_of(problem, layout), w, i, work.block[2], shape[1], _FLAG_BIT)
+    constants = {"p": product, **schedule.constants}
+    recipe = recipe_for(schedule.kernel, problem.op.name, operands, tables, **constants)
+    buffers = {"W": w_buffer, "I": i_buffer}
+    program.add(MAIN, recipe.source, dict(schedule.choice), tables, buffers, recipe=recipe)
     return planner.plan(problem, tiling, program.tables, split_ms), dict(schedule.choice)
 
 
@@ -150,28 +141,7 @@ def _boxed(program: Program, problem: Problem, device: Device, planner: Boxes) -
             program.define(name, write(part, device, Dense(), {})[1])
         program.run(name, {"W": slices["W"][index], "I": slices["I"][index], "O": products[index]})
     tables = sums.tables | copies.output_bitmaps(problem, layout)
-    source = render(
-        "combine",
-        **_output_values(problem, layout),
-        name="combine",
-        on_gpu=device.kind == "cuda",
-        operands={
-            "products": (size, dtype),
-            "O": (math.prod(layout.shape(problem)), problem.dtype),
-        },
-        tables=tables,
-        products_dtype=dtype,
-    )
-    program.add("combine", source, tables=tables)
-
-
-def _output_values(problem: Problem, layout: Layout) -> dict[str, object]:
-    return {
-        **{axis: problem.sizes[axis] for axis in "mnk"},
-        "dtype": problem.dtype,
-        "bm": problem.block["m"],
-        "bn": problem.block["n"],
-        "layout_count": problem.layouts,
-        "repeats": problem.repeats,
-        "packed": layout is not Layout.MATRIX,
-    }
+    operands = {"products": (size, dtype), "O": (math.prod(layout.shape(problem)), problem.dtype)}
+    constants = {"sizes": sizes_of(problem, layout), "on_gpu": device.kind == "cuda"}
+    recipe = recipe_for(combine, "combine", operands, tables, **constants)
+    program.add("combine", recipe.source, tables=tables, recipe=recipe)

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from orchestrator.kernels.common import hopper
 from orchestrator.kernels.common.program import MAIN, Program
-from orchestrator.kernels.common.space import Choice, Params, Space
-from orchestrator.kernels.common.tvm_templates import ceil_div, render
+from orchestrator.kernels.common.space import Choice, Params, Space, ceil_div, filled
+from orchestrator.kernels.common.tvm_recipe import recipe_for
 from orchestrator.kernels.masked_matmul import schedule_cuda
-from orchestrator.kernels.masked_matmul.tvm_operands import packed
+from orchestrator.kernels.masked_matmul.tvm_banded_kernel import Config, product
+from orchestrator.kernels.masked_matmul.tvm_operands import packed, sizes_of
 from orchestrator.masks.base import Indices
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance
@@ -174,18 +175,20 @@ def write(
         "runs": np.ascontiguousarray(bands.lines[:, ::run]),
     }
     split_ms = bands.tiler.elapsed_ms
-    buffers, values = packed(program, problem, device, bands, pieces)
+    buffers, operands, packing, i = packed(program, problem, device, bands, pieces)
     most = int(steps[:, -1].max())
-    source = render(
-        "product_banded",
-        **choice | values,
-        tables=tables,
-        most=most,
-        stages=stages(choice, most),
-        whole=len(pieces) == bands.kept.shape[1] * STEP // bands.grain * bands.steps.sum(),
+    config = filled(
+        Config,
+        choice | {"stages": stages(choice, most)},
+        sizes=sizes_of(problem),
+        i=i,
+        packing=packing,
+        most_pieces=most,
+        is_whole=len(pieces) == bands.kept.shape[1] * STEP // bands.grain * int(bands.steps.sum()),
         run=run,
     )
-    program.add(MAIN, source, dict(choice), tables, buffers)
+    recipe = recipe_for(product, problem.op.name, operands, tables, c=config)
+    program.add(MAIN, recipe.source, dict(choice), tables, buffers, recipe=recipe)
     return bands.plan(problem, planner, choice["cta_cols"], program.tables, split_ms), dict(choice)
 
 

@@ -1,16 +1,17 @@
 """A sparse W times a dense I on a CPU, with W packed and I taken a panel at a time."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.kernels.common.program import MAIN, Program
 from orchestrator.kernels.common.simd import registers, vector_lanes
-from orchestrator.kernels.common.space import Choice, Params
-from orchestrator.kernels.common.tvm_templates import ceil_div, render
-from orchestrator.kernels.masked_matmul.tvm_operands import packed
+from orchestrator.kernels.common.space import Choice, Params, ceil_div
+from orchestrator.kernels.common.tvm_recipe import recipe_for
+from orchestrator.kernels.common.vectors import TileShape
+from orchestrator.kernels.masked_matmul.tvm_operands import packed, sizes_of
+from orchestrator.kernels.masked_matmul.tvm_panels_kernel import Ahead, Config, product
 from orchestrator.ops.base import Problem
 from orchestrator.planning.bands import Bands, can_band, plan_bands
 from orchestrator.planning.planners import Plan, Tables, Tiles
@@ -23,13 +24,6 @@ _STORE_STEPS = 16  # Starting and storing a register tile take as long as so man
 _CACHED_BYTES = 2**20  # Up to so much of I and O for each thread, prefetching only costs.
 _LINE = 16  # Values in a cache line.
 _EVEN_GRAIN = 16  # With longer pieces, prefetches would come in bursts, and stall.
-
-
-class _Ahead(NamedTuple):
-    """What a kernel prefetches with each piece of W."""
-
-    i_vectors: int
-    o_rows: int
 
 
 def suits(problem: Problem, planner: Tiles, work: Work) -> bool:
@@ -52,10 +46,12 @@ def write(
         "fronts": np.ascontiguousarray(pieces[:, 2]),
     }
     split_ms = bands.tiler.elapsed_ms
-    buffers, values = packed(program, problem, device, bands, pieces)
-    values |= {"panel_tiles": together, "ahead": _ahead(problem, device, bands, choice)}
-    source = render("product_panels", **values, **choice, tables=tables)
-    program.add(MAIN, source, dict(choice), tables, buffers)
+    buffers, operands, packing, i = packed(program, problem, device, bands, pieces)
+    tile = TileShape(choice["reg_rows"], choice["reg_strips"], choice["lanes"])
+    ahead = _ahead(problem, device, bands, choice)
+    config = Config(sizes_of(problem), i, packing, tile, together, ahead)
+    recipe = recipe_for(product, problem.op.name, operands, tables, c=config)
+    program.add(MAIN, recipe.source, dict(choice), tables, buffers, recipe=recipe)
     return bands.plan(problem, planner, width, program.tables, split_ms), dict(choice)
 
 
@@ -83,7 +79,7 @@ def _choose(
     return plans[rows], {"lanes": lanes, "reg_rows": rows, "reg_strips": strips}
 
 
-def _ahead(problem: Problem, device: Device, bands: Bands, choice: Choice) -> _Ahead | None:
+def _ahead(problem: Problem, device: Device, bands: Bands, choice: Choice) -> Ahead | None:
     """Shares that add up to a job's I and a tile's O, or None where prefetching doesn't pay.
 
     With vectors shorter than a cache line, or very thin pieces, it takes the FMAs' issue slots.
@@ -94,7 +90,7 @@ def _ahead(problem: Problem, device: Device, bands: Bands, choice: Choice) -> _A
     pieces = int(bands.counts.sum())
     vectors = ceil_div(choice["reg_strips"] * problem.sizes["k"] * problem.layouts, pieces)
     rows = ceil_div(bands.lines.size, pieces)
-    return _Ahead(min(vectors, bands.grain), min(rows, choice["reg_rows"]))
+    return Ahead(min(vectors, bands.grain), min(rows, choice["reg_rows"]))
 
 
 def _steps(bands: Bands) -> NDArray[np.int64]:

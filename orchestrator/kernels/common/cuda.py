@@ -1,0 +1,131 @@
+"""A GPU's threads, warps and instructions, for TVM's kernels."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from orchestrator.kernels.common.ir import (
+    Buffer,
+    Int,
+    T,
+    Value,
+    Variable,
+    apply,
+    constant,
+    emit,
+    enter,
+    let,
+    unroll,
+    when,
+)
+
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+_C_TYPES = {"float32": ("float", "f"), "uint32": ("unsigned", "r"), "int32": ("int", "r")}
+_ALL_LANES = 0xFFFFFFFF
+
+
+class ThreadBlock(NamedTuple):
+    """Where a thread is in the grid."""
+
+    block: Value
+    thread: Value
+    cluster: int  # So many thread blocks in a row run together, and reach each other's memory.
+
+
+def launch(blocks: int, threads: int, min_blocks: int = 0, cluster: int = 1) -> ThreadBlock:
+    """The rest of the kernel runs on the GPU. A multiprocessor has room for `min_blocks`."""
+    if cluster > 1:
+        enter(T.launch_thread("clusterCtaIdx.x", cluster))
+    block = Value(enter(T.launch_thread("blockIdx.x", blocks), on_gpu=True))
+    thread = Value(enter(T.launch_thread("threadIdx.x", threads)))
+    if min_blocks:
+        enter(T.attr({"tirx.launch_bounds_min_blocks_per_sm": min_blocks}))
+    return ThreadBlock(block, thread, cluster)
+
+
+def each_thread(count: int, threads: int = 256) -> Iterator[Value]:
+    """Launch a thread for each index, which has 64 bits."""
+    block, thread, _ = launch(-(-count // threads), threads)
+    index = let(block.to("int64") * threads + thread)
+    with when(index < count):
+        yield index
+
+
+def warpgroup(threads: ThreadBlock) -> Value:
+    """Its number, in a way that lets the compiler see that a warp's threads agree on it."""
+    return from_lane(threads.thread // 128, 0)
+
+
+def ptx(instruction: str, *operands: Int) -> None:
+    """Its results are its first operands, as in PTX."""
+    emit(T.ptx[instruction], *operands)
+
+
+def sync_block() -> None:
+    emit(T.cuda.cta_sync)
+
+
+def sync_warp() -> None:
+    emit(T.cuda.warp_sync)
+
+
+def sync_warpgroup(barrier: Value) -> None:
+    """Barrier 0 is that of `sync_block`."""
+    emit(T.cuda.warpgroup_sync, barrier)
+
+
+def sync_cluster() -> None:
+    ptx("barrier.cluster.arrive")
+    ptx("barrier.cluster.wait")
+
+
+def from_lane(value: Value, lane: Int) -> Value:
+    return let(apply(T.cuda.__shfl_sync, constant(_ALL_LANES, "uint32"), value, lane, 32))
+
+
+def across_lanes(value: Variable, combine: Callable[[Value, Value], Value], lanes: int) -> None:
+    """Combine it over each so many neighbouring threads of a warp, into all of them."""
+    for bit in range(lanes.bit_length() - 1):
+        everyone = constant(_ALL_LANES, "uint32")
+        other = let(apply(T.cuda.__shfl_xor_sync, everyone, value, 2**bit, 32))
+        value.set(combine(value, other))
+
+
+def in_any_lane(condition: Value) -> Value:
+    return let(apply(T.cuda.any_sync, constant(_ALL_LANES, "uint32"), condition)) != 0
+
+
+def fails_in_any_lane(condition: Value) -> Value:
+    """Unlike a test of its opposite, this is true for a comparison with NaN."""
+    return let(apply(T.cuda.ballot_sync, constant(_ALL_LANES, "uint32"), condition)) != _ALL_LANES
+
+
+def popcount(bits: Value) -> Value:
+    return apply(T.popcount, bits.bits_as("uint32")).to("int32")
+
+
+def exp2(x: Value) -> Value:
+    return apply(T.exp2, x)
+
+
+def round_pair(dtype: str, word: Value, low: Value, high: Value) -> None:
+    """Two floats into the halves of one register."""
+    ptx(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", word, high, low)
+
+
+def set_registers(count: int, more: bool) -> None:
+    """Give a warpgroup's registers up, or take more. Each role must be one side of one branch."""
+    ptx(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32", count)
+
+
+def pin(*buffers: Buffer) -> None:
+    """Keep the compiler from moving the uses of these registers past this point.
+
+    TVM 0.27 fails to build its own noop_barrier.
+    """
+    for registers in buffers:
+        kind, letter = _C_TYPES[registers.dtype]
+        body = f'asm volatile("" : "+{letter}"(x) :: "memory");'
+        code = f"__forceinline__ __device__ void pin_{kind}({kind}& x) {{ {body} }}\n"
+        for register in unroll(len(registers)):
+            emit(partial(T.cuda.func_call, source_code=code), f"pin_{kind}", registers[register])
