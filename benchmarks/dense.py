@@ -133,8 +133,12 @@ def gpu() -> dict[str, bool]:
         copies = 1 / best[case]["roofline_share"]  # The roofline's copy has just these bytes.
         targets[f"{case}: at most 1.15 copies ({copies:.2f})"] = copies <= 1.15
         targets[f"{case}: the profiler agrees within 5%"] = abs(gaps[case][2]) <= 0.05
-    share = min(row["speedup"] for row in best.values() if row["op"] == "matmul")
-    return targets | {f"matmul reaches 85% of cuBLAS (lowest: {share:.0%})": share >= 0.85}
+    products = [row for row in rows if row["op"] == "matmul"]
+    for backend, least in {"tvm": 0.95, "triton": 0.85}.items():
+        share = min(row["speedup"] for row in products if row["backend"] == backend)
+        name = f"{backend}'s matmul reaches {least:.0%} of cuBLAS (lowest: {share:.0%})"
+        targets[name] = share >= least
+    return targets
 
 
 def _built(folder: Path) -> list[str]:

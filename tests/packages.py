@@ -79,7 +79,7 @@ CASES = {
     "tvm all blocks": (products.CASES["shared input"].problem, Tvm, "dense", "cpu cuda"),
     "tvm empty": (products.CASES["empty output"].problem, Tvm, "tiles", "cpu cuda"),
     "tvm attention": (ATTENTION.problem, Tvm, "tiles", "cpu cuda"),
-    "tvm clusters": (unmasked(dense.matmul(2040, 2056, 1096, batch=1)), Tvm, "tiles", "cuda"),
+    "tvm clusters": (unmasked(dense.matmul(2040, 4088, 2056, batch=1)), Tvm, "tiles", "cuda"),
     "tvm conv2d": (unmasked(dense.CONVS["3 x 3"]), Tvm, "tiles", "cpu cuda"),
     "tvm expr": (
         functools.partial(expressions.problem, GATHER, GATHERED),

@@ -16,7 +16,7 @@ from tests import dense, packages, support
 HOPPER = support.gpu_model("sm_90")
 LAYOUTS = "NN", "NT", "TN", "TT"
 SPACE = list(Tvm().space(dense.matmul(64, 64, 64).problem(Absent(), "float16"), HOPPER, Tiles()))
-sides = st.integers(1, 600).map(lambda eighths: 8 * eighths)
+sides = st.integers(8, 600).map(lambda eighths: 8 * eighths)
 
 
 def candidate(op, device=HOPPER, dtype="float16", **params):
@@ -39,11 +39,13 @@ def test_the_heuristic_and_the_short_list_stay_in_the_space(m, n, k, layout, bat
         (dense.matmul(201, 256, 128, "TN"), "sm_90", "float16", False),
         (dense.matmul(256, 252, 128, "NT"), "sm_90", "float16", False),
         (dense.matmul(256, 256, 132, "NN"), "sm_90", "float16", False),
+        (dense.matmul(1, 256, 128), "sm_90", "float16", True),
+        (dense.matmul(16, 16, 4096), "sm_90", "float16", False),
         (dense.matmul(256, 256, 128), "sm_90", "float32", False),
         (dense.matmul(256, 256, 128), "sm_80", "float16", False),
     ],
 )
-def test_it_needs_hopper_and_rows_of_whole_pieces(op, arch, dtype, expected):
+def test_it_needs_hopper_rows_of_whole_pieces_and_a_full_panel(op, arch, dtype, expected):
     assert ("cluster" in candidate(op, support.gpu_model(arch), dtype).params) == expected
 
 
@@ -82,7 +84,7 @@ def test_the_space_is_right(index):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("m", "n", "k"), [(8, 8, 8), (2184, 776, 72)])
+@pytest.mark.parametrize(("m", "n", "k"), [(8, 64, 64), (64, 64, 8), (2184, 776, 72)])
 def test_each_layout_equals_torch_with_a_cluster(m, n, k, layout):
     params = {"tile_rows": 128, "tile_cols": 256, "cluster": 2, "stages": 4}
     dense.agrees(dense.matmul(m, n, k, layout, batch=1), support.gpu(), "bfloat16", **params)

@@ -75,7 +75,8 @@ def sync_warpgroup(barrier: Value) -> None:
 
 
 def sync_cluster() -> None:
-    ptx("barrier.cluster.arrive")
+    """It orders no loads or stores, which would cost a fence over the whole GPU."""
+    ptx("barrier.cluster.arrive.relaxed")
     ptx("barrier.cluster.wait")
 
 

@@ -1,4 +1,4 @@
-"""A CPU's vectors and register tiles, for TVM's kernels. A vector of one lane is a scalar."""
+"""Vectors, and a CPU's register tiles, for TVM's kernels. A vector of one lane is a scalar."""
 
 import dataclasses
 import itertools

@@ -6,7 +6,7 @@ A batch is `fence`, some `multiply`, and `commit`. Its registers are not to be t
 from typing import NamedTuple
 
 from orchestrator.kernels.common.cuda import PTX_TYPES, pin, ptx
-from orchestrator.kernels.common.ir import Buffer, Condition, Int, Value, constant
+from orchestrator.kernels.common.ir import Buffer, Condition, Value, constant
 from orchestrator.kernels.common.shared_memory import Region, SwizzledTile
 
 _SWIZZLE_128 = 1 << 62
@@ -19,16 +19,16 @@ class Factor(NamedTuple):
     transposed: bool = False
 
 
-def by_lines(tile: SwizzledTile, square: int, top: Int = 0) -> Factor:
-    """A factor whose lines run along k, from line `top` on. `square` counts k in sixteens."""
-    start = tile.region + (square // 4 * tile.lines * 8 + top * 8 + square % 4 * 2)
+def by_lines(tile: SwizzledTile, square: int) -> Factor:
+    """A factor whose lines run along k. `square` counts k in sixteens."""
+    start = tile.region + tile.place(0, square % 4 * 2, square // 4)
     return Factor(_descriptor(start, 1, 64, _SWIZZLE_128))
 
 
-def by_columns(tile: SwizzledTile, square: int, panel: Int = 0, wide: bool = False) -> Factor:
-    """A factor with a line for each value of k. A `wide` one goes on into the next panels."""
-    start = tile.region + (panel * (tile.lines * 8) + square * 128)
-    return Factor(_descriptor(start, tile.lines * 8 if wide else 1, 64, _SWIZZLE_128), True)
+def by_columns(tile: SwizzledTile, square: int, panel: int = 0) -> Factor:
+    """A factor with a line for each value of k, from this panel on."""
+    start = tile.region + tile.place(16 * square, 0, panel)
+    return Factor(_descriptor(start, tile.lines * 8, 64, _SWIZZLE_128), transposed=True)
 
 
 def by_pieces(start: Region, lines: int) -> Factor:

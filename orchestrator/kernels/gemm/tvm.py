@@ -26,7 +26,7 @@ from orchestrator.util.errors import UsageError
 
 def unsupported(problem: Problem, device: Device) -> str | None:
     try:
-        if device.kind == "cuda":
+        if device.kind == "cuda" and not tvm_hopper.suits(problem, device):
             _product(problem)
     except UsageError as error:
         return str(error)

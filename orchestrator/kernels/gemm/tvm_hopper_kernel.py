@@ -91,7 +91,7 @@ def matmul(A: Buffer, B: Buffer, O: Buffer, *, c: Config) -> None:
         warp, lane = threads.thread // 32, threads.thread % 32
         for panel in unroll(c.panels):
             rows = SwizzledTile(outputs + (warp * 2 + panel % 2) * (PANEL // 4), 16)
-            await_stores(pending=min(1, c.panels - 1))
+            await_stores(pending=1 - c.panels % 2)  # An odd count uses a buffer twice in a row.
             cuda.sync_warp()
             for square in unroll(4):
                 address = rows.fragment(0, square, lane)
@@ -157,7 +157,5 @@ def _box(factor: Matrices, matrix: Value, line: Value, front: Value) -> tuple[Va
 
 
 def _factor(factor: Matrices, start: Region, square: int) -> wgmma.Factor:
-    tile = SwizzledTile(start, 64)
-    if factor.k_is_last:
-        return wgmma.by_lines(tile, square)
-    return wgmma.by_columns(tile, square, wide=True)
+    describe = wgmma.by_lines if factor.k_is_last else wgmma.by_columns
+    return describe(SwizzledTile(start, 64), square)

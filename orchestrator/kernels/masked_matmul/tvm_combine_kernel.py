@@ -17,8 +17,7 @@ from orchestrator.kernels.common.ir import (
     when,
 )
 from orchestrator.kernels.common.space import ceil_div
-from orchestrator.kernels.masked_matmul.tvm_product import Sizes
-from orchestrator.kernels.masked_matmul.tvm_slice_kernel import apply_bits
+from orchestrator.kernels.masked_matmul.tvm_product import Sizes, apply_bits
 
 
 def combine(products: Buffer, O: Buffer, *, sizes: Sizes, on_gpu: bool, **tables: Buffer) -> None:

@@ -15,6 +15,7 @@ from orchestrator.kernels.common.ir import (
     let,
     load_if,
     minimum,
+    select,
     unroll,
     when,
 )
@@ -142,9 +143,13 @@ class GpuOutput:
         with when(entry >= dropped):
             word = bits[kinds[slot], y, x // 32] >> (x % 32)
             keep = let(load_if(entry >= 2 * dropped, word) if len(bits) > 2 else 0)
-            for e in unroll(self.piece):
-                with when((keep >> e) & 1 == 0):
-                    self.out[piece * self.piece + e] = 0
+            apply_bits(self.out, keep, piece * self.piece, self.piece)
+
+
+def apply_bits(values: Buffer, keep: Value, start: Int = 0, count: int = 0) -> None:
+    """Of so many values, or of all, zero those whose bits aren't set."""
+    for e in unroll(count or len(values)):
+        values[start + e] = select((keep >> e) & 1 == 0, 0, values[start + e])
 
 
 def launch_on_tiles(

@@ -13,11 +13,10 @@ from orchestrator.kernels.common.ir import (
     allocate,
     let,
     parallel,
-    select,
     serial,
-    unroll,
     when,
 )
+from orchestrator.kernels.masked_matmul.tvm_product import apply_bits
 
 _THREADS = 256
 
@@ -76,9 +75,3 @@ def slice_operand(
             with when(col < end):
                 load(values, layout, matrix, row, col)
             target.store_piece((origin + y * pitch) // piece + x, values)
-
-
-def apply_bits(values: Buffer, keep: Value) -> None:
-    """Zero the values whose bits aren't set."""
-    for e in unroll(len(values)):
-        values[e] = select((keep >> e) & 1 == 0, 0, values[e])
