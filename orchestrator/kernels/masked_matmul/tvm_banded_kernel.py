@@ -146,7 +146,6 @@ def _produce(
     lane, member = threads.thread % 32, threads.thread % 128
     w_pieces = W.in_pieces(8)
     i_pieces = I.in_pieces(8)
-    held = allocate("int32", 2)  # If `ahead` comes first, the kernel waits for its loads at once.
     ahead = allocate("int32", 2)
     job = allocate("int32", 4)
 
@@ -182,21 +181,22 @@ def _produce(
         matrix = let(job[_MATRIX].to("int64"))
         top = let(job[_LEFT] + member // 8)
         line = let((matrix % c.i.matrices * sizes.n + top) * (c.i.pitch // 8))
-        for step in serial(job[_STEPS], rolled=True):
-            with when(step % 8 == 0):
-                for half in unroll(2):
-                    held[half] = ahead[half]
-                later = job[_FIRST_STEP] + step + 8
-                read_ahead(select(step + 8 < job[_STEPS], later, next_job[_FIRST_STEP]))
-            front = cuda.from_lane(held[0], step % 8 * 4 + lane % 8 // 2)
-            record = [cuda.from_lane(held[1], step % 8 * 4 + word) for word in range(4)]
-            pipeline.await_empty()
-            with when(member == 0):
-                load_w(matrix, *record)
-            with when(front >= 0):
-                load_i(top, line, front)
-            pipeline.arrive_after_copies()
-            pipeline.advance()
+        for batch in serial((job[_STEPS] + 7) // 8, rolled=True):
+            fronts = let(ahead[0])
+            records = let(ahead[1])
+            rest = let(job[_STEPS] - batch * 8)
+            later = job[_FIRST_STEP] + batch * 8 + 8
+            read_ahead(select(rest > 8, later, next_job[_FIRST_STEP]))
+            for step in serial(minimum(rest, 8), rolled=True):
+                front = cuda.from_lane(fronts, step * 4 + lane % 8 // 2)
+                record = [cuda.from_lane(records, step * 4 + word) for word in range(4)]
+                pipeline.await_empty()
+                with when(member == 0):
+                    load_w(matrix, *record)
+                with when(front >= 0):
+                    load_i(top, line, front)
+                pipeline.arrive_after_copies()
+                pipeline.advance()
     cuda.ptx("cp.async.wait_all")
 
 
