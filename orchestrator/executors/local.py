@@ -34,7 +34,7 @@ class _Pool:
     def __init__(self) -> None:
         self.supervisors: dict[tuple[Role, int | str], Supervisor] = {}
         self.surroundings: object = None
-        self.sources: dict[Path, str] = {}  # Our kernels and the user's modules, which they import.
+        self.sources: dict[Path, str] = {}  # Our package and the user's modules, which they import.
 
 
 _pool = _Pool()
@@ -62,7 +62,7 @@ class LocalExecutor(Executor):
             os.environ[FOLDER_VARIABLE] = os.path.abspath(os.path.expanduser(folder))
         variables = {k: v for k, v in os.environ.items() if not k.startswith(_IGNORED)}
         surroundings = variables, list(map(os.path.abspath, sys.path)), os.sched_getaffinity(0)
-        sources = {path: code_digest([path]) for path in (PACKAGE / "kernels", *code)}
+        sources = {path: code_digest([path]) for path in (PACKAGE, *code)}
         is_edited = any(_pool.sources.get(path, now) != now for path, now in sources.items())
         if is_edited or surroundings != _pool.surroundings:
             end_workers()

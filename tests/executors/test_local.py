@@ -41,14 +41,15 @@ def test_abandoned_jobs_end_or_never_start(tmp_path, lock):
     assert not is_alive(int(started.read_text()))
 
 
-def test_an_edit_of_a_kernel_ends_the_warm_workers(tmp_path, monkeypatch):
-    """They would go on tracing the code that they have imported."""
-    (tmp_path / "kernels").mkdir()
+@pytest.mark.parametrize("folder", ["kernels", "backends"])
+def test_an_edit_of_the_package_ends_the_warm_workers(tmp_path, monkeypatch, folder):
+    """They would go on running the code that they have imported."""
+    (tmp_path / folder).mkdir()
     monkeypatch.setattr(local, "PACKAGE", tmp_path)
     monkeypatch.setattr(local, "_pool", local._Pool())
 
     def supervisor(text):
-        (tmp_path / "kernels/helper.py").write_text(text)
+        (tmp_path / folder / "helper.py").write_text(text)
         caches.forget()
         executor = LocalExecutor(1, False, {}, ())
         return executor.worker(executor.nodes[0], "build", 0)._supervisor
