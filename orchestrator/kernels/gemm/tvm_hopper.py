@@ -1,4 +1,4 @@
-"""Chooses the tiles of the dense product on Hopper. The constants here were fitted on an H200."""
+"""Chooses the tiles of the dense product on Hopper."""
 
 from orchestrator.kernels.common import hopper
 from orchestrator.kernels.common.program import Written, one_kernel
@@ -11,7 +11,8 @@ from orchestrator.ops.gemm import Matmul
 from orchestrator.planning.planners import Planner
 from orchestrator.util.devices import Device
 
-# The nanoseconds of one step of each tile.
+# The nanoseconds of one step of each tile, measured on an H200. Those with 192 columns are
+# interpolated, and 128 x 64 is taken to cost what 64 x 128 does.
 _STEP_NS = {(128, 256): 680, (128, 192): 520, (128, 128): 355, (128, 64): 220}
 _STEP_NS |= {(64, 256): 370, (64, 192): 295, (64, 128): 220, (64, 64): 165}
 _STAGES = 3, 4, 6, 8
