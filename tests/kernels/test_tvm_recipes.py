@@ -54,8 +54,8 @@ def in_a_new_process(code, value, cwd=ROOT):
 
 
 def test_the_jobs_reach_every_kernel(candidates):
-    files = {path.stem for path in (ROOT / "orchestrator/kernels").glob("*/tvm_*_kernel.py")}
-    assert {name.rpartition(".")[2] for name in candidates} == files
+    files = (ROOT / "orchestrator/kernels").glob("*/tvm_*_kernel.py")
+    assert set(candidates) == {f"orchestrator.kernels.{p.parent.name}.{p.stem}" for p in files}
 
 
 def test_generating_imports_no_tvm_and_compiling_no_torch():

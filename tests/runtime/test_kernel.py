@@ -240,18 +240,18 @@ def test_tensor_maps_follow_the_arrays_also_in_a_new_thread():
     assert not outs[2].any()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "kind"),
+    "name",
     [
-        case
-        for case in ON_DEVICES
-        if case.values[0]
-        in ("tvm static boxes", "tvm clusters", "template by head", "triton static")
-        and case.values[1] == "cuda"
+        "tvm static boxes",
+        "template by head",
+        "triton static",
+        pytest.param("tvm clusters", marks=pytest.mark.hopper),
     ],
 )
-def test_it_runs_on_the_callers_stream_and_in_a_graph(name, kind):
-    it = winner(name, kind)
+def test_it_runs_on_the_callers_stream_and_in_a_graph(name):
+    it = winner(name, "cuda")
     kernel, stream = Kernel(it.package), torch.cuda.Stream()
     late = [torch.zeros_like(array) for array in it.inputs]
     kernel(*late)

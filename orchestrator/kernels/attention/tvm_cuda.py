@@ -47,7 +47,6 @@ def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> W
     tables = attention.tables(np.argsort(-attention.steps, kind="stable"))
     config = Config(
         sizes_of(problem),
-        problem.dtype,
         **choice,
         min_blocks=max(1, _resident(problem, choice)),
         grain=attention.grain,

@@ -36,7 +36,6 @@ class Config:
     """The kernel's constants."""
 
     sizes: Sizes
-    dtype: str
     tile_rows: int
     tile_cols: int
     stages: int
@@ -129,7 +128,7 @@ class Job:
         cuda.sync_block()
         for i in unroll(c.squares):
             address = tile.fragment(self.warp_top, i, self.lane)
-            mma.store_fragment(c.dtype, address, output, 8 * i)
+            mma.store_fragment(O.dtype, address, output, 8 * i)
         cuda.sync_warp()
         for turn, query in enumerate(queries):
             for panel in unroll(c.panels):

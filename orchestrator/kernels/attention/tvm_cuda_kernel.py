@@ -55,19 +55,19 @@ def attention(
         wgmma.fence()
         for i in range(c.squares):
             k = wgmma.by_lines(ring.keys(stage), i)
-            wgmma.multiply(c.dtype, acc_s.slice(0, len(acc_s)), q.slice(4 * i, 4), k, add=i > 0)
+            wgmma.multiply(Q.dtype, acc_s.slice(0, len(acc_s)), q.slice(4 * i, 4), k, add=i > 0)
 
     def gemm_pv(stage: Int, p: Buffer) -> None:
         wgmma.fence()
         for i in range(c.tile_cols // 16):
             for panel in range(c.panels):
                 v = wgmma.by_columns(ring.values(stage), i, panel)
-                wgmma.multiply(c.dtype, acc_o.slice(32 * panel, 32), p.slice(4 * i, 4), v)
+                wgmma.multiply(Q.dtype, acc_o.slice(32 * panel, 32), p.slice(4 * i, 4), v)
 
     job.load_q(Q, q_tile)
     ring.start()
     acc_o.fill(0)
-    softmax = FragmentSoftmax(acc_s, acc_o, c.dtype, c.sizes.scale_log2)
+    softmax = FragmentSoftmax(acc_s, acc_o, Q.dtype, c.sizes.scale_log2)
     job.load_mask(0)
     await_copies(last, for_wgmma=True)
     for i in unroll(c.squares):

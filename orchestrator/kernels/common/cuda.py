@@ -18,6 +18,7 @@ from orchestrator.kernels.common.ir import (
     unroll,
     when,
 )
+from orchestrator.kernels.common.space import ceil_div
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 _C_TYPES = {"float32": ("float", "f"), "uint32": ("unsigned", "r"), "int32": ("int", "r")}
@@ -45,7 +46,7 @@ def launch(blocks: int, threads: int, min_blocks: int = 0, cluster: int = 1) -> 
 
 def each_thread(count: int, threads: int = 256) -> Iterator[Value]:
     """Launch a thread for each index, which has 64 bits."""
-    block, thread, _ = launch(-(-count // threads), threads)
+    block, thread, _ = launch(ceil_div(count, threads), threads)
     index = let(block.to("int64") * threads + thread)
     with when(index < count):
         yield index

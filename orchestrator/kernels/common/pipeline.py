@@ -23,8 +23,7 @@ from orchestrator.kernels.common.shared_memory import Region
 
 def copy_async(target: Value, source: Value, exists: Condition = True) -> None:
     """Start to copy one piece. Where it doesn't exist, zeros are written and nothing is read."""
-    size = constant(16, "uint32")
-    size = size if exists is True else select(exists, size, 0)
+    size = select(exists, constant(16, "uint32"), 0)
     ptx("cp.async.cg.shared.global", target, source, 16, size)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from orchestrator.kernels.common.cuda import ThreadBlock
 from orchestrator.kernels.common.ir import Buffer, Int, T, Value, allocate, apply, enter, let
+from orchestrator.kernels.common.space import ceil_div
 
 _ALIGNMENT = 64  # Pieces. Hopper's swizzle goes by the address, and repeats after so many.
 
@@ -38,7 +39,7 @@ def shared_memory(threads: ThreadBlock, *sizes: int) -> list[Region]:
     """All of a kernel's dynamic shared memory, as regions that are aligned and don't overlap."""
     starts = [0]
     for size in sizes[:-1]:
-        starts.append(starts[-1] + -(-size // _ALIGNMENT) * _ALIGNMENT)
+        starts.append(starts[-1] + ceil_div(size, _ALIGNMENT) * _ALIGNMENT)
     total = starts[-1] + sizes[-1]
     enter(T.attr({"tirx.dyn_smem_bytes": 16 * total}))
     shared = allocate("uint32x4", total, scope="shared.dyn", align=16 * _ALIGNMENT)

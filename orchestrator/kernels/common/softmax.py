@@ -4,6 +4,7 @@ Both keep `row_max` and `row_sum` over the steps so far, as FlashAttention does.
 the lowest finite value, which keeps NaN from a row whose first steps are all masked.
 """
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -30,7 +31,6 @@ from orchestrator.kernels.common.ir import (
 )
 
 _LOWEST = float(np.finfo(np.float32).min)
-_INFINITY = float("inf")
 _LARGEST_SUM = 2.0**12  # Of a thread's probabilities in one step, under an earlier `row_max`.
 _HUGE = 2.0**24
 
@@ -97,7 +97,7 @@ class FragmentSoftmax:
     def online_softmax(self, step: Value) -> None:
         """From `acc_s` to `probabilities`. It rescales `acc_o` if the maximum changes."""
         step_sum = self.step_sum
-        step_sum[0], step_sum[1] = _INFINITY, 0
+        step_sum[0], step_sum[1] = math.inf, 0
         with when(step > 0):
             self._exponentiate()
         # NaN in one of a thread's rows must not hide an overflow in the other.

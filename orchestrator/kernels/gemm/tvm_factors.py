@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from orchestrator.kernels.common.ir import Buffer, Condition, Int, Value, load_if
 from orchestrator.kernels.common.vectors import span
+from orchestrator.masks.mask import Pair
 from orchestrator.ops.base import Problem
 from orchestrator.ops.gemm import Conv2d, Matmul
-
-Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
