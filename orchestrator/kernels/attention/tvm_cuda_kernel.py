@@ -86,7 +86,7 @@ def attention(
             gemm_qk(stage)
         gemm_pv(stage, softmax.probabilities)
         wgmma.commit()
-        ring.load_kv(step + last, previous)
+        ring.load_kv(step + last, let(previous))
         job.load_mask(step + 1)
         previous.set(stage)
         stage.set(select(stage == last, 0, stage + 1))
@@ -157,7 +157,6 @@ class _Ring:
     def _gather(self, operand: Buffer, blocks: Buffer, step: Int, tile: SwizzledTile) -> None:
         c, block = self.c, self.c.sizes.block_n
         with when(step < self.job.steps):
-            start = let(tile.region.start)
             for u in unroll(len(blocks)):
                 key = let(blocks[u] * block + self._place(step, u) % block)
                 key = minimum(key, c.sizes.kv_len - 1) if self.is_ragged else key
@@ -165,6 +164,6 @@ class _Ring:
                 for v in unroll(self.run):
                     turn = u * self.run + v
                     for panel in unroll(c.panels):
-                        offset = start + panel * (c.tile_cols * 8) + turn // 2 * 64
+                        offset = tile.region.start + panel * (c.tile_cols * 8) + turn // 2 * 64
                         target = (self.targets[turn % 2] + offset * 16).to("uint32")
                         self.job.copy_piece(target, operand, line + v * (4 * c.pieces), panel)
