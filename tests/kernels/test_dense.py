@@ -114,3 +114,9 @@ def test_it_compiles_without_a_gpu(backend, name, arch, dtype):
     buffers = {name for launch in entry.build.manifest.launches for name in launch.buffers}
     assert buffers >= {*CASES[name].input_shapes(), "O"}
     assert all(use["registers"] > 0 for use in entry.build.manifest.resources.values())
+
+
+@pytest.mark.parametrize("name", ["layernorm, stats", "softmax, ragged"])
+def test_a_gpu_s_thread_divides_once_for_its_row(name):
+    entry = support.runnable(CASES[name].problem(Absent(), "float32"), support.gpu_model("sm_90"))
+    assert entry.build.files["kernel.cu"].count(b"/*1.000000e+00*/ / ") == 1

@@ -228,7 +228,7 @@ def emit(instruction: Callable[..., Any], *operands: object) -> None:
 
 
 def let(value: Int) -> Value:
-    """Compute it here, once."""
+    """Its value as of here. TVM may compute it again at each use, unless it has a load in it."""
     _end_if()
     return Value(_named(T.bind(T.int32(value) if isinstance(value, int) else value.expr)))
 

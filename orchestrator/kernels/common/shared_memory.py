@@ -22,7 +22,7 @@ class Region:
         return dataclasses.replace(self, start=self.start + pieces)
 
     def computed(self) -> "Region":
-        """The same, with its start computed here, once."""
+        """The same, with its start kept by a `let`."""
         return dataclasses.replace(self, start=let(self.start))
 
     def __getitem__(self, piece: Int) -> Value:

@@ -47,12 +47,14 @@ def softmax(X: Buffer, O: Buffer, *, c: Config) -> None:
     acc = Variable("float32", -math.inf)
     for i in row.values(is_first_pass=True):
         acc.set(maximum(acc, row.x[i]))
-    row_max = row.across_threads(acc, maximum)
+    row.across_threads(acc, maximum)
+    row_max = let(acc)
     acc.set(0)
     for i in row.values():
         row.x[i] = exponential(row.x[i])
         acc.set(acc + row.x[i])
-    scale = let(1.0 / row.across_threads(acc, operator.add))
+    row.across_threads(acc, operator.add)
+    scale = let(1.0 / acc)
     weight = (lambda x: x) if c.resident else exponential
     for at, first in row.pieces():
         row.store(at, lambda e: weight(row.x[first + e]) * scale)
@@ -75,11 +77,13 @@ def layernorm(
     acc = Variable("float32", 0)
     for i in row.values(is_first_pass=True):
         acc.set(acc + row.x[i])
-    shifted_mean = let(row.across_threads(acc, operator.add) * (1 / c.n))
+    row.across_threads(acc, operator.add)
+    shifted_mean = let(acc * (1 / c.n))
     acc.set(0)
     for i in row.values():
         acc.set(acc + (row.x[i] - shifted_mean) * (row.x[i] - shifted_mean))
-    scale = let(1.0 / sqrt(row.across_threads(acc, operator.add) * (1 / c.n) + eps))
+    row.across_threads(acc, operator.add)
+    scale = let(1.0 / sqrt(acc * (1 / c.n) + eps))
     if mean and rstd:
         with when((row.lane == 0) & (row.index < c.m)):
             mean[row.index] = row.shift + shifted_mean
@@ -136,7 +140,7 @@ class _Row:
         with when(below(self.index, self.c.m, may_pass=self.c.m % self.c.block_rows)):
             self.O.store_piece(self.start + at, out)
 
-    def across_threads(self, acc: Variable, combine: Callable[[Value, Value], Value]) -> Value:
+    def across_threads(self, acc: Variable, combine: Callable[[Value, Value], Value]) -> None:
         threads, warps = self.c.threads, self.c.threads // 32
         cuda.across_lanes(acc, combine, min(threads, 32))
         if warps > 1:
@@ -146,4 +150,3 @@ class _Row:
             cuda.sync_block()
             acc.set(of_warps[self.thread // threads * warps + self.lane % warps])
             cuda.across_lanes(acc, combine, warps)
-        return let(acc)
