@@ -66,7 +66,7 @@ def _reflected(function: Callable[[Any, Any], Any]) -> Callable[["Value", Number
 class Value:
     """A scalar or a vector that is known at run time.
 
-    It is an expression, which each statement that uses it computes anew. `let` computes it once.
+    It is an expression, which each statement that uses it computes anew. `let` keeps its value.
     """
 
     def __init__(self, expr: Any, loads: bool = False) -> None:
