@@ -17,7 +17,8 @@ from sweeps import finish, table
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.compound import Intersection
-from orchestrator.masks.patterns import Causal, Fixed, Random, Stride, Window
+from orchestrator.masks.patterns import Fixed, Random, Stride, Window
+from orchestrator.masks.token_patterns import Causal
 from orchestrator.ops.base import Problem
 from orchestrator.ops.masked_matmul import Sddmm, Spmm
 from orchestrator.planning import boxes

@@ -82,12 +82,17 @@ def _autotune() -> tuple[int, float, Params]:
         for params in space:
             candidate = backend.generate(problem, device, Tiles(), params)
             tables = {n: torch.tensor(t, device="cuda") for n, t in candidate.plan.tables.items()}
-            recipe = candidate.recipe
-            configs.append(triton.Config(recipe.constants | tables, **recipe.options))
-        kernel = triton.autotune(configs, key=[])(module_of(candidate.source).attention)
+            assert candidate.assembly
+            (part,), (step,) = candidate.assembly.parts.values(), candidate.assembly.steps
+            scalars = {name: step.scalars[name] for name in part.recipe.at_each_call}
+            arguments = part.recipe.constants | tables | scalars
+            configs.append(triton.Config(arguments, **part.recipe.options))
+        module = module_of(part.source)
+        function = triton.jit(module.attention.fn, do_not_specialize=list(scalars))  # As ours.
+        kernel = triton.autotune(configs, key=[])(function)
         tensors = torch.randn(4, *problem.op.output_shape(), dtype=torch.float16, device="cuda")
         started = time.perf_counter()
-        kernel[lambda meta: (problem.repeats * meta["JOBS"],)](*tensors)
+        kernel[lambda meta: (problem.repeats * meta["job_count"],)](*tensors, torch.empty(4).cuda())
         torch.cuda.synchronize()
         seconds = time.perf_counter() - started
     best = next(index for index, config in enumerate(configs) if config is kernel.best_config)

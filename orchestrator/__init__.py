@@ -1,8 +1,8 @@
 """kernelsweep: sweeps that generate, compile, check and time kernels.
 
-The names in `__all__` are public, as are those of `orchestrator.extend`. Every other Python name in
-this package is private. The rest of the stable interface is the command line, the config keys and
-the stored formats, as the docs describe them.
+The names in `__all__` are public, as are those of `orchestrator.nn` and `orchestrator.extend`.
+Every other Python name in this package is private. The rest of the stable interface is the command
+line, the config keys and the stored formats, as the docs describe them.
 """
 
 import importlib

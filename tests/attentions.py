@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 from hypothesis import strategies as st
 
-from orchestrator.masks.patterns import Causal, Dense
+from orchestrator.masks.patterns import Dense
+from orchestrator.masks.token_patterns import Causal, Prefix
 from orchestrator.measure.records import Timing
 from orchestrator.ops.attention import Attention
 from orchestrator.planning.planners import Tiles
@@ -30,15 +31,15 @@ class Case:
         return op.problem(self.mask, dtype)
 
     def kept(self):
-        """As (heads, queries, keys)."""
+        """As (batch, heads, queries, keys)."""
         shape = self.q_len, self.kv_len
         if isinstance(self.mask, Drawn):
             kept = self.mask.array(shape, self.block, self.heads)
         elif isinstance(self.mask, Causal):
             kept = np.tri(*shape, self.mask.offset, dtype=bool)
         else:
-            kept = self.mask.mask(shape, self.block).dense()
-        return np.broadcast_to(kept, (self.heads, *shape))
+            kept = self.mask.mask(shape, self.block).stacked()
+        return np.broadcast_to(kept, (self.batch, self.heads, *shape))
 
     def reference(self, q, k, v):
         k, v = (x.repeat(self.heads // x.shape[1], axis=1) for x in (k, v))
@@ -58,11 +59,13 @@ CASES = {
     "odd blocks": Case(50, 61, 96, (5, 7), EXACT),
     "large blocks": Case(200, 300, 32, (128, 128), SOME, heads=1),
     "no mask": Case(33, 47, 20, (16, 16), Dense()),
+    "by sequence": Case(50, 70, 32, (16, 16), Prefix(length=[40, 0, 9]), heads=2, batch=3),
+    "few queries on many keys": Case(2, 1500, 32, (16, 16), SOME, heads=6, kv_heads=2),
     "nothing": Case(20, 20, 32, (16, 16), EMPTY),
 }
 cases = st.builds(
     Case,
-    q_len=st.integers(1, 90),
+    q_len=st.integers(1, 90) | st.integers(1, 4),
     kv_len=st.integers(1, 140),
     head_dim=st.sampled_from([32, 40, 64]),
     block=st.sampled_from([(1, 1), (4, 16), (12, 12), (16, 16), (48, 80), (64, 32)]),
@@ -84,7 +87,7 @@ def agrees(case, device, backend, dtype="float32", planner=None, scale=1, **para
     *inputs, actual = support.arrays_after_a_call(problem, device, entry, scale)
     limit = {"float32": 2e-5 * scale**3, "float16": 3e-3, "bfloat16": 3e-2}[dtype]
     np.testing.assert_allclose(actual, case.reference(*inputs), rtol=0, atol=limit)
-    without_keys = np.tile(~case.kept().any(axis=2), (case.batch, 1))
+    without_keys = ~case.kept().any(axis=3).reshape(-1, case.q_len)
     assert not actual[without_keys].any()
     return entry
 

@@ -46,6 +46,7 @@ def guarded_children(tmp_path_factory):
     sys.path[:0] = guard, str(SIMULATED)  # Workers get their path from this.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [guard, os.environ.get("PYTHONPATH")]))
     os.environ |= {"GUARD_LOG": str(own / "guard.log"), "KERNELSWEEP_LOCKS": str(own)}
+    os.environ["XDG_CACHE_HOME"] = str(own)
     (own / "guard.log").touch()
     yield
     assert "outside" not in (own / "guard.log").read_text()

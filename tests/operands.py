@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from orchestrator.backends.tvm.backend import Tvm, _toolchain
+from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.extend import Declared, Operand
 from orchestrator.kernels.common.ir import serial
 from orchestrator.kernels.common.program import one_kernel
@@ -61,4 +61,4 @@ class Scatter(Tvm):
     def generate(self, problem, device, planner, params):
         recipe = recipe_for(scatter_add, "scatter_add", operands_of(problem), {})
         written = one_kernel(planner, recipe.source, params, recipe)
-        return self._candidate(written, device.arch, _toolchain(device.arch))
+        return self._candidate(written, device.arch)

@@ -17,6 +17,7 @@ from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.export.folder import export_files
 from orchestrator.masks.patterns import Absent
+from orchestrator.masks.token_patterns import Prefix
 from orchestrator.measure import harness
 from orchestrator.measure.buffers import Inputs
 from orchestrator.measure.check import checks_of
@@ -71,6 +72,7 @@ def unmasked(op):
 
 
 ATTENTION = attentions.Case(40, 72, 16, (16, 16), products.EXACT, heads=4, kv_heads=2, batch=2)
+DECODING = attentions.Case(2, 900, 16, (16, 16), Prefix(length=[800, 33]), 4, 2, batch=2)
 # The problem by dtype, the back end, the plan, and where it runs.
 CASES = {
     "tvm by head": (BY_HEAD.problem, Tvm, "tiles", "cpu cuda"),
@@ -78,6 +80,7 @@ CASES = {
     "tvm static packed": (products.WEIGHTS["odd, exact"].problem, Tvm, "tiles", "cpu cuda"),
     "tvm all blocks": (products.CASES["shared input"].problem, Tvm, "dense", "cpu cuda"),
     "tvm empty": (products.CASES["empty output"].problem, Tvm, "tiles", "cpu cuda"),
+    "tvm attention on the device": (DECODING.problem, Tvm, "device", "cpu cuda"),
     "tvm attention": (ATTENTION.problem, Tvm, "tiles", "cpu cuda"),
     "tvm clusters": (unmasked(dense.matmul(2040, 4088, 2056, batch=1)), Tvm, "tiles", "cuda"),
     "tvm conv2d": (unmasked(dense.CONVS["3 x 3"]), Tvm, "tiles", "cpu cuda"),
@@ -95,6 +98,7 @@ CASES = {
     "triton stats": (unmasked(dense.ROWS["layernorm, stats"]), Triton, "tiles", "cuda"),
     "template with headers": (unmasked(dense.matmul(8, 32, 5)), instances, "tiles", "cpu"),
     "triton static": (STATIC.problem, Triton, "tiles", "cuda"),
+    "triton attention on the device": (DECODING.problem, Triton, "device", "cuda"),
     "triton attention": (ATTENTION.problem, Triton, "tiles", "cuda"),
     "triton bulk": (unmasked(dense.matmul(1024, 1024, 1024)), Triton, "tiles", "cuda"),
     "triton own": (own, Triton, "tiles", "cuda"),
@@ -102,7 +106,11 @@ CASES = {
 
 
 def _gpu_mark(name):
-    return pytest.mark.hopper if name in ("tvm attention", "tvm clusters") else pytest.mark.gpu
+    return (
+        pytest.mark.hopper
+        if name.startswith(("tvm attention", "tvm clusters"))
+        else pytest.mark.gpu
+    )
 
 
 ON_DEVICES = [

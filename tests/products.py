@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from orchestrator.masks import build
 from orchestrator.masks.base import MaskSource
+from orchestrator.masks.mask import ONE_MATRIX
 from orchestrator.masks.patterns import Absent
 from orchestrator.ops.masked_matmul import MaskedMatmul
 from orchestrator.planning import boxes
-from orchestrator.planning.planners import Boxes, Dense, Layout, Tiles
+from orchestrator.planning.planners import Boxes, Dense, Layout, OnDevice, Tiles
 from orchestrator.planning.tiles import Work
 from tests import support
 
@@ -30,8 +31,8 @@ class Drawn(MaskSource):
         whole = np.kron(grid < self.blocks, np.ones(block, dtype=bool))[:, : shape[0], : shape[1]]
         return whole & (random.random(whole.shape) < self.elements)
 
-    def mask(self, shape, block, heads=1):
-        array = self.array(shape, block, heads)
+    def mask(self, shape, block, stack=ONE_MATRIX):
+        array = self.array(shape, block, stack.heads)
         return build.from_strips(shape, block, len(array), lambda head, rows: array[head, rows])
 
 
@@ -76,6 +77,8 @@ def merged(found, cost, margin=0.0):
 
 
 def planner(name, problem, most=12):
+    if name == "device":
+        return OnDevice()
     if name in ("dense", "tiles"):
         return Dense() if name == "dense" else Tiles()
     work = Work.of(problem)

@@ -1,2 +1,2 @@
-_target_: orchestrator.masks.patterns.Causal
+_target_: orchestrator.masks.token_patterns.Causal
 offset: 0

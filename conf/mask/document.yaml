@@ -1,4 +1,4 @@
-_target_: orchestrator.masks.patterns.Document
+_target_: orchestrator.masks.token_patterns.Document
 lengths: null
 count: 4
 seed: 0

@@ -19,6 +19,7 @@ from orchestrator.api.call import SweepCall, overrides_of, run_in_child
 from orchestrator.config.arguments import respelt, spelt
 from orchestrator.config.compose import PythonValue, PythonValues
 from orchestrator.engine.result import Row
+from orchestrator.masks.function import is_block_mask
 from orchestrator.masks.groups import MASK_KEYS
 from orchestrator.sweeps.run import Finished
 from orchestrator.util import archive
@@ -104,7 +105,7 @@ def command_line(keys: Mapping[str, Any], workdir: Path) -> tuple[list[str], Pyt
 def _free_name(value: Any, others: list[Any]) -> str:
     if isinstance(value, os.PathLike):
         stem = "file"
-    elif callable(value):
+    elif callable(value) or is_block_mask(value):
         stem = getattr(getattr(value, "func", value), "__name__", type(value).__name__)
     else:
         stem = "none" if value is None else "array"
@@ -123,7 +124,7 @@ def _stand_in(key: str, name: str, value: Any, workdir: Path) -> PythonValue:
         function = pickled(value, f"backend={name}")
     elif value is None:
         keys = {key: "none"}
-    elif callable(value):
+    elif callable(value) or is_block_mask(value):
         keys, function = {key: "function", f"{key}.function": name}, value
     else:
         path = value if isinstance(value, os.PathLike) else _saved(value, key, workdir)
@@ -133,9 +134,10 @@ def _stand_in(key: str, name: str, value: Any, workdir: Path) -> PythonValue:
 
 def _saved(mask: Any, key: str, workdir: Path) -> Path:
     array = _as_numpy(mask)
+    array = array[None] if array.ndim == 1 else array
     if array.dtype.kind not in "biuf" or not array.ndim:
         raise TypeError(
-            f"{key} should be a pattern's name, a path, a function, or an array with two axes"
+            f"{key} should be a pattern's name, a path, a function, a BlockMask or an array"
         )
     path = writable_folder(workdir / _MASKS_FOLDER, "the folder") / f"{digest(array)[:32]}.npz"
     write_atomically(path, archive.npz({"mask": array}), durably=False)

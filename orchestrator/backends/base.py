@@ -67,6 +67,7 @@ class Backend(Component):
     """
 
     imports: ClassVar[tuple[str, ...]] = ()  # Modules of `prepare` that are slow to import.
+    plans_on_device: ClassVar[bool] = False  # Whether its attention takes `plan=device`.
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         """Why this problem can't run on this device, if it can't."""

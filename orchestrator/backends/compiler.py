@@ -6,9 +6,8 @@ from collections.abc import Mapping
 
 from orchestrator.backends.base import Assembly, Backend, Candidate
 from orchestrator.kernels.common.program import Kernel, Written
-from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.planners import Layout, Plan, Planner, Tiles
+from orchestrator.planning.planners import Layout, OnDevice, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build, Launch, Manifest, Runtime
 from orchestrator.runtime.launcher import Call, bound_call
 from orchestrator.util.devices import Device
@@ -26,9 +25,18 @@ class Compiler(Backend):
     def tools(self, device: Device) -> tuple[str, ...]:
         """The keys of `Machine.tools` that it builds with. Its builders all agree in these."""
 
+    def toolchain(self, arch: str) -> dict[str, str]:
+        """The versions and flags of what compiles its built-in kernels here."""
+        return {}
+
+    def part(self, kernel: Kernel, arch: str) -> Candidate:
+        """One kernel, without a plan."""
+        plan, how = Plan("part", Layout.MATRIX), (arch, self.toolchain(arch))
+        return Candidate(self, plan, kernel.source, kernel.params, *how, recipe=kernel.recipe)
+
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
         reason = f"backend {type(self).__name__.lower()} has no plan of boxes: use plan=tiles"
-        return None if isinstance(planner, Tiles) else reason
+        return None if isinstance(planner, Tiles | OnDevice) else reason
 
     def import_compiler(self, arch: str) -> None:
         """Do the slow imports of `compile`, so that they don't count as a kernel's build."""
@@ -38,19 +46,16 @@ class Compiler(Backend):
     ) -> Call:
         return bound_call(self.runtime(device).kind, build, device.kind, buffers)
 
-    def _candidate(self, written: Written, arch: str, toolchain: dict[str, str]) -> Candidate:
+    def _candidate(self, written: Written, arch: str) -> Candidate:
         """A program of several kernels becomes an assembly."""
         plan, program, params = written
-
-        def of(one: Kernel, plan: Plan, params: Params) -> Candidate:
-            return Candidate(self, plan, one.source, params, arch, toolchain, recipe=one.recipe)
-
         renames = any(arg != to for step in program.steps for arg, to in step.args.items())
-        if len(program.steps) == 1 and not program.spans and not renames:
-            return of(program.kernels[program.steps[0].part], plan, params)
-        parts = {n: of(k, Plan(n, Layout.MATRIX), k.params) for n, k in program.kernels.items()}
+        if len(program.steps) == 1 and not (program.spans or renames or program.steps[0].blocks):
+            one = self.part(program.kernels[program.steps[0].part], arch)
+            return dataclasses.replace(one, plan=plan, params=params)
+        parts = {name: self.part(kernel, arch) for name, kernel in program.kernels.items()}
         assembly = Assembly(parts, tuple(program.steps), program.spans)
-        return Candidate(self, plan, "", params, arch, toolchain, assembly)
+        return Candidate(self, plan, "", params, arch, self.toolchain(arch), assembly)
 
 
 # With more parts than this, each brings only its binary and its source.
@@ -59,11 +64,16 @@ _SOURCES = (".py", ".cu", ".s")
 
 
 def link(assembly: Assembly, builds: Mapping[str, Build]) -> Build:
+    def path(part: str, name: str) -> str:
+        return f"{part}/{name}" if len(builds) > 1 else name
+
     def launches(once: bool) -> tuple[Launch, ...]:
         return tuple(
             dataclasses.replace(
-                launch.renamed(step.args),
-                binary=f"{step.part}/{builds[step.part].manifest.binary}",
+                (launch.sized(step.blocks, step.scalars) if step.blocks else launch).renamed(
+                    step.args
+                ),
+                binary=path(step.part, builds[step.part].manifest.binary),
             )
             for step in assembly.steps
             if step.once == once
@@ -74,7 +84,7 @@ def link(assembly: Assembly, builds: Mapping[str, Build]) -> Build:
     manifest = Manifest(
         launches=launches(once=False),
         resources={
-            f"{part}/{kernel}": resources
+            path(part, kernel): resources
             for part, own in manifests.items()
             for kernel, resources in own.resources.items()
         },
@@ -83,7 +93,7 @@ def link(assembly: Assembly, builds: Mapping[str, Build]) -> Build:
         compile_ms=sum(own.compile_ms for own in manifests.values()),
     )
     files = {
-        f"{part}/{name}": content
+        path(part, name): content
         for part, build in builds.items()
         for name, content in build.files.items()
         if len(builds) <= _FEW_PARTS or name == build.manifest.binary or name.endswith(_SOURCES)

@@ -131,7 +131,7 @@ class Composer:
         swept = {k: given[k] if k in given else _default(config, base, k) for k in self._axes}
         python = [(o, value) for o, value in zip(typed, named, strict=True) if value]
         choices = base.choices | {_key(o): str(o.value()) for o, _ in python}
-        callables = {_key(o): value.callable for o, value in python if value.callable}
+        callables = {_key(o): value.callable for o, value in python if value.callable is not None}
         return Composed(config, choices, swept, callables)
 
     def _is_plain(self, override: Override) -> bool:

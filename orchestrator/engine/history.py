@@ -1,6 +1,5 @@
 """What searches leave for later ones: the study of their trials, and their winners."""
 
-import math
 from collections.abc import Sequence
 
 from orchestrator.engine.point import Point
@@ -8,11 +7,9 @@ from orchestrator.measure.harness import conditions_key, version
 from orchestrator.measure.records import is_disturbed
 from orchestrator.planning.planners import Planner
 from orchestrator.search.steps import Attempt, Proposal, Trial
-from orchestrator.store.store import Store, TrialRecord, Winner
+from orchestrator.store.store import Store, TrialRecord
+from orchestrator.store.winners import Winner, family_key
 from orchestrator.util.keys import digest
-
-# Distances count in doublings of a size.
-_OTHER = {"device": 1.0, "dtype": 2.0, "problem": 0.25}
 
 
 class History:
@@ -46,14 +43,17 @@ class History:
 
     def nearest(self, point: Point, planners: Sequence[Planner]) -> Proposal | None:
         """The winner of the most similar problem and device."""
-        by_name, own = {planner.name: planner for planner in planners}, _winner(point, None)
+        by_name = {planner.name: planner for planner in planners}
+        own = Winner.place_of(point.problem, point.device)
         winners = [winner for winner in self._family(point) if winner.plan in by_name]
-        found = min(winners, key=lambda winner: _distance(own, winner), default=None)
+        found = min(winners, key=own.distance, default=None)
         return Proposal(by_name[found.plan], found.params) if found else None
 
     def record_winner(self, point: Point, trial: Trial) -> None:
         """It replaces an earlier winner of that problem and device, unless that was faster."""
-        winner, family = _winner(point, trial), self._family(point)
+        place, family = Winner.place_of(point.problem, point.device), self._family(point)
+        found = trial.plan, trial.params, trial.us
+        winner = Winner(place.labels, place.sizes, *found, version(), trial.dependencies_key)
         for earlier in [w for w in family if w.labels == winner.labels]:
             is_faster = earlier.harness == winner.harness and earlier.time_us < winner.time_us
             if is_faster and self._store.epoch.mode != "refresh":
@@ -74,27 +74,4 @@ def _key(point: Point, study: str) -> str:
 
 
 def _family_key(point: Point) -> str:
-    """No code is part of it: a winner only suggests where to start, also after an edit."""
-    request = point.request
-    return digest(request.op.kind, type(request.backend).__qualname__, point.device.kind)
-
-
-def _winner(point: Point, trial: Trial | None) -> Winner:
-    problem = point.problem
-    sizes = {
-        **problem.sizes,
-        **{f"block_{axis}": side for axis, side in problem.block.items()},
-        "matrices": problem.op.output_shape()[0],
-        "density": max(problem.density, 1e-9),
-    }
-    labels = {"device": point.device.model, "dtype": problem.dtype, "problem": problem.key}
-    if trial is None:
-        return Winner(labels, sizes)
-    found = trial.plan, trial.params, trial.us
-    return Winner(labels, sizes, *found, version(), trial.dependencies_key)
-
-
-def _distance(a: Winner, b: Winner) -> float:
-    shared = a.sizes.keys() & b.sizes.keys()
-    steps = sum(abs(math.log2(a.sizes[name] / b.sizes[name])) for name in sorted(shared))
-    return steps + sum(far for name, far in _OTHER.items() if a.labels[name] != b.labels[name])
+    return family_key(point.request.op.kind, point.request.backend, point.device)

@@ -113,11 +113,15 @@ class Result:
         """Where files set the sizes, `seq_len` is their side if they are square, and else null."""
         request = self.point.request
         sizes: dict[str, int | None] = {}
-        sides = {size for axis, size in request.fitted.items() if axis != "heads"}
+        stack = "batch", "heads"
+        sides = {size for axis, size in request.fitted.items() if axis not in stack}
         if sides and "seq_len" not in request.swept:
+            if len(request.masks) == 1:  # It may broadcast along a side, which it then doesn't set.
+                sides.update(*(mask.shape for mask in self.point.problem.masks.values()))
             sizes["seq_len"] = sides.pop() if len(sides) == 1 else None
-        if "heads" in request.fitted and "heads" not in request.swept:
-            sizes["heads"] = request.fitted["heads"]
+        for axis in stack:
+            if axis in request.fitted and axis not in request.swept:
+                sizes[axis] = request.fitted[axis]
         return sizes
 
     def _error(self) -> str | None:
@@ -140,7 +144,7 @@ class Result:
             yield "nothing is kept by the mask, so there is no speedup"
         if request.fitted:
             sizes = " ".join(f"op.{axis}={size}" for axis, size in request.fitted.items())
-            yield f"the mask's file sets {sizes}"
+            yield f"the mask sets {sizes}"
         problem, device, baseline = self.point.problem, self.point.device, self.point.baseline
         interprets = isinstance(request.backend, Triton) and request.backend.interpret
         if interprets and device.kind == "cpu":

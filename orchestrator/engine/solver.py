@@ -14,7 +14,7 @@ from orchestrator.engine.scheduler import Scheduler
 from orchestrator.masks.patterns import Absent
 from orchestrator.measure.buffers import least_bytes
 from orchestrator.measure.records import Outcome, Timing, is_disturbed
-from orchestrator.planning.planners import Dense, Plan
+from orchestrator.planning.planners import Dense, OnDevice, Plan
 from orchestrator.search import steps
 from orchestrator.search.base import SearchContext, Strategy, Verdict
 from orchestrator.search.steps import Attempt, Comparison, Proposal, Trial
@@ -60,6 +60,10 @@ def _unsupported(point: Point) -> str | None:
     if reason := backend.unsupported(problem, device) or context.tuner.unsupported(context):
         return reason
     plan = point.request.plan
+    if isinstance(plan, OnDevice) and not (
+        backend.plans_on_device and problem.op.family == "attention"
+    ):
+        return "plan=device is for op=attention, with backend=tvm or backend=triton"
     planners = plan.planners(problem) if isinstance(plan, Strategy) else [plan]
     reasons = [backend.unsupported_plan(problem, device, planner) for planner in planners]
     if all(reasons):

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from orchestrator.masks.build import rows_from
+from orchestrator.masks.algebra import rows_from
 from orchestrator.masks.formula import spelt_out
-from orchestrator.masks.mask import MOST_BLOCKS, Grid, Mask, Pair, grid_shape
+from orchestrator.masks.mask import MOST_BLOCKS, ONE_MATRIX, Grid, Mask, Pair, Stack, grid_shape
 from orchestrator.util.component import Component
 
 Indices = NDArray[np.int32]
@@ -20,11 +20,13 @@ Seed = Annotated[int, Field(ge=0)]
 
 
 class Extent(NamedTuple):
-    """The size of a mask that comes in only one."""
+    """The sizes that a mask demands, with None where it fits any."""
 
-    heads: int | None  # None where the mask fits any number of heads.
-    rows: int
-    columns: int
+    batch: int | None = None
+    heads: int | None = None
+    rows: int | None = None
+    columns: int | None = None
+    is_array: bool = False  # A single row or column of scores then stands for all of them.
 
 
 class MaskSource(Component):
@@ -34,22 +36,22 @@ class MaskSource(Component):
     by_position: ClassVar[bool] = True
 
     @abstractmethod
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        """The mask has one layout, or one for each of `heads`."""
+    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
+        """The mask has one layout, or one for each sequence, for each head, or for both."""
 
-    def from_row(self, first: int, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+    def from_row(self, first: int, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
         """The mask for rows whose positions start at `first`."""
         if not first or not self.by_position:
-            return self.mask(shape, block, heads)
-        return rows_from(self.mask((first + shape[0], shape[1]), block, heads), first)
+            return self.mask(shape, block, stack)
+        return rows_from(self.mask((first + shape[0], shape[1]), block, stack), first)
 
     def leaves(self) -> list["MaskSource"]:
         """The masks that it is made of and that have no parts, or else itself."""
         return [self]
 
-    def extent(self, block: Pair) -> Extent | None:
-        """The only size that it comes in, which the problem then takes."""
-        return None
+    def extent(self, block: Pair) -> Extent:
+        """The problem takes these sizes."""
+        return Extent()
 
     def remark(self, block: Pair) -> str | None:
         """What a reader of the results must know about how the mask was read."""
@@ -70,7 +72,7 @@ class Pattern(MaskSource):
     def formula(self, block: Pair) -> str | None:
         return spelt_out(self.keeps, f"(i // {block[0]})", f"(j // {block[1]})")
 
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
         _, rows, columns = grid_shape(shape, block)
         i, j = np.arange(rows, dtype=np.int32), np.arange(columns, dtype=np.int32)
         kept = np.broadcast_to(self.keeps(i[:, None], j[None, :]), (rows, columns))

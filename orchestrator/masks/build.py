@@ -1,66 +1,102 @@
 """Ways to make a mask, none of which holds all of its elements at once."""
 
-import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.masks.mask import Grid, Mask, Pair, Places, check_partial, grid_shape
+from orchestrator.masks.mask import Grid, Mask, Pair, check_partial, check_patterns, grid_shape
+from orchestrator.masks.normal import distinct, normal
 
 Integers = NDArray[np.integer[Any]]
 
 _STRIP_ELEMENTS = 2**22
 
 
-def normal(
-    shape: Pair, block: Pair, blocks: Grid, places: Places | None = None, kept: Grid | None = None
+class Strip(NamedTuple):
+    """Some block rows of one layout."""
+
+    blocks: Grid
+    places: Integers  # Of its partly filled blocks, which have the elements `patterns[kinds]`.
+    kinds: Integers
+    patterns: Grid
+
+    @staticmethod
+    def of(cells: Any, to_numpy: Callable[[Any], Grid] = np.asarray) -> "Strip":
+        """`cells` is (block rows, a block's rows, block columns, a block's columns), on any device.
+
+        Where a block sticks out, it repeats its last row and column.
+        """
+        blocks = cells.any(1).any(2)
+        is_partial = blocks & ~cells.all(1).all(2)
+        elements = to_numpy(cells.swapaxes(1, 2)[is_partial])
+        firsts, kinds = distinct(elements)
+        return Strip(
+            to_numpy(blocks), np.flatnonzero(to_numpy(is_partial)), kinds, elements[firsts]
+        )
+
+
+def from_strips(
+    shape: Pair,
+    block: Pair,
+    layouts: int,
+    elements: Callable[[int, slice], Grid],
+    batch: int = 1,
+    threads: int = 1,
+    at_once: int = 0,
 ) -> Mask:
-    """The one form that equal masks share. It takes `blocks` over.
+    """`elements` gives those of one layout's rows, about so many `at_once`."""
+    bm, bn = block
 
-    `kept` has the elements of the blocks at the ascending `places`, which may be empty or full.
-    """
-    mask = Mask(shape, block, blocks)
-    if places is not None and kept is not None and places.size:
-        inside = mask.inside(places)
-        kept = kept & inside
-        blocks.flat[places] = some = kept.any(axis=(1, 2))
-        partial = some & (kept != inside).any(axis=(1, 2))
-        if partial.any():
-            mask = Mask(shape, block, blocks, places[partial].astype(np.int64), kept[partial])
-    if mask.heads == 1 or not (blocks == blocks[0]).all():
-        return mask
-    local = np.unique(mask.partial % blocks[0].size)
-    first = mask.at(local)
-    if any((mask.at(local + h * blocks[0].size) != first).any() for h in range(1, mask.heads)):
-        return mask
-    return normal(shape, block, blocks[:1].copy(), local, first)
+    def strip(layout: int, rows: slice) -> Strip:
+        kept = elements(layout, rows)
+        if len(kept) % bm or shape[1] % bn:
+            kept = np.pad(kept, ((0, -len(kept) % bm), (0, -shape[1] % bn)), mode="edge")
+        return Strip.of(kept.reshape(len(kept) // bm, bm, -1, bn))
+
+    return assembled(shape, block, layouts, strip, batch, threads, at_once or _STRIP_ELEMENTS)
 
 
-def from_strips(shape: Pair, block: Pair, heads: int, strip: Callable[[int, slice], Grid]) -> Mask:
-    """`strip` gives the elements of one head's rows."""
-    blocks = np.zeros(grid_shape(shape, block, heads), dtype=bool)
+def assembled(
+    shape: Pair,
+    block: Pair,
+    layouts: int,
+    strip: Callable[[int, slice], Strip],
+    batch: int,
+    threads: int,
+    at_once: int,
+) -> Mask:
+    """With one thread, the strips are asked for in order, and by the caller's."""
+    blocks = np.zeros(grid_shape(shape, block, layouts), dtype=bool)
     _, rows, columns = blocks.shape
-    (bm, bn), outline = block, Mask(shape, block, blocks)
-    step = max(1, _STRIP_ELEMENTS // (bm * bn * columns))
-    places, elements, count = [], [], 0
-    for head in range(heads):
-        for top in range(0, rows, step):
-            some = slice(top, min(rows, top + step))
-            lines = np.zeros(((some.stop - top) * bm, columns * bn), dtype=bool)
-            kept = strip(head, slice(top * bm, min(shape[0], some.stop * bm)))
-            lines[: len(kept), : shape[1]] = kept
-            cells = lines.reshape(-1, bm, columns, bn)
-            blocks[head, some] = np.any(cells.any(axis=1), axis=2)
-            i, j = np.nonzero(blocks[head, some])
-            areas = outline.extents(0)[top + i] * outline.extents(1)[j]
-            partial = np.count_nonzero(cells[i, :, j], axis=(1, 2)) < areas
-            i, j = i[partial], j[partial]
-            check_partial(count := count + len(i), block)
-            places.append((head * rows + top + i) * columns + j)
-            elements.append(cells[i, :, j])
-    return normal(shape, block, blocks, np.concatenate(places), np.concatenate(elements))
+    step = max(1, at_once // (block[0] * block[1] * columns))
+    tasks = list(itertools.product(range(layouts), range(0, rows, step)))
+
+    def make(task: Pair) -> Strip:
+        layout, top = task
+        return strip(layout, slice(top * block[0], min(shape[0], (top + step) * block[0])))
+
+    numbers: dict[bytes, int] = {}  # Of the patterns so far.
+    places, kinds, count = [], [], 0
+    pool = ThreadPoolExecutor(threads)
+    try:
+        strips = pool.map(make, tasks) if threads > 1 else map(make, tasks)
+        for (layout, top), found in zip(tasks, strips, strict=True):
+            blocks[layout, top : top + step] = found.blocks
+            own = [numbers.setdefault(one.tobytes(), len(numbers)) for one in found.patterns]
+            check_patterns(len(numbers), block)
+            check_partial(count := count + len(found.places))
+            places.append((layout * rows + top) * columns + found.places)
+            kinds.append(np.array(own, dtype=np.int32)[found.kinds])
+    finally:
+        pool.shutdown(cancel_futures=True)
+    patterns = np.frombuffer(b"".join(numbers), dtype=bool).reshape(-1, *block)
+    return normal(
+        shape, block, blocks, np.concatenate(places), patterns, np.concatenate(kinds), batch
+    )
 
 
 def from_entries(shape: Pair, block: Pair, rows: Integers, columns: Integers) -> Mask:
@@ -68,7 +104,7 @@ def from_entries(shape: Pair, block: Pair, rows: Integers, columns: Integers) ->
     blocks = np.zeros(grid_shape(shape, block), dtype=bool)
     (i, y), (j, x) = np.divmod(rows.astype(np.int64), block[0]), np.divmod(columns, block[1])
     places, which = np.unique(i * blocks.shape[2] + j.astype(np.int64), return_inverse=True)
-    check_partial(len(places), block)
+    check_patterns(len(places), block)
     kept = np.zeros((len(places), *block), dtype=bool)
     kept[which, y, x] = True
     return normal(shape, block, blocks, places, kept)
@@ -84,72 +120,22 @@ def from_intervals(shape: Pair, block: Pair, bounds: Callable[[Integers], Sequen
     touched = (start.min(1)[:, None] < right) & (end.max(1)[:, None] > left)
     whole = (start.max(1)[:, None] <= left) & (end.min(1)[:, None] >= right)
     i, j = np.nonzero(touched & ~whole)
-    check_partial(len(i), block)
+    check_patterns(len(i), block)
     columns = (left[j, None] + np.arange(block[1]))[:, None, :]
     kept = (start[i, :, None] <= columns) & (columns < end[i, :, None])
     return normal(shape, block, touched[None], i * len(left) + j, kept)
 
 
-def from_layout(shape: Pair, block: Pair, layout: Grid, unit: Pair) -> Mask:
-    """A (heads, rows, columns) grid of blocks of another size, `unit`."""
+def from_layout(shape: Pair, block: Pair, layout: Grid, unit: Pair, batch: int = 1) -> Mask:
+    """A (layouts, rows, columns) grid of blocks of another size, `unit`."""
     if unit[0] % block[0] or unit[1] % block[1]:
         columns = np.arange(shape[1]) // unit[1]
 
-        def strip(head: int, rows: slice) -> Grid:
-            lines: Grid = layout[head, np.arange(rows.start, rows.stop) // unit[0]][:, columns]
+        def elements(at: int, rows: slice) -> Grid:
+            lines: Grid = layout[at, np.arange(rows.start, rows.stop) // unit[0]][:, columns]
             return lines
 
-        return from_strips(shape, block, len(layout), strip)
+        return from_strips(shape, block, len(layout), elements, batch)
     _, rows, across = grid_shape(shape, block, len(layout))
     i, j = np.arange(rows) * block[0] // unit[0], np.arange(across) * block[1] // unit[1]
-    return normal(shape, block, layout.take(i, axis=1).take(j, axis=2))
-
-
-def by_head(masks: Sequence[Mask], heads: int) -> Mask:
-    """Head h has the layout that masks[h % len(masks)] gives it."""
-    mask = _stacked(masks, heads)
-    return normal(mask.shape, mask.block, mask.blocks, mask.partial, mask.elements)
-
-
-def _stacked(masks: Sequence[Mask], heads: int) -> Mask:
-    shape, block = masks[0].shape, masks[0].block
-    blocks = np.zeros(grid_shape(shape, block, heads), dtype=bool)
-    size = blocks[0].size
-    places, elements, count = [], [], 0
-    for head in range(heads):
-        mask = masks[head % len(masks)]
-        blocks[head] = mask.blocks[head % mask.heads]
-        own = mask.partial[mask.partial // size == head % mask.heads]
-        check_partial(count := count + len(own), block)
-        places.append(own % size + head * size)
-        elements.append(mask.at(own))
-    return Mask(shape, block, blocks, np.concatenate(places), np.concatenate(elements))
-
-
-def combined(masks: Sequence[Mask], operation: Callable[[Grid, Grid], Grid]) -> Mask:
-    """The union or the intersection."""
-    heads = max(mask.heads for mask in masks)
-    masks = [mask if mask.heads == heads else _stacked([mask], heads) for mask in masks]
-    places = functools.reduce(np.union1d, (mask.partial for mask in masks))
-    check_partial(len(places), masks[0].block)
-    blocks = functools.reduce(operation, (mask.blocks for mask in masks)).copy()
-    kept = functools.reduce(operation, (mask.at(places) for mask in masks))
-    return normal(masks[0].shape, masks[0].block, blocks, places, kept)
-
-
-def reblocked(mask: Mask, block: Pair) -> Mask:
-    """The same elements in blocks of another size."""
-    return mask if block == mask.block else from_strips(mask.shape, block, mask.heads, mask.rows)
-
-
-def rows_from(mask: Mask, first: int) -> Mask:
-    """Without the rows before `first`."""
-
-    def strip(head: int, rows: slice) -> Grid:
-        return mask.rows(head, slice(first + rows.start, first + rows.stop))
-
-    return from_strips((mask.shape[0] - first, mask.shape[1]), mask.block, mask.heads, strip)
-
-
-def inverted(mask: Mask) -> Mask:
-    return normal(mask.shape, mask.block, ~mask.blocks, mask.partial, ~mask.elements)
+    return normal(shape, block, layout.take(i, axis=1).take(j, axis=2), batch=batch)

@@ -6,10 +6,9 @@ from typing import Self
 import numpy as np
 from pydantic import ConfigDict, Field, SerializeAsAny, model_validator
 
-from orchestrator.masks.base import Extent, MaskSource
-from orchestrator.masks.build import by_head, combined
-from orchestrator.masks.mask import Mask, Pair
-from orchestrator.util.errors import UsageError
+from orchestrator.masks.algebra import by_head, combined
+from orchestrator.masks.base import MaskSource
+from orchestrator.masks.mask import ONE_MATRIX, Mask, Pair, Stack, grid_shape
 
 
 class _Compound(MaskSource):
@@ -25,25 +24,17 @@ class _Compound(MaskSource):
         return self
 
     @abstractmethod
-    def _combined(self, masks: list[Mask], heads: int) -> Mask: ...
+    def _combined(self, masks: list[Mask], stack: Stack) -> Mask: ...
 
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return self.from_row(0, shape, block, heads)
+    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
+        return self.from_row(0, shape, block, stack)
 
-    def from_row(self, first: int, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        masks = [part.from_row(first, shape, block, heads) for part in self._parts()]
-        return self._combined(masks, heads)
+    def from_row(self, first: int, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
+        masks = [part.from_row(first, shape, block, stack) for part in self._parts()]
+        return self._combined(masks, stack)
 
     def leaves(self) -> list[MaskSource]:
         return [leaf for part in self._parts() for leaf in part.leaves()]
-
-    def extent(self, block: Pair) -> Extent | None:
-        found = [extent for part in self._parts() if (extent := part.extent(block))]
-        heads = {extent.heads for extent in found} - {None}
-        if len({extent[1:] for extent in found}) > 1 or len(heads) > 1:
-            sizes = " and ".join(" x ".join(str(n) for n in extent if n) for extent in found)
-            raise UsageError(f"the parts of the mask differ in size: {sizes}")
-        return found[0]._replace(heads=next(iter(heads), None)) if found else None
 
     def _parts(self) -> list[MaskSource]:
         return [part for _, part in sorted(self.__pydantic_extra__.items())]
@@ -56,7 +47,7 @@ class _Compound(MaskSource):
 class Union(_Compound):
     """Keeps what any part keeps."""
 
-    def _combined(self, masks: list[Mask], heads: int) -> Mask:
+    def _combined(self, masks: list[Mask], stack: Stack) -> Mask:
         return combined(masks, np.logical_or)
 
     def formula(self, block: Pair) -> str | None:
@@ -66,7 +57,7 @@ class Union(_Compound):
 class Intersection(_Compound):
     """Keeps what all parts keep."""
 
-    def _combined(self, masks: list[Mask], heads: int) -> Mask:
+    def _combined(self, masks: list[Mask], stack: Stack) -> Mask:
         return combined(masks, np.logical_and)
 
     def formula(self, block: Pair) -> str | None:
@@ -76,5 +67,6 @@ class Intersection(_Compound):
 class PerHead(_Compound):
     """The heads take the parts in turn."""
 
-    def _combined(self, masks: list[Mask], heads: int) -> Mask:
-        return by_head(masks, heads)
+    def _combined(self, masks: list[Mask], stack: Stack) -> Mask:
+        grid_shape(masks[0].shape, masks[0].block, stack.heads, stack.most_blocks)
+        return by_head(masks, stack.heads)

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_
 
 from orchestrator.masks.base import Indices, MaskSource, Reach, Seed
 from orchestrator.masks.build import from_layout
-from orchestrator.masks.mask import MOST_BLOCKS, Grid, Mask, Pair, grid_shape
+from orchestrator.masks.mask import MOST_BLOCKS, ONE_MATRIX, Grid, Mask, Pair, Stack, grid_shape
 from orchestrator.masks.patterns import some_of_each_row
 from orchestrator.masks.readers.content import about, decode, read
 from orchestrator.util.caches import per_sweep
@@ -26,11 +26,13 @@ class DeepSpeed(MaskSource):
     path: str
     seed: Seed
 
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
         section = _section(self.path)
         unit = section.block, section.block
-        heads, *sides = grid_shape(shape, unit, heads if section.different_layout_per_head else 1)
-        grid_shape((max(shape), max(shape)), unit)  # The layout is square, and then cut to size.
+        heads = stack.heads if section.different_layout_per_head else 1
+        _, *sides = grid_shape(shape, unit, heads, stack.most_blocks)
+        # The layout is square, and then cut to size.
+        grid_shape((max(shape), max(shape)), unit, most=stack.most_blocks)
         i = np.arange(max(sides), dtype=np.int32)
         layouts = [section.layout(h, i[:, None], i[None, :], self.seed) for h in range(heads)]
         return from_layout(shape, block, np.stack(layouts), unit)

@@ -6,13 +6,14 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from orchestrator.masks import values
+from orchestrator.masks.algebra import broadcast, inverted
 from orchestrator.masks.base import Extent, MaskSource
-from orchestrator.masks.build import from_entries, from_layout, from_strips, inverted
-from orchestrator.masks.mask import Mask, Pair
+from orchestrator.masks.build import from_entries, from_layout, from_strips
+from orchestrator.masks.mask import ONE_MATRIX, Grid, Mask, Pair, Stack
 from orchestrator.masks.readers.content import about
 from orchestrator.masks.readers.detect import read_matrix
 from orchestrator.masks.readers.sparse import Sparse
-from orchestrator.masks.values import Reading, by_heads, differ, reading_of
+from orchestrator.masks.values import Reading, differ, reading_of, with_four_axes
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.errors import UsageError
 
@@ -32,10 +33,11 @@ class File(MaskSource):
 
     def extent(self, block: Pair) -> Extent:
         content = _content(self, block)
-        return Extent(content.heads if content.heads > 1 else None, *content.mask.shape)
+        batch, heads = (size if size > 1 else None for size in content.stack)
+        return Extent(batch, heads, *content.mask.shape, is_array=True)
 
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return _content(self, block).mask
+    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
+        return broadcast(_content(self, block).mask, shape)
 
     def remark(self, block: Pair) -> str | None:
         content = _content(self, block)
@@ -66,7 +68,7 @@ class File(MaskSource):
 
 class _Content(NamedTuple):
     mask: Mask
-    heads: int  # The file's, which may all have one layout.
+    stack: Pair  # The file's sequences and heads, which may all have one layout.
     reading: Reading
     # It was taken for weights unasked, and is floats that are all zero or have several values.
     could_be_added: bool = False
@@ -88,7 +90,8 @@ def _content(file: File, block: Pair) -> _Content:
         if file.unit == "element":
             return content
         shape = shape[0] * block[0], shape[1] * block[1]
-        return content._replace(mask=from_layout(shape, block, content.mask.blocks, block))
+        cells = content.mask
+        return content._replace(mask=from_layout(shape, block, cells.blocks, block, cells.batch))
 
 
 def _of_entries(file: File, matrix: Sparse, block: Pair) -> _Content:
@@ -102,18 +105,22 @@ def _of_entries(file: File, matrix: Sparse, block: Pair) -> _Content:
     keeps_zeros = reading.keeps(zero)[0]
     others = reading.keeps(matrix.values) != keeps_zeros
     mask = from_entries(matrix.shape, block, matrix.rows[others], matrix.columns[others])
-    return _Content(inverted(mask) if keeps_zeros else mask, 1, reading)
+    return _Content(inverted(mask) if keeps_zeros else mask, (1, 1), reading)
 
 
 def _of_array(file: File, array: np.ndarray, block: Pair) -> _Content:
-    stack = by_heads(array, file.index)
+    stack = with_four_axes(array, file.index)
     # A layer of nothing but zeros means what zeros mean in the other layers.
     is_blank = stack.dtype.kind in "if" and not stack.any()
     reading = reading_of(array if is_blank else stack, file.additive, file.invert)
     if is_blank:
         reading = Reading(reading.cutoff, reading.invert)
-    shape = stack.shape[1], stack.shape[2]
-    mask = from_strips(shape, block, len(stack), lambda h, rows: reading.keeps(stack[h, rows]))
+    batch, heads, m, n = stack.shape
+
+    def elements(layout: int, rows: slice) -> Grid:
+        return reading.keeps(stack[layout // heads, layout % heads, rows])
+
+    mask = from_strips((m, n), block, batch * heads, elements, batch)
     unasked = file.additive is None and reading == Reading() and stack.dtype.kind == "f"
     could_be_added = unasked and (not array.any() or differ(stack, stack != 0))
-    return _Content(mask, len(stack), reading, could_be_added)
+    return _Content(mask, (batch, heads), reading, could_be_added)

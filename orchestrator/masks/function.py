@@ -1,202 +1,144 @@
-"""A user's own function of (head, i, j) as a mask. It runs on the driver only."""
+"""`mask=function`: a user's rule in either signature, a factory of one, or a BlockMask.
 
-import copy
-import enum
+It runs on the driver only.
+"""
+
+import contextlib
+import functools
+import importlib
+import inspect
 import pkgutil
+import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
-from orchestrator.masks.base import MaskSource
-from orchestrator.masks.build import from_layout, from_strips
-from orchestrator.masks.mask import Grid, Mask, Pair, grid_shape
+from orchestrator.masks import rules
+from orchestrator.masks.base import Extent, MaskSource
+from orchestrator.masks.build import from_layout
+from orchestrator.masks.mask import ONE_MATRIX, Mask, Pair, Stack, grid_shape
+from orchestrator.masks.rule_key import random_state, rule_key
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.errors import UsageError
+from orchestrator.util.keys import code_digest, digest
 from orchestrator.util.sources import run_file
 
-_MOST_VALUES = 2**35
-_MOST_SCALAR_CALLS = 2**25
-# How many single elements are held against the answers for arrays, over all heads and at least.
-_SPOT_CHECKS, _SPOT_CHECKS_PER_HEAD = 1024, 96
-_RUN = 8  # Rows in a trial call.
-_REPEATS = 256  # The side of a grid of one element, which shows whether a rule draws at random.
-_ONE_ANSWER = "it gave one answer for a whole grid: return an array with an answer for each i and j"
-
-Positions = NDArray[np.int64]
+_WORTH_CACHING = 2**22  # Values of one layout.
+# With these first or second, four parameters are (head, i, j) and one that has got no value.
+_HEAD, _QUERY = re.compile("_*(h|head.*)"), re.compile("_*(i|q|q_.*|query.*|rows?)")
 
 
-class Rule:
-    """A function with its keyword arguments. No call sees what another did to its arguments."""
+class MaskCache(Protocol):
+    """Where the masks of rules are kept between processes."""
 
-    def __init__(self, function: Callable[..., Any], args: dict[str, Any]) -> None:
-        self._function, self._given, self._args = function, args, copy.deepcopy(args)
+    def mask(self, key: str) -> Mask | None: ...
 
-    def __call__(self, head: Any, i: Any, j: Any) -> Any:
-        if self._args != self._given:
-            self._args = copy.deepcopy(self._given)
-        return self._function(head, i, j, **self._args)
-
-    def on_arrays(self, head: Any, rows: Positions, columns: Positions) -> Grid | None:
-        """One call's answer for a grid, or None if that is a single answer for all of it."""
-        head = np.int64(head) if isinstance(head, int) else head
-        answer = np.asarray(self(head, rows[:, None].copy(), columns[None, :].copy()))
-        if answer.size == 1 and (answer.ndim < 2 or min(len(rows), len(columns)) > 1):
-            return None
-        grid = len(rows), len(columns)
-        try:
-            return np.broadcast_to(_booleans(answer), grid)
-        except ValueError:
-            message = f"its answer for a grid of shape {grid} has the shape {answer.shape}"
-            raise UsageError(message) from None
-
-    def on_integers(self, head: int, rows: Positions, columns: Positions) -> Grid:
-        """The same from a call for each element."""
-        kept, across = np.empty((len(rows), len(columns)), dtype=bool), columns.tolist()
-        for line, i in zip(kept, rows.tolist(), strict=True):
-            line[:] = _booleans(np.array([self(head, i, j) for j in across])).reshape(-1)
-        return kept
+    def put_mask(self, key: str, mask: Mask) -> None: ...
 
 
-class _Style(enum.Enum):
-    ARRAYS = enum.auto()
-    INTEGERS = enum.auto()
-    ONE_DRAW = enum.auto()  # It takes arrays, but draws one random number for all their elements.
+class _SweepsCache:
+    cache: MaskCache | None = None
 
 
-def evaluate(rule: Rule, shape: Pair, block: Pair, heads: int, first: int = 0) -> Mask:
-    """Row 0 of the mask is the rule's i = `first`."""
-    grid_shape(shape, block)
-    _check_count(1, shape, _MOST_VALUES)
-    rows, columns = np.arange(first, first + shape[0]), np.arange(shape[1])
-    layouts = 1 if _ignores_head(rule, rows, columns) else heads
-    _check_count(layouts, shape, _MOST_VALUES)
-    checks = max(_SPOT_CHECKS_PER_HEAD, _SPOT_CHECKS // layouts)
-    styles = [_style(rule, head, rows, columns, checks) for head in range(layouts)]
-    # A trial doesn't reach every branch of a rule for integers, and may miss a draw in some heads.
-    if styles == [_Style.INTEGERS] or _Style.ONE_DRAW in styles:
-        styles = [_Style.INTEGERS] * heads
-    _check_count(styles.count(_Style.INTEGERS), shape, _MOST_SCALAR_CALLS)
-
-    def strip(head: int, some: slice) -> Grid:
-        if styles[head] is _Style.INTEGERS:
-            return rule.on_integers(head, rows[some], columns)
-        if (kept := rule.on_arrays(head, rows[some], columns)) is None:
-            raise UsageError(_ONE_ANSWER)
-        return kept
-
-    return from_strips(shape, block, len(styles), strip)
+_of_sweep = per_sweep(_SweepsCache)
 
 
-def _check_count(layouts: int, shape: Pair, limit: int) -> None:
-    if layouts * shape[0] * shape[1] > limit:
-        advice = "write it for NumPy arrays (&, |, np.where) and return an array, "
+def cache_masks_in(cache: MaskCache) -> None:
+    """For the rest of this sweep."""
+    _of_sweep().cache = cache
+
+
+class UserMask(NamedTuple):
+    """What the user has given, once a factory has been called."""
+
+    kind: Literal["rule", "mask_mod", "block_mask"]
+    value: Any
+    args: dict[str, Any]
+
+    @staticmethod
+    def of(given: Any, args: dict[str, Any]) -> "UserMask":
+        if is_block_mask(given):
+            if args:
+                raise UsageError(f"a BlockMask takes no args, and got {', '.join(args)}")
+            return UserMask("block_mask", given, {})
+        if not callable(given):
+            raise UsageError(f"it should be a function or a BlockMask, not {type(given).__name__}")
+        signature = inspect.signature(given)
+        names = list(signature.parameters)
+
+        def takes(count: int) -> bool:
+            with contextlib.suppress(TypeError):
+                return bool(signature.bind(*range(count), **args))
+            return False
+
+        if takes(3):
+            return UserMask("rule", given, args)
+        if (
+            takes(4)
+            and len(names) > 3
+            and (_HEAD.fullmatch(names[0]) or _QUERY.fullmatch(names[1]))
+        ):
+            raise UsageError(
+                f"its parameter {names[3]} has no value: give one in the mask's args. "
+                "FlexAttention's rules take (b, h, q_idx, kv_idx)"
+            )
+        if takes(4):
+            return UserMask("mask_mod", given, args)
+        if takes(0):
+            return UserMask.of(given(**args), {})
         raise UsageError(
-            f"it would be asked for {layouts} x {shape[0]} x {shape[1]} values, and the limit is "
-            f"{limit:,}: {advice * (limit < _MOST_VALUES)}set unit=block or use a smaller problem"
+            f"it takes ({', '.join(names)}), and the mask's args have ({', '.join(args)}): beside "
+            "its args it should take (head, i, j) or (b, h, q_idx, kv_idx), or return such a rule"
         )
 
+    def extent(self) -> Extent:
+        return _flex().extent_of(self.value) if self.kind == "block_mask" else Extent()
 
-def _booleans(answer: np.ndarray) -> Grid:
-    whole = answer.dtype.kind in "iu"
-    if answer.dtype != bool and not (whole and ((answer == 0) | (answer == 1)).all()):
-        raise UsageError(f"it should return true or false, and gave values of {answer.dtype}")
-    return answer.astype(bool, copy=False)
+    def mask(
+        self, first: int, shape: Pair, block: Pair, stack: Stack, cache: MaskCache | None
+    ) -> Mask:
+        if self.kind == "block_mask":
+
+            def by_rule(mask_mod: Any) -> Mask:
+                return UserMask("mask_mod", mask_mod, {}).mask(0, shape, block, stack, cache)
+
+            mask: Mask = _flex().from_block_mask(self.value, block, by_rule)
+            return mask
+        key = rule_key(*self) if shape[0] * shape[1] >= _WORTH_CACHING else None
+        name = digest(key, first, shape, block, stack, code_digest([Path(__file__).parent]))
+        if key and cache and (found := cache.mask(name)):
+            return found
+        before = key and random_state()
+
+        def is_pure() -> bool:
+            return bool(key) and key == rule_key(*self) and before == random_state()
+
+        if self.kind == "rule":
+            rule = rules.Rule(self.value, self.args)
+            mask = rules.evaluate(rule, shape, block, stack, first, is_pure)
+        else:
+            mask_mod = functools.partial(self.value, **self.args)
+            mask = _flex().evaluate(mask_mod, shape, block, stack, first)
+        if cache and is_pure():
+            cache.put_mask(name, mask)
+        return mask
 
 
-def _trial_runs(rows: Positions) -> list[Positions]:
-    """The first rows, some in the middle and the last."""
-    last = max(0, len(rows) - _RUN)
-    return [rows[top : top + _RUN] for top in sorted({0, last // 2, last})]
+def is_block_mask(value: object) -> bool:
+    """Without importing torch."""
+    return any(cls.__name__ == "BlockMask" for cls in type(value).__mro__)
 
 
-class _NoHead:
-    """A head that fails whatever is done with it."""
-
-    def _fail(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError
-
-    __eq__ = __ne__ = __hash__ = __bool__ = __array__ = __str__ = __format__ = _fail
-
-
-def _ignores_head(rule: Rule, rows: Positions, columns: Positions) -> bool:
+def _flex() -> ModuleType:
     try:
-        return all(rule.on_arrays(_NoHead(), run, columns) is not None for run in _trial_runs(rows))
-    except Exception:  # Any other fault shows again with a real head.
-        return False
-
-
-def _style(rule: Rule, head: int, rows: Positions, columns: Positions, checks: int) -> _Style:
-    runs, rng = _trial_runs(rows), np.random.default_rng(head)
-    for run in runs:
-        try:
-            kept = rule.on_arrays(head, run, columns)
-        except UsageError:
-            raise
-        except (TypeError, ValueError):  # As from `if`, `and` or `math` on an array.
-            rule.on_integers(head, run[:1], columns[:1])
-            return _Style.INTEGERS
-        except Exception:
-            if not _takes_integers(rule, head, run[:1], columns[:1]):
-                raise
-            return _Style.INTEGERS
-        if kept is None:
-            if not _takes_integers(rule, head, run[:1], columns[:1]):
-                raise UsageError(_ONE_ANSWER)
-            return _Style.INTEGERS
-        if spot := _unlike_alone(rule, head, run, kept, checks // len(runs), rng):
-            return _explained(rule, head, *spot)
-    return _Style.ARRAYS
-
-
-def _takes_integers(rule: Rule, head: int, rows: Positions, columns: Positions) -> bool:
-    try:
-        rule(head, int(rows[0]), int(columns[0]))
-    except Exception:
-        return False
-    return True
-
-
-def _unlike_alone(
-    rule: Rule, head: int, run: Positions, kept: Grid, count: int, rng: np.random.Generator
-) -> Pair | None:
-    """An element that gets another answer alone than it has in `kept`, the answer for the run."""
-    width = kept.shape[1]
-    lines = rng.integers(len(run), size=count)
-    # Masks have most of their detail near the diagonal and in the first columns.
-    steps = (width ** rng.random(count)).astype(np.int64) - 1
-    places = [run[lines] - steps, run[lines] + steps, steps, rng.integers(width, size=count)]
-    across = np.choose(np.arange(count) % len(places), places) % width
-    for line, j in zip(lines, across, strict=True):
-        try:
-            alone = rule.on_arrays(head, run[[line]], np.array([j]))
-        except Exception:  # It needs whole rows, so it was written for arrays.
-            return None
-        if alone is not None and alone[0, 0] != kept[line, j]:
-            return int(run[line]), int(j)
-    return None
-
-
-def _explained(rule: Rule, head: int, i: int, j: int) -> _Style:
-    """For a rule whose answer at (i, j) differed between two calls."""
-    rows, columns = np.full(_REPEATS, i), np.full(_REPEATS, j)
-    if not _takes_integers(rule, head, rows, columns):
-        return _Style.ARRAYS
-    together = rule.on_arrays(head, rows, columns)
-    if together is not None and together.any() != together.all():
-        return _Style.ARRAYS  # It draws for each element.
-    apart = rule.on_integers(head, rows, columns)
-    if apart.any() != apart.all():
-        return _Style.ONE_DRAW
-    raise UsageError(
-        f"its answer at i={i}, j={j} depends on the other elements of the arrays that it gets, "
-        "as with np.any or np.max over them: combine conditions with & and |, "
-        "and pass sizes through args"
-    )
+        return importlib.import_module(f"{__package__}.flex")
+    except ImportError as error:
+        needs = "a rule of (b, h, q_idx, kv_idx) needs torch"
+        raise UsageError(f"{needs}, which kernelsweep's triton and gpu extras install") from error
 
 
 class Function(MaskSource):
@@ -207,41 +149,64 @@ class Function(MaskSource):
     args: dict[str, Any]
     callable: Any = Field(default=None, exclude=True)
 
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return _mask(self, shape, block, heads, 0)
+    @property
+    def by_position(self) -> bool:  # type: ignore[override]
+        return _given(self).kind != "block_mask"
 
-    def from_row(self, first: int, shape: Pair, block: Pair, heads: int = 1) -> Mask:
+    def extent(self, block: Pair) -> Extent:
+        return _given(self).extent()
+
+    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
+        return _mask(self, shape, block, stack, 0)
+
+    def from_row(self, first: int, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
         if self.unit == "block":
-            return super().from_row(first, shape, block, heads)
-        return _mask(self, shape, block, heads, first)
+            return super().from_row(first, shape, block, stack)
+        return _mask(self, shape, block, stack, first)
 
 
 @per_sweep  # A sweep keeps one answer, even if the function draws at random or is edited.
-def _mask(source: Function, shape: Pair, block: Pair, heads: int, first: int) -> Mask:
-    try:
-        rule = Rule(source.callable or _load(source.function), source.args)
+def _mask(source: Function, shape: Pair, block: Pair, stack: Stack, first: int) -> Mask:
+    given, cache = _given(source), _of_sweep().cache
+    with blaming(source.function, source.callable):
         if source.unit == "element":
-            return evaluate(rule, shape, block, heads, first)
-        layout = evaluate(rule, grid_shape(shape, block)[1:], (1, 1), heads)
-        return from_layout(shape, block, layout.blocks, block)
-    except UsageError as error:
-        raise UsageError(f"mask function {source.function}: {error}") from error
-    except (Exception, SystemExit) as error:  # The code is the user's, and may raise anything.
-        name = Path(source.function.rpartition(":")[0]).name
-        name = name or getattr(getattr(source.callable, "__code__", None), "co_filename", "?")
-        own = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.endswith(name)]
-        place = f", line {own[-1].lineno}" if own else ""
-        message = f"mask function {source.function}{place}: {type(error).__name__}: {error}"
-        raise UsageError(message) from error
+            return given.mask(first, shape, block, stack, cache)
+        cells = given.mask(0, grid_shape(shape, block)[1:], (1, 1), stack, cache)
+        return from_layout(shape, block, cells.blocks, block, cells.batch)
 
 
 @per_sweep
-def _load(name: str) -> Callable[..., Any]:
+def _given(source: Function) -> UserMask:
+    with blaming(source.function, source.callable):
+        found = _load(source.function) if source.callable is None else source.callable
+        given = UserMask.of(found, source.args)
+        if given.kind == "block_mask" and source.unit == "block":
+            raise UsageError("a BlockMask counts elements, so it takes no unit=block")
+        return given
+
+
+@contextlib.contextmanager
+def blaming(name: str, function: Callable[..., Any] | None) -> Iterator[None]:
+    """Whatever goes wrong becomes a `UsageError` that names the function, and its line."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"mask function {name}: {error}") from error
+    except (Exception, SystemExit) as error:  # The code is the user's, and may raise anything.
+        file = Path(name.rpartition(":")[0]).name
+        file = file or getattr(getattr(function, "__code__", None), "co_filename", "?")
+        own = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.endswith(file)]
+        place = f", line {own[-1].lineno}" if own else ""
+        raise UsageError(f"mask function {name}{place}: {type(error).__name__}: {error}") from error
+
+
+@per_sweep
+def _load(name: str) -> Any:
     place, colon, attribute = name.rpartition(":")
     if not colon:
         raise UsageError("expected FILE.py:NAME or MODULE:NAME")
     is_file = place.endswith(".py")
     found = run_file(place).get(attribute) if is_file else pkgutil.resolve_name(name)
-    if not callable(found):
+    if not (callable(found) or is_block_mask(found)):
         raise UsageError(f"{place} has no function {attribute}")
-    return found  # type: ignore[no-any-return]
+    return found

@@ -48,7 +48,9 @@ def _shares(mask: Mask, head: int, rows: slice, *fine: bool) -> np.ndarray:
         first = (head % mask.heads * mask.blocks.shape[1] + rows.start) * len(extents[1])
         own = (mask.partial >= first) & (mask.partial < first + shares.size)
         i, j = np.divmod(mask.partial[own] - first, len(extents[1]))
-        shares[i, j] = mask.elements[own].sum(axis=(1, 2)) / (extents[0][i] * extents[1][j])
+        shares[i, j] = mask.patterns.sum(axis=(1, 2))[mask.kinds[own]] / (
+            extents[0][i] * extents[1][j]
+        )
         return shares
     shares = mask.strip(head, rows.start, rows.stop).astype(np.float64)
     for axis, sizes in enumerate(extents):

@@ -1,15 +1,14 @@
-"""The built-in patterns. docs/masks.md has their keys."""
+"""The built-in patterns of whole blocks. docs/masks.md has their keys."""
 
 from abc import abstractmethod
-from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from orchestrator.masks.base import Indices, MaskSource, Pattern, Reach, Seed
-from orchestrator.masks.build import Integers, from_intervals, normal
-from orchestrator.masks.mask import Grid, Mask, Pair, grid_shape
+from orchestrator.masks.mask import ONE_MATRIX, Grid, Mask, Pair, Stack, grid_shape
+from orchestrator.masks.normal import normal
 
 
 def ranks(seed: int, head: int, count: int) -> NDArray[np.uint64]:
@@ -37,8 +36,9 @@ class SeededPattern(MaskSource):
     def draw(self, head: int, i: Indices, j: Indices) -> Grid:
         """Whether block (i, j) is kept, for a column `i` of rows and a row `j` of columns."""
 
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        heads, rows, columns = grid_shape(shape, block, heads if self.per_head else 1)
+    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
+        heads = stack.heads if self.per_head else 1
+        _, rows, columns = grid_shape(shape, block, heads, stack.most_blocks)
         i, j = np.arange(rows, dtype=np.int32), np.arange(columns, dtype=np.int32)
         layouts = [self.draw(head, i[:, None], j[None, :]) for head in range(heads)]
         return normal(shape, block, np.stack(layouts))
@@ -130,45 +130,3 @@ class Random(SeededPattern):
         if count := round((1 - self.sparsity) * kept.size):
             kept[np.argpartition(ranks(self.seed, head, kept.size), count - 1)[:count]] = True
         return kept.reshape(i.size, j.size)
-
-
-class Causal(MaskSource):
-    """Row i keeps the columns up to i + offset, exactly."""
-
-    offset: int = Field(ge=-(2**30), le=2**30)
-
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return self.from_row(0, shape, block)
-
-    def from_row(self, first: int, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        return from_intervals(shape, block, lambda rows: (0, first + rows + self.offset + 1))
-
-    def formula(self, block: Pair) -> str:
-        return f"(j <= i + {self.offset})"
-
-
-Length = Annotated[int, Field(gt=0, le=2**30)]
-
-
-class Document(MaskSource):
-    """Documents packed into one sequence. A token sees its own document, exactly."""
-
-    lengths: Annotated[list[Length], Field(min_length=1)] | None
-    count: Length
-    seed: Seed
-    causal: bool
-
-    def mask(self, shape: Pair, block: Pair, heads: int = 1) -> Mask:
-        def bounds(rows: Integers) -> tuple[Integers, Integers]:
-            edges = self._edges(max(shape))
-            document = np.searchsorted(edges, rows, side="right")
-            return edges[document - 1], rows + 1 if self.causal else edges[document]
-
-        return from_intervals(shape, block, bounds)
-
-    def _edges(self, tokens: int) -> Integers:
-        """Where each document starts, and where the last one ends."""
-        if self.lengths:
-            return np.cumsum([0, *self.lengths * -(-tokens // sum(self.lengths))])
-        cuts = np.argsort(ranks(self.seed, 0, tokens - 1))[: self.count - 1] + 1
-        return np.concatenate([[0], np.sort(cuts), [tokens]])

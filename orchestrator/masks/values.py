@@ -8,54 +8,43 @@ from orchestrator.masks.mask import Grid
 from orchestrator.util.errors import UsageError
 
 _LONGEST_SIDE = 2**30
-_REPEAT_THE_ROW = "repeat one sequence's row for each query, to the shape (queries, keys)"
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    if len(shape) == 1:
-        raise UsageError(
-            f"its shape is {shape}, and a mask has rows and columns. "
-            f"A key-padding row is not supported: {_REPEAT_THE_ROW}"
-        )
+    """An array with one axis is one row."""
     if not shape or 0 in shape or max(shape) > _LONGEST_SIDE:
         raise UsageError(
             f"its shape is {shape}, and a mask has rows and columns, "
             f"from 1 to {_LONGEST_SIDE:,} of each"
         )
-    return shape[-2], shape[-1]
+    return (1, *shape)[-2], shape[-1]
 
 
-def by_heads(array: np.ndarray, index: int | list[int] | None) -> np.ndarray:
-    """(heads, rows, columns), after `index` has picked from the first axes."""
+def with_four_axes(array: np.ndarray, index: int | list[int] | None) -> np.ndarray:
+    """(batch, heads, rows, columns), after `index` has picked from the first axes."""
     picks = [index] if isinstance(index, int) else index or []
-    if len(picks) > array.ndim - 2 or any(map(int.__ge__, picks, array.shape)):
+    if len(picks) > max(0, array.ndim - 2) or any(map(int.__ge__, picks, array.shape)):
         raise UsageError(f"index={index} is outside the leading axes of its shape {array.shape}")
     rest: np.ndarray = array[tuple(picks)]
-    if max(rest.shape[:-3], default=1) == 1:
-        return rest.reshape(-1, *rest.shape[-2:])
-    if rest.shape[-3:-1] == (1, 1):
+    if max(rest.shape[:-4], default=1) > 1:
         raise UsageError(
-            f"its shape {array.shape} is that of a key-padding row for each sequence of a batch, "
-            f"and masks have no batch axis: {_REPEAT_THE_ROW}"
+            f"its shape {array.shape} has an axis before (batch, heads, rows, columns): "
+            f"pick from it, as with index={str([*picks, 0]).replace(' ', '')}"
         )
-    raise UsageError(
-        f"its shape {array.shape} has a batch or layer axis before the heads, and masks have no "
-        f"batch axis: pick one, as with index={str([*picks, 0]).replace(' ', '')}, "
-        "or give the shape (heads, rows, columns) if the mask differs by head"
-    )
+    return rest.reshape((1, 1, 1, *rest.shape)[-4:])
 
 
-def refuse_key_padding(shape: tuple[int, int], asked: int, key: str, batch: int = 1) -> None:
-    """A file of scores with one row, or one for each sequence, is not for so few queries.
+def refuse_a_row_for_each_sequence(shape: tuple[int, int], asked: int, batch: int) -> None:
+    """(batch, keys) is how transformers has its padding, and SDPA would take its rows for queries.
 
-    `shape` is the file's, and `asked` is the number of queries in the op's `key`.
+    `shape` is the array's, and `asked` is the op's number of queries.
     """
     rows, columns = shape
-    if rows in (1, batch) and rows != asked and rows < columns:
-        found = "one row" if rows == 1 else f"{rows} rows, one for each sequence of the batch"
+    if 1 < rows == batch != asked and rows < columns:
         raise UsageError(
-            f"the mask has {found}, and {key} is {asked}. A key-padding row is not supported: "
-            f"{_REPEAT_THE_ROW}. If its rows are queries, set {key}={rows}"
+            f"the mask has {rows} rows, one for each sequence of the batch, and op.q_len is "
+            f"{asked}. Key padding has the shape (batch, 1, 1, keys). If its rows are queries, "
+            f"set op.q_len={rows}"
         )
 
 

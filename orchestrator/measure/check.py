@@ -155,7 +155,8 @@ class Check:
             grid = np.broadcast_to(True, (layouts, -(-m // bm), -(-n // bn)))
         floor = (_SMALLEST_NORM * self._reference.scale * self._gain) ** 2
         # A GPU's time goes to launches, so strips are taller where no mask narrows them.
-        height = _STRIP_ROWS if problem.masks else min(_MOST_STRIP_ROWS, _PIECE_ELEMENTS // n)
+        is_narrowed = problem.masks and not self._reference.narrows_itself
+        height = _STRIP_ROWS if is_narrowed else min(_MOST_STRIP_ROWS, _PIECE_ELEMENTS // n)
         step, slot = max(1, max(_STRIP_ROWS, height) // bm), 0
         _, down, across = grid.shape
         width = across if packed else max(1, _MOST_STRIP_ELEMENTS // (min(step, down) * bm * bn))
@@ -180,8 +181,10 @@ class Check:
             areas = bench.host.upload(counts)
             cut = (len(strip), bm, len(used), bn), bench.host.upload(i), bench.host.upload(j)
             batch = max(1, _PIECE_ELEMENTS // math.prod(cut[0]))
-            for first in range(0, matrices // layouts, batch):
-                some = slice(first * layouts + head, (first + batch) * layouts, layouts)
+            own = problem.matrices_of(head) if layouts > 1 else range(matrices)
+            for first in range(0, len(own), batch):
+                members = own[first : first + batch]
+                some = slice(members.start, members.stop, members.step)
                 expected = _blocks(bench, self._reference.at(some, rows, columns), *cut)
                 place: tuple[slice, ...]
                 if packed:
@@ -190,7 +193,7 @@ class Check:
                 else:
                     place = some, slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
                 norms = (expected**2).sum((2, 3)).clip(min=floor * areas)
-                yield _Piece(range(matrices)[some], top + i, used[j], expected, norms, place, cut)
+                yield _Piece(members, top + i, used[j], expected, norms, place, cut)
             slot += len(i)
 
 

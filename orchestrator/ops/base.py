@@ -94,8 +94,14 @@ class Problem:
 
     @property
     def layouts(self) -> int:
-        """Matrix b of the batch has layout b % layouts."""
-        return max((mask.heads for mask in self.masks.values()), default=1)
+        """How many different masks the matrices have."""
+        return max((mask.layouts for mask in self.masks.values()), default=1)
+
+    def matrices_of(self, layout: int) -> range:
+        """Matrix b has layout b % layouts, unless attention's mask differs by sequence alone."""
+        if any(mask.heads == 1 < mask.batch for mask in self.masks.values()):
+            return range(layout * self.repeats, (layout + 1) * self.repeats)
+        return range(layout, self.repeats * self.layouts, self.layouts)
 
     @property
     def repeats(self) -> int:
@@ -164,8 +170,11 @@ class Op(Component):
         """The values that masks of a fixed size demand of its fields."""
         return {}
 
-    def fixed_sizes(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
-        """The heads and sizes that masks demand of an op with fields such as `block_m`."""
+    def fixed_sizes(self, sources: Mapping[str, MaskSource], of_scores: bool) -> dict[str, int]:
+        """The batch, heads and sizes that masks demand of an op with fields such as `block_m`.
+
+        In an array `of_scores`, a single row or column stands for all, as in torch's attention.
+        """
         sizes: dict[str, tuple[int, str]] = {}
         for group, source in sources.items():
             if isinstance(source, Absent):
@@ -174,12 +183,16 @@ class Op(Component):
                 raise UsageError(f"op={self.name} has no {group}: use op=masked_matmul")
             down, across = tuple(AXES[self.roles[group]])
             block = getattr(self, f"block_{down}"), getattr(self, f"block_{across}")
-            for axis, size in zip(
-                ("heads", down, across), source.extent(block) or (), strict=False
-            ):
-                if size and sizes.setdefault(axis, (size, group))[0] != size:
-                    other, by = sizes[axis]
-                    raise UsageError(f"{by} sets op.{axis}={other}, but {group} sets {size}")
+            for extent in (leaf.extent(block) for leaf in source.leaves()):
+                for axis, size in zip(("batch", "heads", down, across), extent, strict=False):
+                    if not size or (size == 1 and of_scores and extent.is_array):
+                        continue
+                    other, by = sizes.setdefault(axis, (size, group))
+                    if other != size and by == group:
+                        both = f"{other} and {size} for op.{axis}"
+                        raise UsageError(f"the parts of the mask differ in size: {both}")
+                    if other != size:
+                        raise UsageError(f"{by} sets op.{axis}={other}, but {group} sets {size}")
         return {axis: size for axis, (size, _) in sizes.items()}
 
     @abstractmethod

@@ -1,13 +1,15 @@
 """Matrix products with masks: SDDMM, SpMM, and the general case."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import ClassVar
 
+from orchestrator.masks.algebra import transposed
 from orchestrator.masks.base import MaskSource
-from orchestrator.masks.mask import Mask, Pair, grid_shape
+from orchestrator.masks.mask import MOST_BLOCKS, Mask, Pair, Stack, check_patterns, grid_shape
+from orchestrator.masks.normal import with_layouts
 from orchestrator.masks.patterns import Absent
-from orchestrator.masks.values import refuse_key_padding
 from orchestrator.ops.base import AXES, Array, BlockSide, DType, Op, Problem, Role, Shape, Size
 from orchestrator.ops.hard_inputs import HardInputs, large_values
 from orchestrator.ops.reference import Lines, Reference, Upload
@@ -45,10 +47,7 @@ class MaskedMatmul(Op):
         return frozenset("W" if self.static_w else "")
 
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
-        sizes = self.fixed_sizes(sources)
-        if sizes and list(self.roles.values()) == ["output"]:
-            refuse_key_padding((sizes["m"], sizes["n"]), self.m, "op.m")
-        return sizes
+        return self.fixed_sizes(sources, of_scores=list(self.roles.values()) == ["output"])
 
     def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
         masks: dict[Role, Mask] = {}
@@ -56,14 +55,26 @@ class MaskedMatmul(Op):
             if not isinstance(source, Absent):
                 axes = AXES[role := self.roles[group]]
                 shape, sides = self._along(axes), self._along(axes, "block_")
-                masks[role] = source.mask(shape, sides, self.heads)
+                grid_shape(shape, sides, most=MOST_BLOCKS)
+                masks[role] = source.mask(shape, sides, Stack(self.batch, self.heads, MOST_BLOCKS))
+        if any(found.batch > 1 for found in masks.values()):
+            masks = {role: self._for_each_matrix(found) for role, found in masks.items()}
         block = {"m": _FREE_BLOCK, "n": _FREE_BLOCK, "k": self.k}
         for role, found in masks.items():
             block.update(zip(AXES[role], found.block, strict=True))
+            grid_shape(found.shape, found.block, found.layouts, MOST_BLOCKS)
+            check_patterns(found.partial.size, found.block)
         sizes = self.model_dump(include={"batch", "heads", "m", "n", "k"})
         problem = Problem(self, dtype, sizes, block, masks)
-        grid_shape((self.m, self.n), (block["m"], block["n"]), problem.layouts)
+        grid_shape((self.m, self.n), (block["m"], block["n"]), problem.layouts, MOST_BLOCKS)
         return problem
+
+    def _for_each_matrix(self, mask: Mask) -> Mask:
+        """A product's kernels know no batch, so to them each matrix is a head."""
+        if mask.layouts == 1:
+            return mask
+        grid_shape(mask.shape, mask.block, self.batch * self.heads, MOST_BLOCKS)
+        return dataclasses.replace(with_layouts(mask, self.batch, self.heads), batch=1)
 
     def _along(self, axes: str, prefix: str = "") -> Pair:
         return getattr(self, prefix + axes[0]), getattr(self, prefix + axes[1])
@@ -77,7 +88,7 @@ class MaskedMatmul(Op):
 
     def input_masks(self, problem: Problem) -> dict[str, Mask]:
         return {
-            name: mask.transposed() if name == "I" else mask
+            name: transposed(mask) if name == "I" else mask
             for name in "WI"
             if (mask := problem.masks.get(_OPERANDS[name])) and mask.density < 1
         }

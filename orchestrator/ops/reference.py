@@ -23,6 +23,7 @@ class Reference(NamedTuple):
     # The dense output at a run of rows and any columns, for some matrices of one layout.
     at: Callable[[slice, Lines, Lines], Any]
     scale: float  # The typical magnitude of an output element, for inputs of unit variance.
+    narrows_itself: bool = False  # To what the mask keeps, however many rows it is asked for.
 
 
 def whole_reference(whole: Any, upload: Upload) -> Reference:

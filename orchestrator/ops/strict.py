@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.file import File
-from orchestrator.masks.patterns import Causal
+from orchestrator.masks.token_patterns import Causal
 from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import Op
 from orchestrator.util.errors import UsageError
@@ -21,12 +21,12 @@ def check_masks(
             leaf.check_only_pattern((block, block), of_attention=isinstance(op, Attention))
     if not isinstance(op, Attention):
         return
-    sizes = {"heads": "heads", "q_len": "queries", "kv_len": "keys"}
+    sizes = {"batch": "sequences", "heads": "heads", "q_len": "queries", "kv_len": "keys"}
     for key, what in sizes.items():
         if getattr(op, key) != asked[key]:
             raise UsageError(
                 f"the mask is for {getattr(op, key)} {what}, and the arrays have {asked[key]}: "
-                "a mask has the shape (queries, keys) or (heads, queries, keys), and no batch axis"
+                "its shape must broadcast to (batch, heads, queries, keys)"
             )
     if op.q_len < op.kv_len and op.q_offset is None and any(map(_counts_from_zero, leaves)):
         raise UsageError(

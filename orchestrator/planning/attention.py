@@ -10,32 +10,68 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.masks.base import Indices
-from orchestrator.masks.mask import Grid, Mask
+from orchestrator.masks.mask import WHOLE, Grid, Mask, as_matrix
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Layout, Plan, Tables, Tiles
 from orchestrator.planning.similarity import Order, packed
-from orchestrator.planning.tiles import Tiler, Tiling, within_limit
+from orchestrator.planning.tiles import Tiler, within_limit
+
+# The columns of the table of jobs. A job's sequence and head are the first that it runs for.
+SEQUENCE, HEAD, START, WHOLE_STEPS, STEPS, FIRST_BITS = range(6)
+JOB_COLUMNS = 6
+LONGEST_RUN = 16
+LOOK_AHEAD = 8  # A kernel may read the keys of so many steps after a job's last, and ignores them.
+
+
+@dataclass(frozen=True)
+class JobShape:
+    """A job has so many rows, and visits `step` keys at a time, in runs of neighbours."""
+
+    rows: int
+    step: int
+    run: int
+
+    @property
+    def words(self) -> int:
+        """Of a row's bits for one step."""
+        return -(-self.step // 32)
+
+
+def run_for(block: int) -> int:
+    return math.gcd(block, LONGEST_RUN)
+
+
+def heads_to_pack(group: int, queries: int, rows: int) -> int:
+    """How many of the query heads that share a key head fit into one job with all their queries."""
+    most = max(1, min(group, rows // queries))
+    return max(count for count in range(1, most + 1) if group % count == 0)
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionPlan:
-    """Place p of a job's visit is key `keys[start + p // bn] * bn + p % bn`.
+    """Place p of a job's visit is key `keys[start + p // run] + p % run`, or else the last key.
 
-    Bit x of `bits[first + step - whole, word, y // grain]` says whether the job's query y keeps
-    place 32 * word + x of a step. Keys past the last one, and those that pad a visit, are dropped.
+    Bit x of `bits[first + step - whole, word, y // grain]` says whether the job's row y keeps place
+    32 * word + x of a step. Keys past the last one, and those that pad a visit, are dropped.
+    Every run starts inside the keys.
+
+    A row is one query of one of `pack` heads. Its entry in `queries` has the query's number above
+    the bits that count those heads.
     """
 
-    jobs: Indices  # For each: its layout, start, whole steps, all steps, and first.
+    jobs: Indices  # (jobs, JOB_COLUMNS)
     queries: Indices  # (jobs, rows), with -1 where a job has fewer.
     keys: Indices
     bits: Indices
     grain: int
-    tiling: Tiling
+    pack: int
+    tiler: Tiler
+    tile: tuple[int, int]  # In blocks.
     split_ms: float
 
     @property
     def steps(self) -> Indices:
-        return self.jobs[:, 3]
+        return self.jobs[:, STEPS]
 
     def tables(self, order: Order) -> Tables:
         """With the jobs in the given order."""
@@ -43,51 +79,44 @@ class AttentionPlan:
         return ordered | {"keys": self.keys, "bits": self.bits}
 
     def plan(self, problem: Problem, planner: Tiles, tables: Tables) -> Plan:
-        return planner.plan(problem, self.tiling, tables, self.split_ms, Layout.MATRIX)
+        tiling = self.tiler.tiling(*self.tile)
+        return planner.plan(problem, tiling, tables, self.split_ms, Layout.MATRIX)
 
 
 def plan_attention(
-    problem: Problem, planner: Tiles, tiler: Tiler, rows: int, step: int, by_query: bool = False
+    mask: Mask, planner: Tiles, tiler: Tiler, shape: JobShape, group: int, by_query: bool = False
 ) -> AttentionPlan:
-    """Jobs of `rows` queries and `step` keys. With `by_query`, each query has bits of its own."""
-    mask = problem.masks["output"]
-    (m, n), (bm, bn) = mask.shape, mask.block
-    height, width = planner.shape(tiler.work, rows, step)
-    grain = 1 if by_query or mask.partial.size else math.gcd(bm, rows)
-    whole = mask.whole()
-    whole[:, :, -1] &= n % bn == 0
+    """`group` query heads share a key head. With `by_query`, each row has bits of its own."""
+    (m, n), (bm, bn), rows, step = mask.shape, mask.block, shape.rows, shape.step
+    pack = heads_to_pack(group, m, rows) if mask.heads == 1 else 1
+    tile = planner.shape(tiler.work, rows // pack, step)
+    grain = 1 if by_query or mask.partial.size or pack > 1 else math.gcd(bm, rows)
+    bits = _Bits(mask, shape, grain, pack)
     jobs: list[tuple[int, ...]] = []
-    # A job without steps still looks up its first keys, and finds these.
-    queries, keys = [], [np.zeros(-(-step // bn), dtype=np.intp)]
-    bits = [np.zeros((1, -(-step // 32), rows // grain), dtype=np.int32)]
-    start, first = len(keys[0]), 1
-    for layout in range(problem.layouts):
-        for lines, columns in _groups(tiler, layout, height):
-            plain = whole[layout][lines][:, columns].all(axis=0)
-            columns = columns[np.argsort(~plain, kind="stable")]
-            easy, steps = int(plain.sum()) * bn // step, -(-len(columns) * bn // step)
-            spanned = (lines[:, None] * bm + np.arange(bm)).ravel()
-            own = spanned[spanned < m]
-            own = np.pad(own, (0, -len(own) % rows), constant_values=-1).reshape(-1, rows)
-            within_limit((first + len(own) * (steps - easy)) * bits[0].size)
+    queries, keys, start = [], [], 0
+    for layout in range(mask.layouts):
+        for lines, columns in _groups(tiler, layout, tile[0]):
+            entries = mask.crossing(layout, lines, columns)
+            is_plain = (entries == WHOLE).all(axis=0) & ((columns + 1) * bn <= n)
+            order = np.argsort(~is_plain, kind="stable")
+            runs = (columns[order, None] * bn + np.arange(0, bn, shape.run)).ravel()
+            length = len(columns) * bn - max(0, int(columns.max(initial=-1) + 1) * bn - n)
+            easy, steps = int(is_plain.sum()) * bn // step, -(-length // step)
+            own = (lines[:, None] * bm + np.arange(bm)).ravel()
+            own = ((own[own < m, None] << (pack - 1).bit_length()) + np.arange(pack)).ravel()
             skipped, offset = divmod(easy * step, bn)
-            kept = _kept(mask, layout, lines, columns[skipped:], grain)[:, offset:]
-            for part, members in enumerate(own):
-                jobs.append((layout, start if steps else 0, easy, steps, first))
-                queries.append(members)
-                bits.append(_words(kept[part * rows // grain :], rows // grain, steps - easy, step))
-                first += steps - easy
-            keys.append(np.resize(columns, -(-steps * step // bn)))
-            start += len(keys[-1])
-    return AttentionPlan(
-        np.array(jobs, dtype=np.int32),
-        np.array(queries, dtype=np.int32),
-        np.concatenate(keys).astype(np.int32),
-        np.ascontiguousarray(np.concatenate(bits)),
-        grain,
-        tiler.tiling(height, width),
-        tiler.elapsed_ms,
-    )
+            span = offset, length - skipped * bn
+            firsts = bits.firsts(entries[:, order[skipped:]], span, len(own))
+            for part, first in enumerate(firsts):
+                jobs.append((*divmod(layout, mask.heads), start, easy, steps, first))
+                queries.append(np.full(rows, -1, dtype=np.int32))
+                members = own[part * bits.used_rows :][: bits.used_rows]
+                queries[-1][: len(members)] = members
+            keys.append(np.resize(runs[runs < n].astype(np.int32), steps * step // shape.run))
+            within_limit(start := start + len(keys[-1]))
+    keys.append(np.zeros(LOOK_AHEAD * step // shape.run, dtype=np.int32))
+    tables = np.array(jobs, np.int32), np.array(queries), np.concatenate(keys), bits.table()
+    return AttentionPlan(*tables, grain, pack, tiler, tile, tiler.elapsed_ms)
 
 
 def _groups(tiler: Tiler, layout: int, height: int) -> list[tuple[Order, Order]]:
@@ -102,20 +131,35 @@ def _groups(tiler: Tiler, layout: int, height: int) -> list[tuple[Order, Order]]
     return found + [(empty[at : at + height], used[:0]) for at in range(0, len(empty), height)]
 
 
-def _kept(mask: Mask, layout: int, lines: Order, columns: Order, grain: int) -> Grid:
-    """Every `grain`-th row of these blocks, element by element."""
-    bm, bn = mask.block
-    if mask.partial.size:
-        places = np.ravel_multi_index((layout, lines[:, None], columns), mask.blocks.shape)
-        blocks = mask.at(places.ravel()).reshape(*places.shape, bm, bn)
-        return blocks.swapaxes(1, 2).reshape(len(lines) * bm, len(columns) * bn)
-    inside = (columns[:, None] * bn + np.arange(bn)).ravel() < mask.shape[1]
-    kept: Grid = mask.blocks[layout][lines][:, columns].repeat(bn, axis=1) & inside
-    return kept.repeat(bm // grain, axis=0)
+class _Bits:
+    """The table of bits. Jobs whose masked steps are alike share their entries."""
 
+    def __init__(self, mask: Mask, shape: JobShape, grain: int, pack: int) -> None:
+        self._palette, self._shape, self._grain, self._pack = mask.palette, shape, grain, pack
+        self.used_rows = shape.rows // pack * pack
+        self._parts = [np.zeros((1, shape.words, shape.rows // grain), dtype=np.int32)]
+        self._count = 1
+        self._known: dict[object, list[int]] = {}
 
-def _words(kept: Grid, rows: int, steps: int, step: int) -> Indices:
-    """The first rows as (steps, words, rows)."""
-    whole = np.zeros((rows, steps * step), dtype=bool)
-    whole[: len(kept), : kept.shape[1]] = kept[:rows]
-    return packed(whole.reshape(rows, steps, step), 4).view("<i4").transpose(1, 2, 0)
+    def firsts(self, entries: Indices, span: tuple[int, int], rows: int) -> list[int]:
+        """The first entry of each job, for so many rows of these blocks and a span of columns."""
+        if (key := (entries.tobytes(), entries.shape, span, rows)) not in self._known:
+            step, bands = self._shape.step, self.used_rows // self._grain
+            jobs, steps = -(-rows // self.used_rows), max(0, -(-(span[1] - span[0]) // step))
+            within_limit((self._count + jobs * steps) * self._parts[0].size)
+            self._known[key] = [self._count + job * steps for job in range(jobs)]
+            self._count += jobs * steps
+            kept = as_matrix(self._palette[:, :: self._grain][entries])[:, slice(*span)]
+            kept = kept[: -(-rows // (self._pack * self._grain))].repeat(self._pack, axis=0)
+            self._parts += [self._words(kept[job * bands :][:bands], steps) for job in range(jobs)]
+        return self._known[key]
+
+    def table(self) -> Indices:
+        return np.ascontiguousarray(np.concatenate(self._parts))
+
+    def _words(self, kept: Grid, steps: int) -> Indices:
+        """As (steps, words, bands)."""
+        bands, step = self._shape.rows // self._grain, self._shape.step
+        whole = np.zeros((bands, steps * step), dtype=bool)
+        whole[: len(kept), : kept.shape[1]] = kept
+        return packed(whole.reshape(bands, steps, step), 4).view("<i4").transpose(1, 2, 0)

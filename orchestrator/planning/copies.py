@@ -18,18 +18,18 @@ _ALIGNMENT = 128  # Of each slice and each product, in elements.
 _PATCH_ELEMENTS = 4096  # What one thread block copies.
 _PATCH_WIDTH = 512
 
-WHOLE, NOTHING = 0, 1  # Kinds of block. Each partly filled block is a kind of its own.
+WHOLE, NOTHING = 0, 1  # Kinds of block. Each of the mask's patterns is a further kind.
 
 
 def bitmaps(mask: Mask, stored: Grid | None = None) -> Tables:
     """`kinds` has each block's kind, or each stored one's. `bits` has the rows of each kind."""
     kinds = np.where(mask.blocks, np.int32(WHOLE), np.int32(NOTHING))
-    kinds.flat[mask.partial] = np.arange(mask.partial.size) + 2
+    kinds.flat[mask.partial] = mask.kinds + 2
     height, width = mask.block
-    octets = np.zeros((mask.partial.size + 2, height, -(-width // 32) * 4), dtype=np.uint8)
+    octets = np.zeros((len(mask.patterns) + 2, height, -(-width // 32) * 4), dtype=np.uint8)
     octets[WHOLE] = 255
     if mask.partial.size:
-        octets[2:, :, : -(-width // 8)] = np.packbits(mask.elements, axis=2, bitorder="little")
+        octets[2:, :, : -(-width // 8)] = np.packbits(mask.patterns, axis=2, bitorder="little")
     if stored is not None:
         kinds = np.broadcast_to(kinds, stored.shape)[stored]
     return {"kinds": np.ascontiguousarray(kinds), "bits": octets.view("<i4")}

@@ -27,7 +27,7 @@ def plan_png(problem: Problem, plan: Plan) -> bytes:
     count, padding = plan.stats[unit], plan.stats["padding"]
     title = f"{plan.name}: {unit} {count:,.0f}, padding {padding:.0%} (pale)"
     if problem.layouts > 1:
-        title += f", head 0 of {problem.layouts} shown"
+        title += f", layout 0 of {problem.layouts} shown"
     widths = [max(panel.width, 150) + _MARGIN for panel in panels.values()]
     top = _MARGIN + 2 * _LINE
     height = top + max(panel.height for panel in panels.values()) + _MARGIN

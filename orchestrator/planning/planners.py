@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,6 +123,14 @@ class Dense(Tiles):
 
     def layout(self, problem: Problem) -> Layout:
         return Layout.ALL_BLOCKS if "output" in problem.masks else Layout.MATRIX
+
+
+class OnDevice(Planner):
+    """Attention's kernel gets the mask in a short form, and plans it in each call."""
+
+    name: ClassVar[str] = "device"
+
+    form: Literal["auto", "ranges", "documents", "blocks"] = "auto"
 
 
 class Boxes(Planner):

@@ -32,13 +32,17 @@ def count(bits: Bits) -> NDArray[np.int64]:
     return np.asarray(np.bitwise_count(bits).sum(axis=-1, dtype=np.int64))
 
 
-def chain(bits: Bits) -> Order:
-    """An order in which each row is followed by the one most like it, of those that are left."""
+def chain(bits: Bits, grids: int = 1) -> Order:
+    """An order in which each row is followed by the one most like it, of those that are left.
+
+    It is for one of so many `grids`, which share the time.
+    """
     if not len(bits):
         return np.empty(0, dtype=np.intp)
     whole_rows = np.ascontiguousarray(bits).view(f"V{8 * bits.shape[1]}").ravel()
     _, firsts, kinds = np.unique(whole_rows, return_index=True, return_inverse=True)
-    size = int(np.clip(_COMPARISONS // (len(firsts) * bits.shape[1]), *_SECTION))
+    comparisons = min(_COMPARISONS, 4 * _COMPARISONS // grids)
+    size = int(np.clip(comparisons // (len(firsts) * bits.shape[1]), *_SECTION))
     # np.unique has sorted the rows by content, so a section has rows that start alike.
     orders = [
         _nearest_first(bits, np.sort(firsts[at : at + size])) for at in range(0, len(firsts), size)
@@ -51,12 +55,24 @@ def chain(bits: Bits) -> Order:
 def _nearest_first(bits: Bits, rows: Order) -> Order:
     """Start at the first row, and always step to the nearest. Ties go to the lowest index."""
     words, rows = np.ascontiguousarray(bits[rows].T), rows.copy()
+
+    def apart(some: slice | Order, row: int, first: int) -> NDArray[np.int32]:
+        differences = np.bitwise_count(words[some, first:] ^ words[some, row, None])
+        return np.asarray(differences.sum(axis=0, dtype=np.int32))
+
+    distances = apart(slice(None), 0, 0)
     for done in range(1, len(rows) - 1):
-        differences = np.bitwise_count(words[:, done:] ^ words[:, done - 1, None])
-        distances = differences.sum(axis=0, dtype=np.uint32)
-        nearest = np.flatnonzero(distances == distances.min())
+        nearest = np.flatnonzero(distances[done:] == distances[done:].min())
         best = done + nearest[rows[done + nearest].argmin()]
-        words[:, [done, best]], rows[[done, best]] = words[:, [best, done]], rows[[best, done]]
+        if best != done:
+            for array in (words.T, rows, distances):
+                array[[done, best]] = array[[best, done]]
+        # Neighbours in the chain mostly differ in a few words, and only those change the distances.
+        changed = np.flatnonzero(words[:, done] != words[:, done - 1])
+        if 4 * len(changed) < len(words):
+            distances[done:] += apart(changed, done, done) - apart(changed, done - 1, done)
+        else:
+            distances[done:] = apart(slice(None), done, done)
     return rows
 
 

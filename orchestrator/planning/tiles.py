@@ -243,7 +243,8 @@ class Tiler:
         grids = (self.work.output, self.work.weight)
         features = [similarity.packed(grid[layout]) for grid in grids if grid is not None]
         occupied = np.flatnonzero(features[0].any(axis=1))
-        return occupied[similarity.chain(np.hstack(features)[occupied])], features
+        order = similarity.chain(np.hstack(features)[occupied], len(self.work.output))
+        return occupied[order], features
 
     def _find_column_order(self, layout: int) -> Order:
         if self.work.input is None:

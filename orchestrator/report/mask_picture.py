@@ -13,9 +13,9 @@ _PALETTE = np.linspace((0xF0, 0xF2, 0xF5), (0x1F, 0x4E, 0x8C), 256).round().asty
 
 
 def mask_png(mask: Mask) -> bytes:
-    """Kept blocks are dark. A pixel that stands for many blocks, or heads, shows their share."""
-    heads, rows, columns = mask.blocks.shape
-    shades = mask.blocks.sum(axis=0, dtype=np.float32) * (255 / heads)
+    """Kept blocks are dark. A pixel that stands for many blocks, or layouts, shows their share."""
+    layouts, rows, columns = mask.blocks.shape
+    shades = mask.blocks.sum(axis=0, dtype=np.float32) * (255 / layouts)
     image = Image.fromarray(shades.astype(np.uint8))
     height, width = rows * mask.block[0], columns * mask.block[1]
     size = [max(1, round(_SIDE * side / max(width, height))) for side in (width, height)]

@@ -44,7 +44,7 @@ class Launch:
     binary: str = ""  # The file that has the kernel, if not the manifest's.
     # One of `scalars.TYPES` and a value, as text because JSON has no infinity.
     scalars: dict[str, tuple[str, str]] = field(default_factory=dict)
-    shapes: tuple[tuple[int, ...], ...] = ()  # Of the arguments, where the kernel checks them.
+    shapes: tuple[tuple[int, ...], ...] = ()  # Of the arguments, unless they are mere addresses.
     cluster: tuple[int, int, int] | None = None  # The thread blocks of one cluster.
     tensor_maps: dict[str, TensorMap] = field(default_factory=dict)
 
@@ -63,6 +63,18 @@ class Launch:
             for name, one in self.tensor_maps.items()
         }
         return replace(self, args=tuple(buffers.get(a, a) for a in self.args), tensor_maps=maps)
+
+    def sized(self, blocks: int, values: Mapping[str, float]) -> "Launch":
+        """Of a kernel that is built for any size."""
+        given = {
+            name: (kind, repr(values.get(name, v))) for name, (kind, v) in self.numbers.items()
+        }
+        return replace(self, grid=self.grid and (blocks, 1, 1), scalars=given)
+
+    @property
+    def numbers(self) -> dict[str, tuple[str, float]]:
+        """The scalars, with their values as numbers."""
+        return {name: (kind, scalars.number(kind, v)) for name, (kind, v) in self.scalars.items()}
 
     def slot(self, name: str) -> int:
         """A scalar as 64 bits, of which a narrow one takes the lowest."""

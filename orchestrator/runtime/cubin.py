@@ -5,18 +5,21 @@ cuda.core can't do this: it has no way to grant a kernel more than 48 KiB of sha
 
 import ctypes
 import functools
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cuda.bindings import driver
 
+from orchestrator.runtime import scalars
 from orchestrator.runtime.build import Launch, TensorMap
 from orchestrator.runtime.cuda_host import checked
-from orchestrator.runtime.launcher import Bases, Bind, Call, Launcher
+from orchestrator.runtime.launcher import AnySize, Bases, Bind, Call, Launcher
 
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _MAPS = 256  # Kept for each argument, so that the layers of a model can share a kernel.
+_float_bits = functools.lru_cache(functools.partial(scalars.bits, "fp32"))
 
 
 class CubinLauncher(Launcher):
@@ -27,6 +30,20 @@ class CubinLauncher(Launcher):
         # At exit the profiler's hooks into the driver may be gone.
         weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
         return module
+
+    def _any_size(self, launch: Launch) -> AnySize:
+        function, lock = self._function(launch), threading.Lock()
+        floats = [name for name, (kind, _) in launch.scalars.items() if kind == "fp32"]
+        start, own = _Start(function, launch), {name: launch.slot(name) for name in launch.scalars}
+
+        def call(blocks: int, values: Mapping[str, Any]) -> None:
+            words = {**own, **values, **{name: _float_bits(values[name]) for name in floats}}
+            with lock:
+                start.values[:] = [words[name] for name in launch.args]
+                start.config.gridDimX = blocks
+                start.on(self._host.stream())
+
+        return call
 
     def _binder(self, launches: Sequence[Launch]) -> Bind:
         starts, open_slots = [_Start(self._function(one), one) for one in launches], []
@@ -64,7 +81,7 @@ class _Start:
     """One launch, with `values` for its arguments. That of a tensor map is its buffer's address."""
 
     def __init__(self, function: Any, launch: Launch) -> None:
-        self._function, self._config, count = function, _config(launch), len(launch.args)
+        self._function, self.config, count = function, _config(launch), len(launch.args)
         self.values = (ctypes.c_uint64 * count)()
         first = ctypes.addressof(self.values)
         self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
@@ -74,7 +91,7 @@ class _Start:
         """The driver copies the arguments. Encoding a map needs the context, as launching does."""
         for slot, encoded in self._maps:
             self._pointers[slot] = encoded(self.values[slot]).getPtr()
-        config, arguments = self._config, ctypes.addressof(self._pointers)
+        config, arguments = self.config, ctypes.addressof(self._pointers)
         config.hStream = stream
         checked(driver.cuLaunchKernelEx(config, self._function, arguments, 0))
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.ops.base import Array, Shape
+from orchestrator.util.devices import usable_cpus
 
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 13: "cuda"}
 ALIGNMENT = 64  # TVM's kernels segfault on less, and NumPy promises only 16 bytes.
@@ -162,6 +164,13 @@ class CpuHost(Host):
         if len(self._scratch) != size:  # New memory would cost each call its page faults.
             self._scratch = self.empty((size,), np.uint8)
         return self._scratch
+
+
+def limit_tvm_threads(most: int) -> None:
+    """Before its first kernel runs. It would take half of the CPUs, and pin the threads."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        os.environ.setdefault("TVM_NUM_THREADS", str(min(most, usable_cpus())))
+    os.environ.setdefault("TVM_BIND_THREADS", "0")
 
 
 def host_of(kind: str, index: int = 0) -> Host:

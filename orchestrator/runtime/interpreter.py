@@ -38,11 +38,12 @@ class InterpreterLauncher(Launcher):
         kernel, recipe = binary
         parameters = inspect.signature(kernel.fn).parameters.values()
         arguments: dict[str, object] = {p.name: None for p in parameters if p.default is p.empty}
-        for (name, dtype), buffer in zip(recipe["tensors"].items(), launch.args, strict=True):
+        for (name, dtype), buffer in zip(recipe["tensors"].items(), launch.buffers, strict=True):
             base, offset, _ = self._places[buffer]
             array = bases[base][offset:] if offset else bases[base]
             arguments[name] = torch.from_numpy(array).view(getattr(torch, dtype))
         arguments |= recipe["scalars"] | recipe["constants"]
+        arguments |= {name: value for name, (_, value) in launch.numbers.items()}
         arguments |= {n: _typed(kind, arguments[n]) for n, kind in recipe.get("types", {}).items()}
         return functools.partial(kernel[launch.grid], **arguments)
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,15 @@ from numpy.typing import NDArray
 
 from orchestrator.ops.base import Array
 from orchestrator.runtime.buffers import OPERANDS, PREPARED, SCRATCH, TABLES, buffer_layout
-from orchestrator.runtime.hosts import CpuHost, Host, device_name, device_of, dtype_name, host_of
+from orchestrator.runtime.hosts import (
+    CpuHost,
+    Host,
+    device_name,
+    device_of,
+    dtype_name,
+    host_of,
+    limit_tvm_threads,
+)
 from orchestrator.runtime.launcher import Bind, launcher_class
 from orchestrator.runtime.package import Package, Parameter, Signature
 from orchestrator.util import devices
@@ -48,9 +55,11 @@ class Kernel:
 
     @functools.cached_property
     def masks(self) -> dict[str, NDArray[np.bool_]]:
-        """By config group. Each is rows x columns, with the heads in front where they differ."""
-        dense = {group: mask.dense() for group, mask in self._package.masks.items()}
-        return {group: array[0] if len(array) == 1 else array for group, array in dense.items()}
+        """By config group. Each is (batch, heads, rows, columns), without leading axes of 1."""
+        return {
+            group: mask.stacked()[(0,) * ((mask.batch == 1) + (mask.layouts == 1))]
+            for group, mask in self._package.masks.items()
+        }
 
     @property
     def mask(self) -> NDArray[np.bool_] | None:
@@ -242,10 +251,8 @@ def _host(signature: Signature, index: int) -> Host:
     built = signature.device
     if built.kind == "cpu" and not devices.runs_code_for(built.arch):
         raise RuntimeError(f"the kernel is built for {built.arch}, which this CPU can't run")
-    if signature.runtime.kind == "tvm":  # It would take half of the CPUs, and pin the threads.
-        if "OMP_NUM_THREADS" not in os.environ:
-            os.environ.setdefault("TVM_NUM_THREADS", str(min(built.units, devices.usable_cpus())))
-        os.environ.setdefault("TVM_BIND_THREADS", "0")
+    if signature.runtime.kind == "tvm":
+        limit_tvm_threads(built.units)
     host = host_of(built.kind, index)
     if (arch := getattr(host, "arch", built.arch)) != built.arch:
         raise RuntimeError(f"the kernel is built for {built.arch}, and this GPU is {arch}")

@@ -9,7 +9,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.ops.base import Array
@@ -22,12 +22,14 @@ from orchestrator.util.imports import with_tvm
 Call = Callable[[], object]
 
 
-def in_order(calls: Sequence[Call]) -> Call:
-    def call() -> None:
+def in_order(calls: Sequence[Call], alive: object = None) -> Call:
+    """`alive` holds the memory of calls that have only its addresses."""
+
+    def call(alive: object = alive) -> None:
         for one in calls:
             one()
 
-    return calls[0] if len(calls) == 1 else call
+    return calls[0] if len(calls) == 1 and alive is None else call
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class OwnWorkspace(_Wrapped):
 
 Bases = Mapping[int, Array]  # The arrays that the buffers lie in, by `Place.base`.
 Bind = Callable[[Bases], Call]
+# Launches so many thread blocks, with a number or an address for each argument.
+AnySize = Callable[[int, Mapping[str, Any]], None]
 _GUARD, _GUARD_BYTES = 0x5A, 4096
 
 
@@ -102,6 +106,15 @@ class Launcher(ABC):
         self._binary = functools.cache(lambda name: self._load(name or build.manifest.binary))
         self.set_up = self._binder(build.manifest.setup) if build.manifest.setup else None
         self.run = self._binder(build.manifest.launches)
+
+    @classmethod
+    def for_any_size(cls, build: Build, host: Host) -> AnySize:
+        """For a build of one kernel, which gets its sizes at each call. Any thread may call it."""
+        (launch,), manifest = build.manifest.launches, replace(build.manifest, launches=())
+        return cls(Build(manifest, build.files), {}, {}, host)._any_size(launch)
+
+    def _any_size(self, launch: Launch) -> AnySize:
+        raise NotImplementedError
 
     @abstractmethod
     def _load(self, file: str) -> Any: ...

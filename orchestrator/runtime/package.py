@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from orchestrator.masks.mask import Mask, Pair
+from orchestrator.masks.normal import normal
 from orchestrator.ops.base import Problem, Shape
 from orchestrator.planning.planners import Layout, Tables
 from orchestrator.runtime.build import Build, Manifest, Runtime
@@ -21,10 +22,9 @@ from orchestrator.util.devices import Device
 from orchestrator.util.errors import UsageError
 from orchestrator.util.files import read_folder
 
-FORMAT = 1
+FORMAT = 2
 SIGNATURE_FILE, MANIFEST_FILE = "signature.json", "launch.json"
 _TABLES_FILE, _MASKS_FILE = "tables.npz", "masks.npz"
-_MASK_ARRAYS = "blocks", "partial", "elements"
 
 
 @dataclass(frozen=True)
@@ -119,9 +119,9 @@ def package_files(
         tuple(further),
     )
     arrays = {
-        f"{group}.{name}": getattr(problem.masks[role], name)
+        f"{group}.{name}": array
         for group, role in masks.items()
-        for name in _MASK_ARRAYS
+        for name, array in problem.masks[role].packed().items()
     }
     return {
         SIGNATURE_FILE: _SIGNATURE.dump_json(signature, indent=1),
@@ -146,8 +146,7 @@ def read_package(files: Mapping[str, bytes], origin: str) -> Package:
             files[launch.binary or manifest.binary]
         tables, arrays = (_arrays(files[name]) for name in (_TABLES_FILE, _MASKS_FILE))
         masks = {
-            group: Mask(mask.shape, mask.block, *(arrays[f"{group}.{n}"] for n in _MASK_ARRAYS))
-            for group, mask in signature.masks.items()
+            group: _mask(group, one, arrays, version) for group, one in signature.masks.items()
         }
     except KeyError as error:
         raise UsageError(f"{origin} is damaged: it lacks {error.args[0]}") from error
@@ -158,6 +157,13 @@ def read_package(files: Mapping[str, bytes], origin: str) -> Package:
 
 def package_in(folder: Path) -> Package:
     return read_package(read_folder(folder), f"the kernel in {folder}")
+
+
+def _mask(group: str, sides: MaskShape, arrays: dict[str, np.ndarray], version: int) -> Mask:
+    own = {name.removeprefix(f"{group}."): array for name, array in arrays.items()}
+    if version == 1:  # It has the elements of every partly filled block, and no batch.
+        return normal(sides.shape, sides.block, own["blocks"], own["partial"], own["elements"])
+    return Mask.unpacked(sides.shape, sides.block, own)
 
 
 def _arrays(content: bytes) -> dict[str, np.ndarray]:

@@ -30,9 +30,13 @@ def converted(kind: str, value: object) -> float:
     return int(value)
 
 
-def bits(kind: str, number: float | str) -> int:
+def number(kind: str, value: float | str) -> float:
+    return float(value) if kind in _FLOATS else int(value)
+
+
+def bits(kind: str, given: float | str) -> int:
     """As from Triton's launcher, where an fp32 overflows to infinity and a bf16 is cut off."""
-    code, value = (_INTEGERS | _FLOATS)[kind], float(number) if kind in _FLOATS else int(number)
+    code, value = (_INTEGERS | _FLOATS)[kind], number(kind, given)
     if kind in _FLOATS:
         with np.errstate(over="ignore"):
             value = float(np.float32(value) if code == "f" else value)

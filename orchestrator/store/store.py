@@ -2,23 +2,27 @@
 
 import contextlib
 import functools
+import io
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from orchestrator.backends.dependencies import Dependencies, file_digest
 from orchestrator.kernels.common.space import Params
+from orchestrator.masks.mask import Mask, Pair
 from orchestrator.measure.records import Measurement, Timing
 from orchestrator.planning.planners import Layout, Plan
 from orchestrator.runtime.build import Build, Manifest
 from orchestrator.search.base import Verdict
 from orchestrator.search.steps import Trial
 from orchestrator.store.epochs import Epoch
+from orchestrator.store.winners import Winner
 from orchestrator.util import archive
 from orchestrator.util.errors import Failure
 from orchestrator.util.files import write_atomically
@@ -31,19 +35,6 @@ class TrialRecord:
     planner: str  # Its key.
     params: Params  # As they were proposed.
     trial: Trial
-
-
-@dataclass(frozen=True)
-class Winner:
-    """The best parameters for one problem and device, from which similar searches start."""
-
-    labels: dict[str, str]  # Its device model, dtype and problem.
-    sizes: dict[str, float]
-    plan: str = ""
-    params: Params = field(default_factory=dict)
-    time_us: float = 0.0
-    harness: str = ""  # The version that took the time. Another one's time is not trusted.
-    dependencies_key: str = ""
 
 
 FORMAT = 1
@@ -59,6 +50,7 @@ _RECORDS: dict[str, TypeAdapter[Any]] = {
     "logbooks": TypeAdapter(list[TrialRecord]),  # The studies.
     "winners": TypeAdapter(Winner),
     "plans": TypeAdapter(None),
+    "masks": TypeAdapter(tuple[Pair, Pair]),  # Of rules: the shape and the block.
     "tables": TypeAdapter(Layout),
     "verdicts": TypeAdapter(Verdict),
 }
@@ -114,6 +106,15 @@ class Store:
 
     def put_tables(self, key: str, plan: Plan) -> None:
         self._write("tables", key, plan.layout, {"tables.npz": archive.npz(plan.tables)})
+
+    def mask(self, key: str) -> Mask | None:
+        sides, files = self._read("masks", key)
+        arrays = {name: np.load(io.BytesIO(content)) for name, content in files.items()}
+        return Mask.unpacked(sides[0], sides[1], arrays) if sides else None
+
+    def put_mask(self, key: str, mask: Mask) -> None:
+        files = {name: archive.npy(array) for name, array in mask.packed().items()}
+        self._write("masks", key, (mask.shape, mask.block), files)
 
     def verdict(self, key: str) -> Verdict | None:
         found: Verdict | None = self._read("verdicts", key)[0]

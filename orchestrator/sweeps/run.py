@@ -11,6 +11,7 @@ from typing import Literal
 from orchestrator.engine.profile import SweepProfile
 from orchestrator.engine.result import Row, succeeded
 from orchestrator.engine.solver import settled
+from orchestrator.masks.function import cache_masks_in
 from orchestrator.store import epochs
 from orchestrator.store.store import FOLDER, Store
 from orchestrator.sweeps.loop import SweepLoop
@@ -56,10 +57,13 @@ def run_sweep(
     with ExitStack() as stack:
         terminal = stack.enter_context(TuningTerminal() if how == "tuned" else Terminal())
         warn, executor = terminal.warn, stack.enter_context(ExitStack())
+        store = Store(workdir / FOLDER, warn)
+        if workdir.is_dir() or not sampler.settings.dry_run:
+            cache_masks_in(store)
         with profile.timing("cluster_start"):
             points = SweepPoints(sampler, head, settings.cluster, executor, warn, environment)
         with profile.timing("planning"):
-            key, store = points.key, Store(workdir / FOLDER, warn)
+            key = points.key
         store.epoch = epochs.begin(store.root, key, settings.cache, dry=True)
         if sampler.settings.dry_run:
             terminal.dry_run(*_forecast(points, store), sampler, points.devices)

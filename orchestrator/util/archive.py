@@ -23,6 +23,12 @@ def packed(entry: Mapping[str, object], files: Mapping[str, bytes]) -> bytes:
     return content.getvalue()
 
 
+def npy(array: np.ndarray) -> bytes:
+    content = io.BytesIO()
+    np.save(content, array)
+    return content.getvalue()
+
+
 def npz(arrays: Mapping[str, Any]) -> bytes:
     content = io.BytesIO()
     np.savez_compressed(content, **arrays)

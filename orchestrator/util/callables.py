@@ -39,7 +39,7 @@ class Pickled:
 
 def pickled(function: Callable[..., Any], name: str) -> Pickled:
     """The user's own functions and classes go by value, and those of libraries by name."""
-    content, source = _Content(), ""
+    content, source = Content(), ""
     with suppress(OSError, TypeError):
         source = inspect.getsource(function)
     try:
@@ -54,7 +54,7 @@ def pickled(function: Callable[..., Any], name: str) -> Pickled:
         raise UsageError(f"{name} cannot be sent to a worker process: {cause_of(error)}") from error
 
 
-class _Content:
+class Content:
     """Describes an object by plain values. Addresses, file names and line numbers don't count."""
 
     def __init__(self) -> None:
@@ -115,7 +115,7 @@ class _Content:
         if isinstance(value, type):
             members = {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}
             return self.of((value.__bases__, members))
-        instructions = [i for code in _codes(value.__code__) for i in dis.get_instructions(code)]
+        instructions = [i for code in codes_in(value.__code__) for i in dis.get_instructions(code)]
         names = sorted({i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
         used = {name: value.__globals__[name] for name in names if name in value.__globals__}
         imported = [self._imported(i.argval) for i in instructions if i.opname == "IMPORT_NAME"]
@@ -156,8 +156,8 @@ def _versions(module: str) -> list[str]:
 _distributions = functools.cache(metadata.packages_distributions)
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from codes_in(constant)

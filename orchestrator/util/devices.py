@@ -159,6 +159,18 @@ def visible_gpus() -> dict[str, tuple[Device, int]]:
     return dict(_gpu(cuda, ordinal, versions) for ordinal in range(count.value))
 
 
+def is_gpu_exclusive() -> bool:
+    """Whether the first GPU's compute mode admits only one process. Asking makes no context."""
+    mode, compute_mode = ctypes.c_int(), 20
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return any(
+        (cuda.cuInit(0), cuda.cuDeviceGetAttribute(ctypes.byref(mode), compute_mode, 0), mode)
+    )
+
+
 def _gpu(
     cuda: ctypes.CDLL, ordinal: int, versions: dict[str, str]
 ) -> tuple[str, tuple[Device, int]]:

@@ -14,6 +14,7 @@ import pytest
 import torch
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
+from torch.nn.attention.flex_attention import create_block_mask
 
 import orchestrator
 from orchestrator.cli import export
@@ -61,6 +62,27 @@ def test_masks_are_arrays_functions_paths_and_names(project, sweep):
     assert ((1 - frame.sparsity) * 32**2).round().tolist() == [528, 32, 154, 528, 528]
     width = 1  # The same lambda now gives the second mask.
     assert sweep(mask=masks[2], backend=product).time_us[0] == frame.time_us[1]
+
+
+def test_flex_attentions_masks_and_planning_in_the_call(project, sweep):
+    lengths = torch.tensor([32, 5])
+
+    def unpadded(b, h, q_idx, kv_idx):
+        return kv_idx < lengths[b]
+
+    kept = (torch.arange(32) < lengths[:, None]).view(2, 1, 1, 32)
+    masks = [unpadded, create_block_mask(unpadded, 2, None, 32, 32, "cpu", BLOCK_SIZE=8), kept]
+    frame = sweep(op="attention", batch=2, mask=masks, plan="device", backend=["tvm", "numpy"])
+    assert frame["mask"].unique().tolist() == ["unpadded", "BlockMask", "array"]
+    assert frame.status.tolist() == ["ok", "unsupported"] * 3
+    assert set(frame.sparsity) == {1 - 37 / 64}
+    kernel, (q, k, v) = (
+        orchestrator.load(frame.run_id[0], project.folder),
+        torch.randn(3, 2, 2, 32, 8),
+    )
+    assert (kernel.mask == kept.numpy()).all()
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, kept)
+    torch.testing.assert_close(kernel(q, k, v), expected)
 
 
 def test_a_callable_is_checked_timed_and_cached_by_what_it_captures(project, sweep):

@@ -19,7 +19,8 @@ from orchestrator.masks.patterns import Absent
 from orchestrator.planning.planners import Tiles
 from orchestrator.search.base import Verdict
 from orchestrator.search.steps import Trial
-from orchestrator.store.store import Store, TrialRecord, Winner
+from orchestrator.store.store import Store, TrialRecord
+from orchestrator.store.winners import Winner
 from orchestrator.util import working_dir
 from orchestrator.util.errors import Failure, StageError, Status, UsageError
 from tests import support

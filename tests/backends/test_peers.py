@@ -91,20 +91,22 @@ def test_flex_attention_is_given_exactly_the_mask(name):
     candidate = Torch().generate(case.problem(), support.cpu(), Tiles(), params)
     tables, kept = candidate.plan.tables, case.kept()
     keeps = module_of(candidate.source).mask_mod(tables.get("kinds"), tables.get("elements"))
-    ruled = np.broadcast_to(keeps(0, *np.indices(kept.shape)), kept.shape)
+    ruled = np.broadcast_to(keeps(*np.indices(kept.shape)), kept.shape)
     given = np.zeros_like(kept)
     for kind in ("partial", "full"):
-        counts, blocks = tables[f"{kind}_counts"][0], tables[f"{kind}_blocks"][0]
-        for head, i in np.ndindex(case.heads, counts.shape[1]):
-            for j in blocks[head % len(blocks), i, : counts[head % len(counts), i]]:
-                place = head, slice(32 * i, 32 * i + 32), slice(16 * j, 16 * j + 16)
+        counts, blocks = tables[f"{kind}_counts"], tables[f"{kind}_blocks"]
+        for b, head, i in np.ndindex(case.batch, case.heads, counts.shape[2]):
+            row = b % counts.shape[0], head % counts.shape[1], i
+            for j in blocks[row][: counts[row]]:
+                place = b, head, slice(32 * i, 32 * i + 32), slice(16 * j, 16 * j + 16)
                 given[place] = ruled[place] if kind == "partial" else True
     assert (given == kept).all()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name", ["stride", "causal, 1025", "a layout for each head, grouped", "one query"]
+    "name",
+    ["stride", "causal, 1025", "a layout for each head, grouped", "one query", "by sequence"],
 )
 @pytest.mark.parametrize("params", [{}, {"tile_rows": 16, "tile_cols": 16, "num_warps": 1}])
 def test_flex_attention_equals_numpy(name, params):

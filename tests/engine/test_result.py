@@ -5,7 +5,8 @@ import pytest
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.engine.point import Options, Point, Request
 from orchestrator.engine.result import Result
-from orchestrator.masks.patterns import Causal, Dense
+from orchestrator.masks.patterns import Dense
+from orchestrator.masks.token_patterns import Causal
 from orchestrator.ops.attention import Attention
 from orchestrator.search.base import Verdict
 from orchestrator.search.steps import Trial

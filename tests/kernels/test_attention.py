@@ -8,14 +8,17 @@ import shutil
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 
 from orchestrator.backends.library.backend import Library
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.kernels.attention import arguments
 from orchestrator.masks.base import Pattern
-from orchestrator.masks.patterns import Causal, Longformer, Window
+from orchestrator.masks.patterns import Longformer, Window
+from orchestrator.masks.token_patterns import Causal, Document, Sliding
 from orchestrator.measure import harness
-from orchestrator.planning.planners import Dense, Tiles
+from orchestrator.planning.planners import Dense, OnDevice, Tiles
 from orchestrator.util.errors import Status
 from tests import attentions, support
 from tests.attentions import CASES, Case, agrees, passes
@@ -131,6 +134,66 @@ def test_the_corners_of_the_spaces_are_right(device):
         configs = list(backend.space(case.problem(), where, Tiles()))
         for params in configs[0], configs[len(configs) // 2], configs[-1]:
             support.with_triton(where, agrees, case, where, backend, **params)
+
+
+@pytest.mark.parametrize(
+    ("backend", "arch"), [(Tvm(), None), (Tvm(), "sm_90"), (TRITON, "sm_80"), (TRITON, "gfx90a")]
+)
+def test_one_build_serves_every_mask_length_and_batch(backend, arch):
+    device, dtype = (support.gpu_model(arch), "float16") if arch else (support.cpu(), "float32")
+    params = {"tile_rows": 64} if arch else {"reg_strips": 1}
+    cases = [dataclasses.replace(c, head_dim=64) for c in CASES.values() if c.block[1] % 16 == 0]
+    jobs = [(case, Tiles()) for case in cases] + [(cases[0], Dense())]
+    jobs += [(cases[0], OnDevice())] * (backend.plans_on_device and device.kind != "rocm")
+    made = (backend.generate(case.problem(dtype), device, plan, params) for case, plan in jobs)
+    assert len({one.assembly.parts["attention"].build_key for one in made}) == 1
+
+
+@given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1) | st.integers(1, 99))
+def test_an_inverse_gives_the_exact_quotient(number, divisor):
+    for own in (number, max(0, number // divisor * divisor - 1), 2**31 - 1):
+        shift, factor = divmod(arguments.inverse(divisor), 2**32)
+        assert 2 * own * factor >> 32 >> shift == own // divisor
+
+
+@pytest.mark.parametrize("planner", [Tiles(), OnDevice()])
+def test_few_queries_have_their_keys_split_and_their_heads_packed(planner):
+    problem = CASES["few queries on many keys"].problem("float16")
+    for backend in (Tvm(), TRITON):
+        steps = backend.generate(problem, support.gpu_model("sm_90"), planner, {}).assembly.steps
+        assert [step.part for step in steps[-2:]] == ["attention", "combine"]
+        assert steps[-2].scalars["pack"] == 3
+
+
+def test_triton_merges_split_keys_with_any_scores(device):
+    device = dataclasses.replace(device, units=device.units if device.kind == "cuda" else 40)
+    case = CASES["few queries on many keys"]
+    assert "combine" in TRITON.generate(case.problem(), device, Tiles(), {}).assembly.parts
+    support.with_triton(
+        support.cpu() if device.kind == "cpu" else device, split_agrees, case, device
+    )
+
+
+def split_agrees(case, planned_for):
+    problem, device = case.problem(), support.cpu() if planned_for.kind == "cpu" else planned_for
+    entry = support.runnable(problem, planned_for, TRITON)
+    assert isinstance(support.checked(problem, device, entry), float)
+
+
+ON_DEVICE = {
+    "blocks": CASES["stride"],
+    "ranges": Case(130, 130, 32, (16, 16), Sliding(window=40, sinks=3, causal=True)),
+    "documents": Case(150, 150, 32, (16, 16), Document(lengths=None, count=4, seed=0, causal=True)),
+}
+
+
+@pytest.mark.parametrize("form", ON_DEVICE)
+def test_a_call_that_plans_its_mask_passes_the_check(form, device):
+    pairs = [(Tvm(), "float32")] if device.kind == "cpu" else [(TRITON, "float16")]
+    for backend, dtype in pairs + [(Tvm(), "bfloat16")] * (device.arch == "sm_90"):
+        entry = agrees(ON_DEVICE[form], device, backend, dtype, OnDevice())
+        assert form in entry.build.manifest.launches[0].kernel
+        passes(ON_DEVICE[form], device, entry, dtype=dtype)
 
 
 class LastBlock(Pattern):

@@ -11,7 +11,8 @@ from orchestrator.backends.numpy.backend import Numpy
 from orchestrator.backends.template.backend import Template
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.masks.patterns import Absent, Causal
+from orchestrator.masks.patterns import Absent
+from orchestrator.masks.token_patterns import Causal
 from orchestrator.measure import harness
 from orchestrator.measure.buffers import Output, Workspace
 from orchestrator.ops.norm import Layernorm, Softmax

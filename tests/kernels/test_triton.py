@@ -78,7 +78,7 @@ def test_it_compiles_without_a_gpu(name, arch, binary, instruction):
     assert instruction in texts[-1]
     assert all(used["registers"] > 4 for used in build.manifest.resources.values())
     if arch == "sm_90":  # The launch passes just the arguments that the binary takes.
-        assert texts[-1].count(b".param .u") == len(launch.args)
+        assert texts[-1].count(b".param .") == len(launch.args)
 
 
 def test_a_kernel_that_outgrows_shared_memory_is_found_before_the_device():

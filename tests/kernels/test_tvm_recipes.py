@@ -12,7 +12,7 @@ import pytest
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.kernels.common import tvm_recipe
 from orchestrator.masks.patterns import Absent
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.planners import OnDevice, Tiles
 from tests import attentions, dense, products, support
 from tests.e2e.project import ROOT
 
@@ -29,6 +29,13 @@ def jobs():
         for problem in problems + [case.problem(dtype) for case in cases]:
             if not Tvm().unsupported(problem, device):
                 yield problem, device, Tiles(), {}
+        if dtype == "float16":
+            yield (
+                attentions.CASES["few queries on many keys"].problem(dtype),
+                device,
+                OnDevice(),
+                {},
+            )
         boxed = products.CASES["output by head"].problem(dtype)
         yield boxed, device, products.planner("cubes", boxed, 2), {}
 

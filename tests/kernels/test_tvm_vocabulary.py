@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.backends.tvm.backend import Tvm, _toolchain
+from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.kernels.common import cuda
 from orchestrator.kernels.common.ir import (
     TraceError,
@@ -44,7 +44,7 @@ def called(kernel, arrays, **constants):
     operands = {name: (array.size, array.dtype.name) for name, array in arrays.items()}
     recipe = recipe_for(kernel, "it", operands, {}, **constants)
     written = one_kernel(Tiles(), recipe.source, {}, recipe)
-    build = backend.compile(backend._candidate(written, device.arch, _toolchain(device.arch)))
+    build = backend.compile(backend._candidate(written, device.arch))
     host = harness.open_bench(device, support.QUICK).host
     buffers = {name: host.upload(array) for name, array in arrays.items()}
     backend.prepare(build, None, device, buffers)()

@@ -23,6 +23,6 @@ def file_of(tmp_path_factory):
 def read(file_of):
     def read(data, suffix="", block=(2, 3), **options):
         file = file_of(data, suffix, **options)
-        return file.mask(file.extent(block)[1:], block).dense().astype(int)
+        return file.mask(file.extent(block)[2:4], block).dense().astype(int)
 
     return read

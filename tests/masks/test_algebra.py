@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.masks import build
+from orchestrator.masks import algebra, build
 from orchestrator.masks.compound import Intersection, PerHead, Union
 from orchestrator.masks.function import Function
-from orchestrator.masks.patterns import Causal
+from orchestrator.masks.mask import Stack
+from orchestrator.masks.token_patterns import Causal
 from orchestrator.util.errors import UsageError
 from tests import products
 
@@ -28,12 +29,12 @@ def holds(mask, array):
 @given(shapes, blocks, drawn, drawn)
 def test_unions_intersections_and_layouts_by_head(shape, block, a, b):
     x, y = (np.broadcast_to(part.array(shape, block, 3), (3, *shape)) for part in (a, b))
-    holds(a.mask(shape, block, 3), x)
-    holds(build.inverted(a.mask(shape, block, 3)), ~x)
-    holds(Union(a=a, b=b).mask(shape, block, 3), x | y)
-    holds(Intersection(a=a, b=b).mask(shape, block, 3), x & y)
-    holds(PerHead(a=a, b=b).mask(shape, block, 3), np.stack([x[0], y[1], x[2]]))
-    assert (a.mask(shape, block, 3).transposed().dense() == x.mT).all()
+    holds(a.mask(shape, block, Stack(heads=3)), x)
+    holds(algebra.inverted(a.mask(shape, block, Stack(heads=3))), ~x)
+    holds(Union(a=a, b=b).mask(shape, block, Stack(heads=3)), x | y)
+    holds(Intersection(a=a, b=b).mask(shape, block, Stack(heads=3)), x & y)
+    holds(PerHead(a=a, b=b).mask(shape, block, Stack(heads=3)), np.stack([x[0], y[1], x[2]]))
+    assert (algebra.transposed(a.mask(shape, block, Stack(heads=3))).dense() == x.mT).all()
 
 
 @given(shapes, blocks, blocks, st.integers(0, 9))
@@ -90,8 +91,8 @@ def rule(tmp_path):
 def test_a_users_function_in_any_style(rule, name):
     exec(RULES, scope := {})
     expected = np.fromfunction(np.vectorize(scope[name]), (3, 9, 11), dtype=int)
-    holds(rule(name).mask((9, 11), (4, 4), 3), expected)
-    by_block = rule(name, "block").mask((18, 22), (2, 2), 3)
+    holds(rule(name).mask((9, 11), (4, 4), Stack(heads=3)), expected)
+    by_block = rule(name, "block").mask((18, 22), (2, 2), Stack(heads=3))
     assert (by_block.blocks == expected).all()
 
 
@@ -110,4 +111,4 @@ def test_a_function_takes_arguments(rule):
 )
 def test_a_faulty_function_gets_its_cause(rule, name, side, cause):
     with pytest.raises(UsageError, match=cause):
-        rule(name).mask((side, side), (16, 16), 2)
+        rule(name).mask((side, side), (16, 16), Stack(heads=2))

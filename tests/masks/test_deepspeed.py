@@ -3,6 +3,7 @@ import json
 import pytest
 
 from orchestrator.masks.deepspeed import DeepSpeed
+from orchestrator.masks.mask import Stack
 from orchestrator.util.errors import UsageError
 
 ONE_WAY = {"attention": "unidirectional"}
@@ -42,17 +43,22 @@ def drawn(grid):
     ],
 )
 def test_each_mode_by_sight(tmp_path, section, picture):
-    assert drawn(source(tmp_path, **section).mask((80, 80), (16, 16), 2).blocks[0]) == picture
+    assert (
+        drawn(source(tmp_path, **section).mask((80, 80), (16, 16), Stack(heads=2)).blocks[0])
+        == picture
+    )
 
 
 def test_each_head_takes_another_global_block_and_the_layout_keeps_its_own_block(tmp_path):
     per_head = {"different_layout_per_head": True, "num_different_global_patterns": 2}
     config = source(tmp_path, block=32, num_local_blocks=2, **per_head)
-    mask = config.mask((128, 128), (32, 32), 3)
+    mask = config.mask((128, 128), (32, 32), Stack(heads=3))
     first, second = "##.# ##.# .### .###", "###. ###. #.## #.##"
     assert [drawn(grid) for grid in mask.blocks] == [first, second, first]
     for block in (16, 24, 64):
-        assert (config.mask((128, 128), (block, block), 3).dense() == mask.dense()).all()
+        assert (
+            config.mask((128, 128), (block, block), Stack(heads=3)).dense() == mask.dense()
+        ).all()
 
 
 def test_random_blocks_are_seeded_and_look_back_only(tmp_path):

@@ -3,10 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.masks import build
+from orchestrator.masks import algebra
 from orchestrator.masks.base import Pattern
 from orchestrator.masks.compound import Intersection, Union
-from orchestrator.masks.patterns import Causal, Fixed, Longformer, Random, Window
+from orchestrator.masks.mask import Stack
+from orchestrator.masks.patterns import Fixed, Longformer, Random, Window
+from orchestrator.masks.token_patterns import Causal
 from tests import support
 from tests.products import Drawn
 
@@ -52,7 +54,7 @@ def test_what_takes_more_than_arithmetic_has_no_formula(rule):
 
 @given(BLOCKS, BLOCKS, st.booleans())
 def test_other_blocks_hold_the_same_elements(block, other, per_head):
-    mask = Drawn(blocks=0.5, elements=0.9, per_head=per_head).mask((30, 23), block, 2)
-    changed = build.reblocked(mask, other)
+    mask = Drawn(blocks=0.5, elements=0.9, per_head=per_head).mask((30, 23), block, Stack(heads=2))
+    changed = algebra.reblocked(mask, other)
     assert changed.block == other
     assert (changed.dense() == mask.dense()).all()

@@ -5,14 +5,15 @@ import random
 import numpy as np
 import pytest
 
-from orchestrator.masks.function import Rule, evaluate
+from orchestrator.masks.mask import Stack
+from orchestrator.masks.rules import Rule, evaluate
 from orchestrator.util.errors import UsageError
 
 SHAPE, HEADS = (40, 48), 3
 
 
 def evaluated(function, shape=SHAPE, **args):
-    mask = evaluate(Rule(function, args), shape, (4, 4), HEADS)
+    mask = evaluate(Rule(function, args), shape, (4, 4), Stack(heads=HEADS))
     return np.broadcast_to(mask.dense(), (HEADS, *shape))
 
 
@@ -85,7 +86,7 @@ def test_a_random_rule_draws_for_each_element(function):
 
 
 def test_a_rule_for_arrays_may_use_their_size_and_is_not_called_for_each_element(monkeypatch):
-    monkeypatch.setattr("orchestrator.masks.function._MOST_SCALAR_CALLS", 0)
+    monkeypatch.setattr("orchestrator.masks.rules._MOST_SCALAR_CALLS", 0)
     assert (evaluated(lambda _, i, j: j > j.max() - 2) == (np.arange(48) > 45)).all()
     assert evaluated(lambda _, i, j: j <= i, shape=(1, 1)).all()
 

@@ -3,17 +3,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.masks.mask import Stack
 from orchestrator.masks.patterns import (
     BigBird,
-    Causal,
     Dense,
-    Document,
     Fixed,
     Longformer,
     Random,
     Stride,
     Window,
 )
+from orchestrator.masks.token_patterns import Causal, Document
 
 sides = st.tuples(st.integers(1, 70), st.integers(1, 70))
 blocks = st.tuples(st.integers(1, 20), st.integers(1, 20))
@@ -76,7 +76,7 @@ def test_the_long_document_patterns_by_sight():
 
 def test_bigbird_adds_its_random_blocks_to_each_row():
     fixed = {"local": 2, "global": 1}
-    mask = BigBird(**fixed, random=3, seed=0, per_head=True).mask((30, 30), (1, 1), heads=2)
+    mask = BigBird(**fixed, random=3, seed=0, per_head=True).mask((30, 30), (1, 1), Stack(heads=2))
     rest = Longformer(**fixed, dilation=1).mask((30, 30), (1, 1)).blocks
     assert (mask.blocks >= rest).all()
     assert (mask.blocks & ~rest).sum(axis=2).tolist() == [[0] + [3] * 29] * 2

@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 from orchestrator.masks.compound import Intersection, PerHead
 from orchestrator.masks.function import Function
-from orchestrator.masks.patterns import BigBird, Causal, Dense, Document, Window
+from orchestrator.masks.mask import Stack
+from orchestrator.masks.patterns import BigBird, Dense, Window
+from orchestrator.masks.token_patterns import Causal, Document
 from orchestrator.ops.attention import Attention
-from orchestrator.ops.masked_matmul import Sddmm, Spmm
+from orchestrator.ops.masked_matmul import Spmm
 from orchestrator.ops.strict import check_masks
 from orchestrator.util.errors import UsageError
 from tests.masks.saving import npy
@@ -46,7 +48,7 @@ def sources(tmp_path_factory):
 @given(st.integers(1, 23))
 @pytest.mark.parametrize("name", NAMES)
 def test_queries_at_an_offset_get_their_rows_of_the_whole_mask(sources, name, queries):
-    whole = sources[name].mask((23, 23), (4, 4), 2).dense()
+    whole = sources[name].mask((23, 23), (4, 4), Stack(heads=2)).dense()
     for offset, first in (("end", 23 - queries), ((23 - queries) // 2,) * 2):
         op = attention(q_len=queries, kv_len=23, q_offset=offset)
         problem = op.problem(sources[name], "float32")
@@ -87,6 +89,7 @@ def test_tuned_needs_none_where_the_rows_are_settled(file_of):
         (np.zeros((12, 12)), "additive=true"),
         (KEEP[:5], "for 5 queries, and the arrays have 12"),
         (np.stack([KEEP] * 3), "for 3 heads, and the arrays have 2"),
+        (np.stack([KEEP] * 3)[:, None], "for 3 sequences, and the arrays have 2"),
     ],
 )
 def test_tuned_refuses_what_attention_would_get_wrong(file_of, array, cause):
@@ -100,29 +103,3 @@ def test_tuned_takes_weights_and_plain_additive_masks(file_of):
     assert check(attention(), file_of(npy(NOISE * KEEP), additive=False)) == KEEP.mean()
     for array in (KEEP * 1.0, np.where(KEEP, 0, -1e4)):
         assert check(attention(), file_of(npy(array))) == KEEP.mean()
-
-
-@pytest.mark.parametrize("op", [attention(), Sddmm(**PRODUCT)])
-@pytest.mark.parametrize(
-    ("shape", "cause"),
-    [
-        ((2, 1, 12, 12), r"no batch axis: pick one, as with index=\[0\]"),
-        ((2, 2, 12, 12), "no batch axis"),
-        ((2, 1, 1, 12), "key-padding row for each sequence"),
-        ((1, 1, 1, 12), "key-padding row"),
-        ((1, 12), "key-padding row"),
-        ((12,), "key-padding row"),
-    ],
-)
-def test_a_batch_axis_and_key_padding_are_refused_by_name(file_of, op, shape, cause):
-    with pytest.raises(UsageError, match=cause):
-        op.fitted({"mask": file_of(npy(np.ones(shape, bool)))})
-
-
-def test_few_rows_are_fine_where_they_cannot_be_key_padding(file_of):
-    row, rows = ({"mask": file_of(npy(KEEP[:count]))} for count in (1, 2))
-    with pytest.raises(UsageError, match=r"one for each sequence.*set op\.q_len=2"):
-        attention().fitted(rows)
-    assert attention(q_len=2).fitted(rows) == {"q_len": 2, "kv_len": 12}
-    assert Spmm(**PRODUCT).fitted(row) == {"m": 1, "k": 12}
-    assert attention(batch=12, q_len=5).fitted({"mask": file_of(npy(KEEP))})["q_len"] == 12

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from orchestrator.backends.library.backend import Library
-from orchestrator.masks.patterns import Absent, Causal, Dense, Window
+from orchestrator.masks.patterns import Absent, Dense, Window
+from orchestrator.masks.token_patterns import Causal
 from orchestrator.measure import check, harness
 from orchestrator.measure.records import Runnable, Timing
 from orchestrator.measure.workload import Workload

@@ -1,51 +1,115 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.planning.attention import plan_attention
+from orchestrator.masks.compound import Union
+from orchestrator.masks.token_patterns import Causal, Dilated, Document, Prefix, Sliding
+from orchestrator.planning import forms
+from orchestrator.planning.attention import (
+    LOOK_AHEAD,
+    STEPS,
+    WHOLE_STEPS,
+    JobShape,
+    plan_attention,
+    run_for,
+)
 from orchestrator.planning.planners import Dense, Tiles
 from orchestrator.planning.tiles import Tiler
-from tests import attentions
+from orchestrator.util.errors import StageError
+from tests import attentions, support
 
-SIDES = st.sampled_from([8, 16, 32, 64, 128])
+SIDES = st.sampled_from([16, 32, 64, 128])
+
+
+def planned(case, rows=64, step=64, planner=Tiles(), by_query=False):  # noqa: B008
+    problem, shape = case.problem(), JobShape(rows, step, run_for(case.block[1]))
+    tiler, mask = Tiler(planner.work(problem)), problem.masks["output"]
+    return plan_attention(mask, planner, tiler, shape, problem.op.group, by_query), mask
 
 
 @given(
     attentions.cases,
+    SIDES | st.just(8),
     SIDES,
-    SIDES,
-    st.booleans(),
     st.sampled_from([Tiles(), Dense(), Tiles(rows=48)]),
+    st.booleans(),
 )
 def test_each_query_is_in_one_job_which_meets_each_of_its_keys_once(
-    case, rows, step, by_query, planner
+    case, rows, step, planner, by_query
 ):
-    problem, bn = case.problem(), case.block[1]
-    attention = plan_attention(problem, planner, Tiler(planner.work(problem)), rows, step, by_query)
-    met = np.zeros((problem.layouts, case.q_len, case.kv_len + bn), dtype=int)
-    written = np.zeros(met.shape[:2], dtype=int)
-    for (layout, start, whole, steps, first), queries in zip(
-        attention.jobs, attention.queries, strict=True
-    ):
-        assert start + (step - 1) // bn < len(
-            attention.keys
-        )  # Kernels read these, even for no step.
+    (plan, mask), run = planned(case, rows, step, planner, by_query), run_for(case.block[1])
+    met = np.zeros((mask.batch, mask.heads * plan.pack, case.q_len, case.kv_len + 128), dtype=int)
+    written, pack_bits = np.zeros(met.shape[:3], dtype=int), (plan.pack - 1).bit_length()
+    for (b, h, start, whole, steps, first), entries in zip(plan.jobs, plan.queries, strict=True):
+        assert start + (steps + LOOK_AHEAD) * step // run <= len(plan.keys)
         places = np.arange(steps * step)
-        keys = attention.keys[start + places // bn] * bn + places % bn
-        for y in np.flatnonzero(queries >= 0):
-            late = places[whole * step :]
-            words = attention.bits[
-                first + late // step - whole, late % step // 32, y // attention.grain
-            ]
+        keys, late = plan.keys[start + places // run] + places % run, places[whole * step :]
+        for y in np.flatnonzero(entries >= 0):
+            words = plan.bits[first + late // step - whole, late % step // 32, y // plan.grain]
             kept = np.r_[np.ones(whole * step, dtype=bool), words >> late % step % 32 & 1 == 1]
-            np.add.at(met[layout, queries[y]], keys[kept], 1)
-            written[layout, queries[y]] += 1
+            query, head = divmod(entries[y], 2**pack_bits)
+            np.add.at(met[b, h + head, query], keys[kept], 1)
+            written[b, h + head, query] += 1
     assert (written == 1).all()
-    assert (met[:, :, : case.kv_len] == case.kept()[: problem.layouts]).all()
-    assert not met[:, :, case.kv_len :].any()
+    assert plan.keys.max() < case.kv_len
+    assert (met[..., : case.kv_len] == case.kept()[: len(met), : met.shape[1]]).all()
+    assert not met[..., case.kv_len :].any()
 
 
-def test_only_the_diagonal_of_a_causal_mask_needs_bits():
-    problem = attentions.CASES["causal, 1025"].problem()
-    attention = plan_attention(problem, Tiles(), Tiler(Tiles().work(problem)), 64, 64)
-    assert (attention.jobs[:, 3] - attention.jobs[:, 2]).max() <= 2
+def test_only_the_diagonal_of_a_causal_mask_needs_bits_and_its_jobs_share_them():
+    plan, _ = planned(attentions.CASES["causal, 1025"])
+    assert (plan.jobs[:, STEPS] - plan.jobs[:, WHOLE_STEPS]).max() <= 2
+    assert len(plan.bits) <= 6
+
+
+@pytest.mark.parametrize(("q_len", "pack"), [(1, 6), (11, 3), (32, 2), (33, 1)])
+def test_heads_that_share_their_keys_share_a_job_if_they_fit(q_len, pack):
+    plan, _ = planned(attentions.Case(q_len, 99, 32, (16, 16), Causal(offset=70), 12, 2))
+    assert (plan.pack, len(plan.jobs)) == (pack, 1)
+
+
+def documents(causal):
+    return Document(lengths=None, count=4, seed=1, causal=causal)
+
+
+@pytest.mark.parametrize("queries", [300, 70])
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        (support.STRIDE, "blocks"),
+        (documents(True), "documents"),
+        (documents(False), "documents"),
+        (Causal(offset=0), "documents"),
+        (Causal(offset=-250), "ranges"),
+        (Sliding(window=20, sinks=3, causal=True), "ranges"),
+        (Prefix(length=[3, 280]), "ranges"),
+        (Union(a=documents(True), b=Dilated(window=40, dilation=9, causal=False)), "ranges"),
+    ],
+)
+def test_a_mask_in_a_form_for_the_device_keeps_the_same(source, name, queries):
+    mask = source.from_row(300 - queries, (queries, 300), (10, 10))
+    i, j = np.arange(queries)[:, None], np.arange(300)
+    form, arrays = forms.of_mask(mask, "auto")
+    given = arrays["source"]
+    if form.name == "blocks":
+        kept = (given[:, i // 10] == (j // 10)[:, None]).any(3)
+    elif form.name == "documents":
+        kept = (given.mT[:, -queries:] == given) & ((j <= i + 300 - queries) | (not form.causal))
+    else:
+        kept = ((given[..., None] <= j) & (j < arrays["ends"][..., None])).any(2)
+    assert form.name == name
+    assert (kept == mask.dense()).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "window", "cause"),
+    [
+        ("auto", 99, "more than 16 ranges"),
+        ("blocks", 9, "partly filled"),
+        ("documents", 9, "not one"),
+    ],
+)
+def test_a_mask_that_has_no_such_form_is_refused(name, window, cause):
+    with pytest.raises(StageError, match=cause):
+        forms.of_mask(Dilated(window=window, dilation=2, causal=True).mask((99, 99), (8, 8)), name)

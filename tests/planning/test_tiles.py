@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.masks.compound import Intersection
-from orchestrator.masks.patterns import Causal, Fixed, Stride, Window
+from orchestrator.masks.patterns import Fixed, Stride, Window
+from orchestrator.masks.token_patterns import Causal
 from orchestrator.planning import balance, similarity
 from orchestrator.planning.planners import Tiles
 from orchestrator.planning.tiles import Tiler, Work

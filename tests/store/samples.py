@@ -4,7 +4,8 @@ from orchestrator.measure.records import Measurement, Timing
 from orchestrator.runtime.build import Build, Launch, Manifest
 from orchestrator.search.base import Verdict
 from orchestrator.search.steps import Trial
-from orchestrator.store.store import TrialRecord, Winner
+from orchestrator.store.store import TrialRecord
+from orchestrator.store.winners import Winner
 from orchestrator.util.errors import Failure, Status
 
 FAILURE = Failure(Status.COMPILE_ERROR, "line 3: µ?", "the log")

@@ -10,9 +10,10 @@ from types import ModuleType
 
 import numpy as np
 
-from orchestrator.masks.build import combined
+from orchestrator.masks.algebra import is_within_causal
 from orchestrator.masks.mask import Mask
-from orchestrator.masks.patterns import Causal, Dense
+from orchestrator.masks.patterns import Dense
+from orchestrator.masks.token_patterns import Causal
 from orchestrator.ops.base import Array, Problem
 from orchestrator.runtime.launcher import Call, Returning
 from orchestrator.util.errors import StageError, Status
@@ -28,13 +29,8 @@ _LOWEST = np.finfo(np.float32).min  # As the maximum of a row without keys, it k
 
 def dense_twin(problem: Problem, may_be_causal: bool) -> Problem:
     """The least work that covers the mask, of what a dense library does at full speed."""
-    causal = may_be_causal and is_within_causal(problem)
+    causal = may_be_causal and is_within_causal(problem.masks["output"])
     return problem.op.problem(Causal(offset=0) if causal else Dense(), problem.dtype)
-
-
-def is_within_causal(problem: Problem) -> bool:
-    mask = problem.masks["output"]
-    return combined([mask, _causal(mask)], np.logical_and).key == mask.key
 
 
 def bind(
@@ -48,7 +44,7 @@ def bind(
     if mask.density < 1 and mask.key == _causal(mask).key:
         options["is_causal"] = True
     elif mask.density < 1:  # As the bias that torch would otherwise make of it in each call.
-        kept = library.asarray(mask.dense()[None], device=q.device)
+        kept = library.asarray(mask.stacked(), device=q.device)
         options["attn_mask"] = q.new_zeros(kept.shape).masked_fill_(~kept, -math.inf)
     attention = importlib.import_module("torch.nn.attention")
     choice: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -77,6 +73,7 @@ def _causal(mask: Mask) -> Mask:
 
 
 def _in_numpy(mask: Mask, buffers: dict[str, Array]) -> Call:
+    heads = buffers["Q"].shape[1]
     q, k, v, out = (buffers[name].reshape(-1, *buffers[name].shape[-2:]) for name in "QKVO")
     bias = np.where(mask.dense(), np.float32(0), np.float32(-np.inf)) if mask.density < 1 else None
 
@@ -88,7 +85,7 @@ def _in_numpy(mask: Mask, buffers: dict[str, Array]) -> Call:
                 rows = slice(top, top + _QUERIES_AT_ONCE)
                 scores = q[head, rows] * q.shape[2] ** -0.5 @ k[shared].T
                 if bias is not None:
-                    scores += bias[head % len(bias), rows]
+                    scores += bias[mask.layout(*divmod(head, heads)), rows]
                 scores -= scores.max(axis=1, keepdims=True, initial=_LOWEST)
                 totals = np.exp(scores, out=scores).sum(axis=1, keepdims=True)
                 np.divide(scores @ v[shared], totals.clip(min=1e-30), out=out[head, rows])

@@ -5,9 +5,10 @@ import json
 from typing import Any
 
 from orchestrator.backends.base import Backend, Candidate
-from orchestrator.backends.library.attention import dense_twin, is_within_causal
+from orchestrator.backends.library.attention import dense_twin
 from orchestrator.backends.library.routines import ROUTINES
 from orchestrator.kernels.common.space import Params
+from orchestrator.masks.algebra import is_within_causal
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.user import UserOp
 from orchestrator.planning.planners import Dense, Layout, Plan, Planner
@@ -59,7 +60,8 @@ class Library(Calling):
         if isinstance(op, UserOp):
             return f"baseline of {op.kind}"
         if op.family == "attention" and library == "torch":
-            return "torch sdpa causal" if is_within_causal(problem) else "torch sdpa"
+            is_causal = is_within_causal(problem.masks["output"])
+            return "torch sdpa causal" if is_causal else "torch sdpa"
         return f"{library} {'matmul' if op.family in _GEMMS else op.name}"
 
     def note(self, problem: Problem, device: Device) -> str | None:

@@ -6,8 +6,8 @@ import time
 import numpy as np
 
 from orchestrator.kernels.common.space import Params, Space
-from orchestrator.masks.build import reblocked
-from orchestrator.masks.mask import Grid
+from orchestrator.masks.algebra import reblocked
+from orchestrator.masks.mask import FIRST_PATTERN, Grid
 from orchestrator.ops.base import Array, Problem
 from orchestrator.planning.planners import Layout, Plan, Tables, Tiles
 from orchestrator.runtime.build import Build
@@ -71,16 +71,17 @@ def write(problem: Problem, planner: Tiles, params: Params) -> tuple[Plan, Param
     block = int(params.get("tile_rows", 128)), int(params.get("tile_cols", 128))
     coarse = reblocked(mask, block)
     whole = coarse.whole()
-    tables = _lists("full", whole) | _lists("partial", coarse.blocks & ~whole)
+    partial = coarse.blocks & ~whole
+    tables = _lists("full", whole, coarse.batch) | _lists("partial", partial, coarse.batch)
     rule = problem.formula
     if rule is None:
         (bm, bn), layout = mask.block, "head" if mask.heads > 1 else "0"
+        layout = f"batch * {mask.heads} + {layout}" if mask.batch > 1 else layout
         tables["kinds"], rule = mask.blocks, f"kinds[{layout}, i // {bm}, j // {bn}]"
         if mask.partial.size:  # Kinds 0 and 1 are then the empty and the whole block.
             tables["kinds"] = mask.blocks.astype(np.int32)
-            tables["kinds"].flat[mask.partial] = np.arange(mask.partial.size) + 2
-            plain = np.broadcast_to(np.array([False, True])[:, None, None], (2, bm, bn))
-            tables["elements"] = np.concatenate([plain, mask.elements])
+            tables["kinds"].flat[mask.partial] = FIRST_PATTERN + mask.kinds
+            tables["elements"] = mask.palette
             rule = f"elements[{rule}, i % {bm}, j % {bn}]"
     options = {name: int(value) for name, value in params.items() if name.startswith("num_")}
     options |= {"BLOCK_M": block[0], "BLOCK_N": block[1]} if options else {}  # A CPU has none.
@@ -90,8 +91,8 @@ def write(problem: Problem, planner: Tiles, params: Params) -> tuple[Plan, Param
     gqa = shapes["Q"][1] != shapes["K"][1]
     source = _SOURCE.format(rule=rule, shapes=described, gqa=gqa, options=options)
     blocks = int(np.count_nonzero(coarse.blocks))
-    needed = np.count_nonzero(mask.blocks) / mask.heads * np.prod(mask.block)
-    computed = blocks / coarse.heads * np.prod(block)
+    needed = np.count_nonzero(mask.blocks) / mask.layouts * np.prod(mask.block)
+    computed = blocks / coarse.layouts * np.prod(block)
     stats = {
         "tiles": blocks,
         "padding": max(0.0, float(1 - needed / computed)) if blocks else 0.0,
@@ -123,8 +124,9 @@ def bind(problem: Problem, buffers: dict[str, Array], settings: Params, build: B
     return Returning(call)
 
 
-def _lists(kind: str, grid: Grid) -> Tables:
+def _lists(kind: str, grid: Grid, batch: int) -> Tables:
     """For each block row, how many blocks it has, and their columns first."""
-    counts, columns = grid.sum(axis=2), np.argsort(~grid, axis=2, kind="stable")
+    grid = grid.reshape(batch, -1, *grid.shape[1:])
+    counts, columns = grid.sum(axis=3), np.argsort(~grid, axis=3, kind="stable")
     tables = {f"{kind}_counts": counts, f"{kind}_blocks": columns}
-    return {name: np.ascontiguousarray(table[None], np.int32) for name, table in tables.items()}
+    return {name: np.ascontiguousarray(table, np.int32) for name, table in tables.items()}

@@ -7,11 +7,13 @@ from types import ModuleType
 
 from orchestrator.backends.base import Candidate
 from orchestrator.backends.compiler import Compiler
+from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.kernels.common.dtypes import no_bfloat16
+from orchestrator.kernels.common.program import Kernel
 from orchestrator.kernels.common.space import Params, Space
-from orchestrator.kernels.common.triton_recipe import RECIPE_FILE, SOURCE_FILE
+from orchestrator.kernels.common.triton_recipe import RECIPE_FILE, SOURCE_FILE, Recipe
 from orchestrator.ops.base import Problem
-from orchestrator.planning.planners import Planner
+from orchestrator.planning.planners import OnDevice, Planner
 from orchestrator.runtime.build import Build, Launch, Manifest, Runtime
 from orchestrator.util.devices import Device, version
 
@@ -28,6 +30,8 @@ _KERNELS = {
 class Triton(Compiler):
     """Triton kernels, compiled ahead of time. On a CPU they can run in Triton's interpreter."""
 
+    plans_on_device = True
+
     interpret: bool = False
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
@@ -41,6 +45,16 @@ class Triton(Compiler):
             return lack
         return getattr(_writer(problem), "unsupported", lambda _: None)(problem)
 
+    def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
+        if isinstance(planner, OnDevice) and device.kind != "cuda":
+            return "with backend triton, plan=device needs an NVIDIA GPU"
+        return super().unsupported_plan(problem, device, planner)
+
+    def part(self, kernel: Kernel, arch: str) -> Candidate:
+        """The kernel that plans attention on the device is TVM's."""
+        is_own = isinstance(kernel.recipe, Recipe)
+        return super().part(kernel, arch) if is_own else Tvm().part(kernel, arch)
+
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
         space: Space = _writer(problem).space(problem, device, planner)
         return space
@@ -52,14 +66,14 @@ class Triton(Compiler):
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
         written = _writer(problem).write(problem, device, planner, params)
-        return self._candidate(written, device.arch, _toolchain())
+        return self._candidate(written, device.arch)
 
     def import_compiler(self, arch: str) -> None:
         if _is_gpu(arch):
             importlib.import_module(f"{__package__}.compiler")
 
     def compile(self, candidate: Candidate) -> Build:
-        candidate.require_toolchain(_toolchain())
+        candidate.require_toolchain(self.toolchain(candidate.arch))
         source, recipe = candidate.source, candidate.recipe
         if _is_gpu(candidate.arch):
             from orchestrator.backends.triton.compiler import build
@@ -67,9 +81,14 @@ class Triton(Compiler):
             return build(source, recipe, candidate.arch)
         # The interpreter needs nothing compiled, so the recipe with its source is the binary.
         whole = json.dumps({"recipe": dataclasses.asdict(recipe), "source": source}, indent=1)
-        launch = Launch(recipe.kernel, recipe.buffers(recipe.tensors), recipe.grid)
+        given = {name: (recipe.types[name], "0") for name in recipe.at_each_call}
+        names = *recipe.buffers(recipe.tensors), *given
+        launch = Launch(recipe.kernel, names, recipe.grid, scalars=given)
         files = {SOURCE_FILE: source.encode(), RECIPE_FILE: whole.encode()}
         return Build(Manifest(RECIPE_FILE, (launch,)), files)
+
+    def toolchain(self, arch: str) -> dict[str, str]:
+        return {"triton": version("triton")}
 
     def tools(self, device: Device) -> tuple[str, ...]:
         return ("triton",)
@@ -84,7 +103,3 @@ def _writer(problem: Problem) -> ModuleType:
 
 def _is_gpu(arch: str) -> bool:
     return arch.startswith(("sm_", "gfx"))
-
-
-def _toolchain() -> dict[str, str]:
-    return {"triton": version("triton")}

@@ -27,6 +27,8 @@ _KERNELS = {
 class Tvm(Compiler):
     """Our hand-scheduled kernels, and MetaSchedule's schedules for tensor expressions."""
 
+    plans_on_device = True
+
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         if device.kind == "rocm":
             return "TVM's wheel has no ROCm: use backend=template or backend=triton"
@@ -58,15 +60,23 @@ class Tvm(Compiler):
         if "schedule" in params:
             writer = importlib.import_module(f"{__package__}.expr")
         written = writer.write(problem, device, planner, params)
-        return self._candidate(written, device.arch, _toolchain(device.arch))
+        return self._candidate(written, device.arch)
 
     def import_compiler(self, arch: str) -> None:
         with_tvm(f"{__package__}.build")
 
     def compile(self, candidate: Candidate) -> Build:
-        candidate.require_toolchain(_toolchain(candidate.arch))
+        candidate.require_toolchain(self.toolchain(candidate.arch))
         build: Build = with_tvm(f"{__package__}.build").build(candidate)
         return build
+
+    def toolchain(self, arch: str) -> dict[str, str]:
+        versions = {name: version(name) for name in ("apache-tvm", "apache-tvm-ffi")}
+        if arch.startswith("sm_"):
+            from orchestrator.backends.cuda import nvrtc
+
+            versions |= nvrtc.toolchain()
+        return versions
 
     def tools(self, device: Device) -> tuple[str, ...]:
         return "apache-tvm", "apache-tvm-ffi", *(["nvidia-cuda-nvrtc"] * (device.kind == "cuda"))
@@ -80,12 +90,3 @@ def _kernels(problem: Problem, device: Device) -> ModuleType:
     op = problem.op
     family = "expr" if isinstance(op, Conv2d) and op.groups > 1 else op.family
     return importlib.import_module(f"orchestrator.{_KERNELS[family].format(device=device.kind)}")
-
-
-def _toolchain(arch: str) -> dict[str, str]:
-    versions = {name: version(name) for name in ("apache-tvm", "apache-tvm-ffi")}
-    if arch.startswith("sm_"):
-        from orchestrator.backends.cuda import nvrtc
-
-        versions |= nvrtc.toolchain()
-    return versions

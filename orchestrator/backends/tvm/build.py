@@ -18,7 +18,7 @@ from orchestrator.backends.base import Candidate
 from orchestrator.backends.tvm.expr import RECORD_FILE, SOURCE_FILE, Scheduled
 from orchestrator.kernels.common.ir import trace
 from orchestrator.kernels.common.program import Program
-from orchestrator.kernels.common.tvm_recipe import WRITTEN_FILE, Recipe, code_of
+from orchestrator.kernels.common.tvm_recipe import WRITTEN_FILE, Parameters, Recipe, Scalar, code_of
 from orchestrator.runtime.build import Build, Launch, Manifest, Span, TensorMap
 from orchestrator.util.errors import StageError, Status
 
@@ -27,6 +27,9 @@ _TENSOR_MAP = """#ifdef __CUDACC_RTC__
 struct alignas(128) CUtensorMap { unsigned long long opaque[16]; };
 #endif
 """
+# To allocate, TVM must know the device. It otherwise reads that from a tensor.
+_THIS_CPU = {"device_type": 1, "device_id": 0}
+_SCALARS = {"int32": "i32", "int64": "i64", "float32": "fp32"}
 
 
 def build(candidate: Candidate) -> Build:
@@ -41,7 +44,20 @@ def build(candidate: Candidate) -> Build:
     pipeline = "s_tir" if scheduled else "tirx"
     for_device = _for_cuda if candidate.arch.startswith("sm_") else _for_cpu
     made = for_device(function, buffers, candidate.arch, pipeline)
-    return Build(made.manifest, files | made.files)
+    manifest = made.manifest if scheduled else _with_scalars(made.manifest, recipe.buffers)
+    return Build(manifest, files | made.files)
+
+
+def _with_scalars(manifest: Manifest, types: Parameters) -> Manifest:
+    """Each is zero until a call gives it."""
+    zeros = {
+        n: (_SCALARS[kind.dtype], "0") for n, kind in types.items() if isinstance(kind, Scalar)
+    }
+    launches = (
+        dataclasses.replace(one, scalars={name: zeros[name] for name in one.args if name in zeros})
+        for one in manifest.launches
+    )
+    return dataclasses.replace(manifest, launches=tuple(launches))
 
 
 def _traced(recipe: Recipe) -> tvm.tirx.PrimFunc:
@@ -54,6 +70,9 @@ def _traced(recipe: Recipe) -> tvm.tirx.PrimFunc:
 def _for_cpu(
     function: tvm.tirx.PrimFunc, buffers: tuple[str, ...], arch: str, pipeline: str
 ) -> Build:
+    shapes = [tuple(map(int, param.shape)) for param in function.params if hasattr(param, "shape")]
+    for key, value in () if shapes else _THIS_CPU.items():
+        function = function.with_body(tvm.tirx.AttrStmt("default", key, value, function.body))
     module = tvm.tirx.build(function, target=target_of(arch), pipeline=pipeline)
     assembly = module.inspect_source("asm")
     files = {"kernel.s": assembly.encode()}
@@ -67,7 +86,6 @@ def _for_cpu(
         binary = "kernel.ll"
         files[binary] = module.inspect_source("ll").encode()
     name = str(function.attrs["global_symbol"])
-    shapes = [tuple(map(int, param.shape)) for param in function.params]
     launch = Launch(name, buffers, shapes=tuple(shapes))
     return Build(Manifest(binary, (launch,), {name: _resources(assembly)}), files)
 
@@ -138,7 +156,8 @@ def _launches(module: tvm.IRModule, host: tvm.tirx.PrimFunc) -> list[Launch]:
         args = tuple(param.name.removesuffix("_ptr") for param in kernel.params)
         tags = kernel.attrs["tirx.kernel_launch_params"]
         values = node.args[1 + len(args) :]
-        sizes = {str(tag): int(value) for tag, value in zip(tags, values, strict=True)}
+        extents = zip(map(str, tags), values, strict=True)  # A grid may be left to each call.
+        sizes = {tag: int(value) for tag, value in extents if isinstance(value, tvm.tirx.IntImm)}
 
         def extent(of: str) -> tuple[int, int, int]:
             return sizes.get(f"{of}.x", 1), sizes.get(f"{of}.y", 1), sizes.get(f"{of}.z", 1)

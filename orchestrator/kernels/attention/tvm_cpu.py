@@ -1,18 +1,20 @@
 """Attention on a CPU."""
 
-from orchestrator.kernels.attention import tvm_cpu_kernel
-from orchestrator.kernels.attention.tvm_sizes import sizes_of
+import sys
+
+from orchestrator.kernels.attention import tvm_cpu_kernel, writing
+from orchestrator.kernels.attention.arguments import parameters
+from orchestrator.kernels.attention.call import Variant
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
-from orchestrator.kernels.common.program import Written, one_kernel
+from orchestrator.kernels.common.program import Kernel, Written
 from orchestrator.kernels.common.simd import registers, vector_lanes
 from orchestrator.kernels.common.space import Params, Space
-from orchestrator.kernels.common.tvm_recipe import operands_of, recipe_for
+from orchestrator.kernels.common.tvm_recipe import recipe_for_any_size
 from orchestrator.kernels.common.vectors import TileShape
-from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance
-from orchestrator.planning.attention import plan_attention
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.attention import JobShape
+from orchestrator.planning.planners import Planner, Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.util.devices import Device
 
@@ -27,7 +29,7 @@ def unsupported(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def space(problem: Problem, device: Device, planner: Tiles) -> Space:
+def space(problem: Problem, device: Device, planner: Planner) -> Space:
     def allows(config: dict[str, int]) -> bool:
         return 4 <= config["reg_rows"] * config["reg_strips"] <= registers(device) - 4
 
@@ -35,29 +37,35 @@ def space(problem: Problem, device: Device, planner: Tiles) -> Space:
     return Space(axes, allows)
 
 
-def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
+def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
     return [{"tile_cols": 16}, {"tile_cols": 64}, {"reg_strips": 1}, {"reg_strips": 2}]
 
 
-def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> Written:
-    op, lanes = problem.op, vector_lanes(device)
-    assert isinstance(op, Attention)
-    # A job has a vector of queries or more, and no more than one block's where that is a choice.
-    strips = int(params.get("reg_strips", 2 if min(op.block_m, op.q_len) > lanes else 1))
+def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
+    return writing.write(sys.modules[__name__], problem, device, planner, params)
+
+
+def suggest(problem: Problem, device: Device, planner: Tiles, tiler: Tiler) -> Params:
+    """A job has a vector of queries or more, and where it can no more than one block's."""
+    queries = min(problem.block["m"], problem.sizes["m"])
+    return {"reg_strips": 2 if queries > vector_lanes(device) else 1}
+
+
+def variant(dtype: str, head_dim: int, run: int, device: Device, params: Params) -> Variant:
+    lanes = vector_lanes(device)
+    strips = int(params.get("reg_strips", 2 if lanes < 16 else 1))
     choice = {"reg_rows": registers(device) // 2 // strips, "reg_strips": strips, "tile_cols": 32}
     choice |= {name: int(value) for name, value in params.items()}
-    tiler = Tiler(planner.work(problem))
-    attention = plan_attention(
-        problem, planner, tiler, strips * lanes, choice["tile_cols"], by_query=True
+    tile = TileShape(choice["reg_rows"], strips, lanes)
+    shape = JobShape(tile.width, choice["tile_cols"], run)
+    constants = {"head_dim": head_dim, "tile": tile, "shape": shape}
+    recipe = recipe_for_any_size(
+        tvm_cpu_kernel.attention, "attention", parameters(dtype), **constants
     )
-    tables = attention.tables(balance.for_shares(attention.steps + 1, device.units))
-    recipe = recipe_for(
-        tvm_cpu_kernel.attention,
-        op.name,
-        operands_of(problem),
-        tables,
-        sizes=sizes_of(problem),
-        tile=TileShape(choice["reg_rows"], strips, lanes),
-        tile_cols=choice["tile_cols"],
+    return Variant(
+        dict(choice),
+        shape,
+        Kernel(recipe.source, dict(choice), {}, recipe),
+        order=lambda steps: balance.for_shares(steps + 1, device.units),
+        by_query=True,
     )
-    return one_kernel(attention.plan(problem, planner, tables), recipe.source, choice, recipe)

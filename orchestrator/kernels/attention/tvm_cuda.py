@@ -1,22 +1,24 @@
 """Attention on a Hopper GPU. The choices here were measured on an H100."""
 
+import sys
+
 import numpy as np
 
-from orchestrator.kernels.attention import tvm_cuda_kernel
+from orchestrator.kernels.attention import tvm_combine_kernel, tvm_cuda_kernel, writing
+from orchestrator.kernels.attention.arguments import parameters
+from orchestrator.kernels.attention.call import Variant
 from orchestrator.kernels.attention.tvm_cuda_job import Config
-from orchestrator.kernels.attention.tvm_sizes import sizes_of
 from orchestrator.kernels.common import hopper
-from orchestrator.kernels.common.program import Written, one_kernel
+from orchestrator.kernels.common.program import Kernel, Written
 from orchestrator.kernels.common.space import Choice, Params, Space, ceil_div
-from orchestrator.kernels.common.tvm_recipe import operands_of, recipe_for
+from orchestrator.kernels.common.tvm_recipe import recipe_for_any_size
 from orchestrator.ops.base import Problem
-from orchestrator.planning.attention import AttentionPlan, plan_attention
-from orchestrator.planning.planners import Tiles
+from orchestrator.planning.attention import JobShape
+from orchestrator.planning.planners import Planner, Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.util.devices import Device
 
 _LARGEST_HEAD = 128
-_CACHED_BYTES = 2**24
 # Small thread blocks win: while one waits at its barrier, the others keep the tensor cores busy.
 _DEFAULT = {"tile_rows": 64, "tile_cols": 64, "stages": 3}
 
@@ -31,46 +33,47 @@ def unsupported(problem: Problem, device: Device) -> str | None:
     return f"on a GPU, TVM's attention needs {needs}: use backend=triton, or device=cpu"
 
 
-def space(problem: Problem, device: Device, planner: Tiles) -> Space:
+def space(problem: Problem, device: Device, planner: Planner) -> Space:
     axes = {"tile_rows": (64, 128), "tile_cols": (64, 128), "stages": (2, 3, 4)}
-    return Space(axes, lambda config: _resident(problem, config) > 0)
+    return Space(axes, lambda config: _resident(problem.sizes["k"], config) > 0)
 
 
-def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
+def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
     return [{"stages": 2}, {"tile_rows": 128}, {"tile_cols": 128, "stages": 2}]
 
 
-def write(problem: Problem, device: Device, planner: Tiles, params: Params) -> Written:
+def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
+    return writing.write(sys.modules[__name__], problem, device, planner, params)
+
+
+def suggest(problem: Problem, device: Device, planner: Tiles, tiler: Tiler) -> Params:
+    return {}
+
+
+def variant(dtype: str, head_dim: int, run: int, device: Device, params: Params) -> Variant:
     choice = _DEFAULT | {name: int(value) for name, value in params.items()}
-    tiler = Tiler(planner.work(problem))
-    attention = plan_attention(problem, planner, tiler, choice["tile_rows"], choice["tile_cols"])
-    tables = attention.tables(np.argsort(-attention.steps, kind="stable"))
-    config = Config(
-        sizes_of(problem),
-        **choice,
-        min_blocks=max(1, _resident(problem, choice)),
-        grain=attention.grain,
-        long_jobs=int(np.count_nonzero(attention.steps > 2 * attention.steps.mean())),
-        together=_together(problem, attention),
+    resident, types = max(1, _resident(head_dim, choice)), parameters(dtype)
+    # With small heads, registers are scarcer than shared memory. One tile of Q is one warpgroup's.
+    has_room = _resident(head_dim, choice, keeps_q_shared=True) == resident
+    is_shared = head_dim <= 64 and choice["tile_rows"] == 64 and has_room
+    config = Config(head_dim, run, **choice, min_blocks=resident, keeps_q_shared=is_shared)
+    main = recipe_for_any_size(tvm_cuda_kernel.attention, "attention", types, c=config)
+    own = {name: types[name] for name in ("O", "partial", "blocks", "splits")}
+    combine = recipe_for_any_size(tvm_combine_kernel.combine, "combine", own, head_dim=head_dim)
+    return Variant(
+        dict(choice),
+        JobShape(choice["tile_rows"], choice["tile_cols"], run),
+        Kernel(main.source, dict(choice), {}, main),
+        order=lambda steps: np.argsort(-steps, kind="stable"),
+        slots=device.units * resident,
+        combine=Kernel(combine.source, {}, {}, combine),
     )
-    kernel = tvm_cuda_kernel.attention
-    recipe = recipe_for(kernel, problem.op.name, operands_of(problem), tables, c=config)
-    return one_kernel(attention.plan(problem, planner, tables), recipe.source, choice, recipe)
 
 
-def _together(problem: Problem, attention: AttentionPlan) -> int:
-    """The more heads run side by side, the sooner their longer jobs start. L2 must hold them."""
-    if attention.steps.max() <= 1.25 * attention.steps.mean():
-        return 1
-    fit = _CACHED_BYTES // (4 * problem.layouts * problem.sizes["n"] * problem.sizes["k"])
-    return max(count for count in range(1, max(1, fit) + 1) if problem.repeats % count == 0)
-
-
-def _resident(problem: Problem, choice: Choice) -> int:
+def _resident(head: int, choice: Choice, keeps_q_shared: bool = False) -> int:
     """How many thread blocks a multiprocessor holds, if none of them spills."""
-    rows, step, head = choice["tile_rows"], choice["tile_cols"], problem.sizes["k"]
-    padded = ceil_div(head, 64) * 64
+    rows, step, padded = choice["tile_rows"], choice["tile_cols"], ceil_div(head, 64) * 64
     # The outputs, the scores and their weights, the queries, and the rest.
     registers = padded // 2 + step * 3 // 4 + ceil_div(head, 32) * 8 + 32
-    shared = 2 * padded * (2 * step * choice["stages"] + rows * (rows > step))
+    shared = 2 * padded * (2 * step * choice["stages"] + rows * (keeps_q_shared or rows > step))
     return min(hopper.REGISTERS // (2 * rows * registers), hopper.SHARED_BYTES // (shared + 1024))

@@ -15,6 +15,7 @@ from orchestrator.kernels.common.ir import (
     emit,
     enter,
     let,
+    once,
     unroll,
     when,
 )
@@ -22,6 +23,7 @@ from orchestrator.kernels.common.space import ceil_div
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 _C_TYPES = {"float32": ("float", "f"), "uint32": ("unsigned", "r"), "int32": ("int", "r")}
+_C_TYPES["int64"] = "int64_t", "l"
 _ALL_LANES = 0xFFFFFFFF
 
 
@@ -33,11 +35,12 @@ class ThreadBlock(NamedTuple):
     cluster: int  # So many thread blocks in a row run together, and reach each other's memory.
 
 
-def launch(blocks: int, threads: int, min_blocks: int = 0, cluster: int = 1) -> ThreadBlock:
+def launch(blocks: Int, threads: int, min_blocks: int = 0, cluster: int = 1) -> ThreadBlock:
     """The rest of the kernel runs on the GPU. A multiprocessor has room for `min_blocks`."""
     if cluster > 1:
         enter(T.launch_thread("clusterCtaIdx.x", cluster))
-    block = Value(enter(T.launch_thread("blockIdx.x", blocks), on_gpu=True))
+    extent = blocks.expr if isinstance(blocks, Value) else blocks
+    block = Value(enter(T.launch_thread("blockIdx.x", extent), on_gpu=True))
     thread = Value(enter(T.launch_thread("threadIdx.x", threads)))
     if min_blocks:
         enter(T.attr({"tirx.launch_bounds_min_blocks_per_sm": min_blocks}))
@@ -102,12 +105,25 @@ def fails_in_any_lane(condition: Value) -> Value:
     return let(apply(T.cuda.ballot_sync, constant(_ALL_LANES, "uint32"), condition)) != _ALL_LANES
 
 
-def popcount(bits: Value) -> Value:
-    return apply(T.popcount, bits.bits_as("uint32")).to("int32")
-
-
 def exp2(x: Value) -> Value:
     return apply(T.exp2, x)
+
+
+def multiply_add_wide(a: Value, b: Value, c: Value) -> Value:
+    """Of two int32 that aren't negative, and an int64. ptxas would split mad.wide in three."""
+    code = """__forceinline__ __device__ int64_t mad_wide(int a, int b, int64_t c) {
+  asm("{ .reg .b32 l, h; mov.b64 {l, h}, %0; mad.lo.cc.u32 l, %1, %2, l; madc.hi.u32 h, %1, %2, h;"
+      " mov.b64 %0, {l, h}; }" : "+l"(c) : "r"(a), "r"(b));
+  return c;
+}
+"""
+    call = partial(T.cuda.func_call, source_code=code, return_type="int64")
+    return once(apply(call, "mad_wide", a, b, c))
+
+
+def atomic_or(words: Buffer, index: Value, bits: Value) -> None:
+    code = "__forceinline__ __device__ void or_into(int* at, int bits) { atomicOr(at, bits); }\n"
+    emit(partial(T.cuda.func_call, source_code=code), "or_into", words.address(index), bits)
 
 
 def round_pair(dtype: str, word: Value, low: Value, high: Value) -> None:

@@ -13,11 +13,12 @@ import math
 import operator
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Never, TypeAlias
 
-from orchestrator.kernels.common.tvm_recipe import BufferType
+from orchestrator.kernels.common.tvm_recipe import BufferType, Parameters, Pointer, Scalar
+from orchestrator.ops.base import ITEM_BYTES
 
 Int: TypeAlias = "Value | int"
 Number: TypeAlias = "Value | float"
@@ -27,6 +28,7 @@ Index: TypeAlias = "Int | tuple[Int, ...]"
 _ASSIGNMENT = re.compile(r"\s*(?:for )?(?:\w+\.)?_?([A-Za-z]\w*)(?: =| in) ")
 # TVM's CUDA has no wide vectors of 16-bit floats, so so many of them move as these.
 _WORDS = {1: "uint16", 2: "uint32", 4: "uint32x2", 8: "uint32x4"}
+_ANY_SIZE = 2**48
 
 
 class TraceError(Exception):
@@ -96,6 +98,9 @@ class Value:
     def bits_as(self, dtype: str) -> "Value":
         return apply(T.reinterpret, vector_of(dtype, self.lanes), self)
 
+    def as_address(self) -> "Value":
+        return apply(T.reinterpret, "handle", self)
+
     def __bool__(self) -> Never:
         raise TraceError("Python can't test a run-time value: use `when`, `select`, `&` or `|`")
 
@@ -117,7 +122,7 @@ class Value:
     __lshift__, __rlshift__ = _operator(operator.lshift), _reflected(operator.lshift)
     __truediv__, __rtruediv__ = _operator(operator.truediv), _reflected(operator.truediv)
     __floordiv__, __mod__ = _operator(operator.floordiv), _operator(operator.mod)
-    __rshift__ = _operator(operator.rshift)
+    __rshift__, __rrshift__ = _operator(operator.rshift), _reflected(operator.rshift)
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
 
@@ -162,6 +167,10 @@ class Buffer:
     def fill(self, value: float) -> None:
         for element in unroll(len(self)):
             self[element] = value
+
+    def number_of(self, *index: Int) -> Value:
+        """An element's address as an int64, for a kernel's own arithmetic."""
+        return apply(T.reinterpret, "int64", self.address(*index))
 
     def view(self, dtype: str, size: int) -> "Buffer":
         _end_if()
@@ -233,6 +242,11 @@ def let(value: Int) -> Value:
     return Value(_named(T.bind(T.int32(value) if isinstance(value, int) else value.expr)))
 
 
+def once(value: Value) -> Value:
+    """As `let`, but it is never computed again."""
+    return let(Variable(value.dtype, value))
+
+
 def allocate(dtype: str, *shape: int, scope: str = "", align: int = -1) -> Buffer:
     """By default a thread's own memory, which is registers where all its indices are constants."""
     _end_if()
@@ -250,6 +264,17 @@ def minimum(a: Number, b: Number) -> Value:
 def maximum(a: Number, b: Number) -> Value:
     """Of NaN and a number it may return either."""
     return apply(T.max, a, b)
+
+
+def divide(a: Int, b: Int) -> tuple[Value, Value]:
+    """The quotient and the rest, of numbers that aren't negative. `//` would allow for a sign."""
+    a, b = let(a), let(b)
+    quotient = once(apply(T.truncdiv, a, b))
+    return quotient, let(a - quotient * b)
+
+
+def popcount(bits: Value) -> Value:
+    return apply(T.popcount, bits.bits_as("uint32")).to("int32")
 
 
 def sqrt(value: Value) -> Value:
@@ -286,9 +311,9 @@ def unroll(*bounds: int) -> Iterator[Value]:
     return _loop(T.unroll(*bounds))
 
 
-def parallel(count: int) -> Iterator[Value]:
+def parallel(count: Int) -> Iterator[Value]:
     """A loop that a CPU's threads share, each taking an equal run of it."""
-    return _loop(T.parallel(count))
+    return _loop(T.parallel(_expr(count)))
 
 
 def break_loop() -> None:
@@ -330,20 +355,35 @@ def enter(frame: Any, on_gpu: bool = False) -> Any:
     return _named(variable) if hasattr(variable, "name") else None
 
 
-def trace(kernel: Callable[..., None], name: str, types: Mapping[str, BufferType]) -> Any:
-    """Call the kernel with a buffer of each type, and return the PrimFunc that it has built."""
+def trace(kernel: Callable[..., None], name: str, types: Parameters) -> Any:
+    """Call the kernel with an argument of each type, and return the PrimFunc that it has built."""
     from tvm.script.ir_builder import IRBuilder
 
     _State.__init__(_state)
     with IRBuilder() as builder, _scope(T.prim_func()):
         T.func_name(name)
         T.func_attr({"tirx.noalias": True})
-        buffers = {}
-        for own, (shape, dtype, is_table) in types.items():
-            sides = shape if is_table else tuple(map(T.int64, shape))
-            buffers[own] = Buffer(T.arg(own, T.buffer(sides, dtype)), shape, dtype, "global")
-        kernel(**buffers)
+        declared = {own: T.arg(own, _declaration(kind)) for own, kind in types.items()}
+        kernel(**{own: _argument(declared[own], kind) for own, kind in types.items()})
     return builder.get()
+
+
+def _declaration(kind: BufferType | Pointer | Scalar) -> Any:
+    if isinstance(kind, Scalar):
+        return getattr(T, kind.dtype)()
+    if isinstance(kind, Pointer):
+        return T.handle(kind.element, "global")
+    return T.buffer(kind.shape if kind.is_table else tuple(map(T.int64, kind.shape)), kind.dtype)
+
+
+def _argument(declared: Any, kind: BufferType | Pointer | Scalar) -> Buffer | Value:
+    if isinstance(kind, Scalar):
+        return Value(declared)
+    if isinstance(kind, BufferType):
+        return Buffer(declared, kind.shape, kind.dtype, "global")
+    align = ITEM_BYTES[kind.element]
+    view = T.decl_buffer((T.int64(_ANY_SIZE),), kind.element, data=declared, align=align)
+    return Buffer(_named(view, declared.name), (_ANY_SIZE,), kind.element, "global")
 
 
 def _expr(operand: object) -> Any:

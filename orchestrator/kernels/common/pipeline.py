@@ -20,11 +20,26 @@ from orchestrator.kernels.common.ir import (
 )
 from orchestrator.kernels.common.shared_memory import Region
 
+# Policies for L2, as PTX's createpolicy makes them on Hopper.
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
-def copy_async(target: Value, source: Value, exists: Condition = True) -> None:
+
+def copy_async(
+    target: Value, source: Value, exists: Condition = True, l2_policy: Value | None = None
+) -> None:
     """Start to copy one piece. Where it doesn't exist, zeros are written and nothing is read."""
     size = select(exists, constant(16, "uint32"), 0)
-    ptx("cp.async.cg.shared.global", target, source, 16, size)
+    if l2_policy is None:
+        ptx("cp.async.cg.shared.global", target, source, 16, size)
+    else:
+        ptx(
+            "cp.async.cg.shared.global.L2::cache_hint",
+            target,
+            source,
+            16,
+            size,
+            l2_policy.to("uint64"),
+        )
 
 
 def commit_copies() -> None:

@@ -1,7 +1,7 @@
 """Collects the kernels of one call, their tables, and the workspace between them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orchestrator.kernels.common.space import Params, Value
 from orchestrator.planning.copies import padded
@@ -19,6 +19,9 @@ class Step:
     part: str
     args: dict[str, str]  # Buffers, where their names differ from the kernel's for them.
     once: bool = False  # It prepares a static operand, and is not part of a call.
+    # For a kernel that is built for any size: its thread blocks, and its scalars.
+    blocks: int = 0
+    scalars: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Program:
     def redirect(self, buffers: dict[str, str]) -> None:
         """Give the steps so far other buffers in place of these."""
         self.steps = [
-            Step(step.part, {arg: buffers.get(to, to) for arg, to in step.args.items()}, step.once)
+            replace(step, args={arg: buffers.get(to, to) for arg, to in step.args.items()})
             for step in self.steps
         ]
 

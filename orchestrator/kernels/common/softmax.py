@@ -14,12 +14,12 @@ from orchestrator.kernels.common import cuda, vectors
 from orchestrator.kernels.common.cuda import ptx
 from orchestrator.kernels.common.ir import (
     Buffer,
+    Int,
     T,
     Value,
     Variable,
     allocate,
     apply,
-    constant,
     let,
     maximum,
     otherwise,
@@ -41,7 +41,7 @@ class VectorSoftmax:
     Scores are scaled only once their maximum is subtracted, so that no finite score overflows.
     """
 
-    def __init__(self, tile: vectors.TileShape, scale_log2: float) -> None:
+    def __init__(self, tile: vectors.TileShape, scale_log2: Value) -> None:
         self._scale_log2 = scale_log2
         self._strips = list(map(tile.strip, range(tile.strips)))
         self.row_max = allocate(vector_of("float32", tile.lanes), tile.strips)
@@ -83,9 +83,9 @@ class FragmentSoftmax:
     rounds its products too, and looks for a new one in each step from then on.
     """
 
-    def __init__(self, acc_s: Buffer, acc_o: Buffer, dtype: str, scale_log2: float) -> None:
+    def __init__(self, acc_s: Buffer, acc_o: Buffer, dtype: str, scale_log2: Value) -> None:
         self._acc_s, self._acc_o, self._dtype = acc_s, acc_o, dtype
-        self._scale_log2 = float(np.float32(scale_log2))  # Or NVRTC warns that it isn't exact.
+        self._scale_log2 = scale_log2
         self.probabilities = allocate("uint32", len(acc_s) // 2)  # In pairs, as wgmma takes them.
         self.row_max = allocate("float32", 2)
         self.row_sum = allocate("float32", 2)
@@ -116,13 +116,18 @@ class FragmentSoftmax:
         """The normalised output in each register of `acc_o`. A query without keys gets zeros."""
         row_scale = allocate("float32", 2)
         for row in unroll(2):
-            row_sum = Variable("float32", self.row_sum[row])
-            cuda.across_lanes(row_sum, operator.add, 4)
+            row_sum = self.whole_sum(row)
             row_scale[row] = apply(T.cuda.fdividef, 1.0, select(row_sum > 0, row_sum, 1))
         return lambda register: self._acc_o[register] * row_scale[register // 2 % 2]
 
+    def whole_sum(self, row: Int) -> Value:
+        """Over the four threads that share the row."""
+        row_sum = Variable("float32", self.row_sum[row])
+        cuda.across_lanes(row_sum, operator.add, 4)
+        return row_sum
+
     def _exponentiate(self, rounded: bool = False) -> None:
-        pair, scale = allocate("float32", 2), constant(self._scale_log2, "float32")
+        pair, scale = allocate("float32", 2), self._scale_log2
         for word in unroll(len(self.probabilities)):
             for i in unroll(2):
                 if rounded:

@@ -28,6 +28,7 @@ class Recipe:
     options: dict[str, int] = field(default_factory=dict)
     output: str = "O"  # The kernel's name for it.
     types: dict[str, str] = field(default_factory=dict)  # Of the scalars that are annotated.
+    at_each_call: tuple[str, ...] = ()  # Scalars whose value here only shows their alignment.
 
     def buffers(self, arguments: Iterable[str]) -> tuple[str, ...]:
         """The harness's names for these. It keeps O for the output, whatever else has that name."""

@@ -15,7 +15,7 @@ from orchestrator.planning.planners import Tables
 from orchestrator.util.keys import digest
 
 WRITTEN_FILE = "kernel.py"
-_KERNELS = "orchestrator.kernels"
+_FOLLOWED = "orchestrator.kernels", "orchestrator.planning"  # The latter lays out the tables.
 
 Operands = Mapping[str, tuple[int, str]]  # The number of elements and the dtype of each.
 
@@ -29,12 +29,29 @@ class BufferType(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Pointer:
+    """A flat buffer of any size, which is aligned only to its elements."""
+
+    element: str
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number that each call gives."""
+
+    dtype: str
+
+
+Parameters = Mapping[str, BufferType | Pointer | Scalar]
+
+
+@dataclass(frozen=True)
 class Recipe:
     """A call of `kernel` with these buffers and constants builds the function `name`."""
 
     kernel: Callable[..., None]
     name: str
-    buffers: dict[str, BufferType]
+    buffers: Parameters
     constants: dict[str, object]
     code: str  # As `code_of` gave it in the process that wrote the recipe.
 
@@ -59,13 +76,19 @@ def recipe_for(
     return Recipe(kernel, name, buffers, constants, code_of(kernel))
 
 
+def recipe_for_any_size(
+    kernel: Callable[..., None], name: str, parameters: Parameters, **constants: object
+) -> Recipe:
+    return Recipe(kernel, name, parameters, constants, code_of(kernel))
+
+
 def operands_of(problem: Problem) -> Operands:
     """For a kernel that takes the op's own operands, and a dense output."""
     return {name: (math.prod(one.shape), one.dtype) for name, one in problem.operands.items()}
 
 
 def code_of(kernel: Callable[..., None]) -> str:
-    """A digest of its module, and of those in `kernels` that this imports, however indirectly."""
+    """A digest of its module, and of what that imports of kernels and planning, even indirectly."""
     texts, waiting = {}, [kernel.__module__]
     while waiting:
         if (name := waiting.pop()) not in texts:
@@ -81,7 +104,7 @@ def _module(name: str) -> tuple[str, list[str]]:
     imports = [
         module
         for node in ast.parse(text).body
-        if isinstance(node, ast.ImportFrom) and str(node.module).startswith(_KERNELS)
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith(_FOLLOWED)
         for module in (str(node.module), *(f"{node.module}.{alias.name}" for alias in node.names))
         if module in sys.modules
     ]

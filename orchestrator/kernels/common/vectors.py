@@ -59,14 +59,16 @@ def transposed(rows: Iterable[Value]) -> list[Value]:
     return square
 
 
-def exp2(x: Value, factor: float) -> Value:
+def exp2(x: Value, factor: float | Value) -> Value:
     """2^(x · factor) for x <= 0, to 2e-7, and exactly 0 from 2^-127 down.
 
     LLVM would call libm for each lane.
     """
-    given, least = let(x), -127 / factor
+    if isinstance(factor, Value):
+        factor = splat(factor, x.lanes)
+    given, least = let(x), -127.0 / factor
     clamped = let(select(given < least, least, given))  # NaN stays NaN. `maximum` would drop it.
-    halvings = let((clamped * -factor + 0.5).to("int32"))
+    halvings = let((clamped * (factor * -1.0) + 0.5).to("int32"))
     rest = let(clamped * factor + halvings.to("float32"))
     series = constant(_TERMS[0], x.dtype)
     for term in _TERMS[1:]:

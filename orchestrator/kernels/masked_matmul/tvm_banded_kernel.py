@@ -22,6 +22,7 @@ from orchestrator.kernels.common.ir import (
     let,
     minimum,
     otherwise,
+    popcount,
     select,
     serial,
     unroll,
@@ -299,9 +300,9 @@ class _Consumer:
             return [cuda.from_lane(note(word), 0) for word in range(ceil_div(pieces, 32))]
         word = cuda.from_lane(note(self.part * pieces // 32), 0)
         bits = let(word >> (self.part * pieces % 32))
-        at.set(at + cuda.popcount(word & ((1 << (self.part * pieces % 32)) - 1)) * c.piece_size)
+        at.set(at + popcount(word & ((1 << (self.part * pieces % 32)) - 1)) * c.piece_size)
         if c.parts * pieces > 32:
-            earlier = cuda.popcount(cuda.from_lane(note(0), 0))
+            earlier = popcount(cuda.from_lane(note(0), 0))
             at.set(at + self.part * pieces // 32 * earlier * c.piece_size)
         return [bits]
 

@@ -1,0 +1,35 @@
+"""The rules of benchmarks/attention.py that no built-in pattern gives."""
+
+from typing import Any
+
+
+def strided(head: Any, i: Any, j: Any) -> Any:
+    """The Sparse Transformer's: the last 128 tokens, and every 128th before them."""
+    back = i - j
+    return (back >= 0) & ((back < 128) | (back % 128 == 0))
+
+
+def longformer(head: Any, i: Any, j: Any) -> Any:
+    return (j < 2) | (i < 2) | (abs(j - i) < 257)
+
+
+def hunyuan(head: Any, i: Any, j: Any) -> Any:
+    """A video of 30 x 48 x 80 tokens, of which each sees 19 x 25 x 25."""
+
+    def along(stride: int, side: int, reach: int) -> Any:
+        centre = (i // stride % side).clip(reach, side - 1 - reach)
+        return abs(centre - j // stride % side) <= reach
+
+    return along(48 * 80, 30, 9) & along(80, 48, 12) & along(1, 80, 12)
+
+
+def hunyuan_mod(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return hunyuan(h, q_idx, kv_idx)
+
+
+def band_by_head(head: Any, i: Any, j: Any) -> Any:
+    return abs(j - i) < (head + 1) * 256
+
+
+def sliding(head: Any, i: Any, j: Any) -> Any:
+    return (i >= j) & (i - j < 1024)

@@ -1,0 +1,3 @@
+_target_: orchestrator.masks.token_patterns.Neighbourhood
+grid: [null, 16]
+window: [7, 7]

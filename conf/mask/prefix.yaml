@@ -1,0 +1,2 @@
+_target_: orchestrator.masks.token_patterns.Prefix
+length: 64

@@ -1,0 +1,2 @@
+_target_: orchestrator.planning.planners.OnDevice
+form: auto

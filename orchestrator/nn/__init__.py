@@ -1,0 +1,6 @@
+"""Kernels for a torch model, without a sweep. docs/attention.md describes them."""
+
+from orchestrator.nn.functional import attention
+from orchestrator.nn.mask import Mask
+
+__all__ = ["Mask", "attention"]
