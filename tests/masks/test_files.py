@@ -235,6 +235,8 @@ BAD = {
     "line 3 has 2 cells": "1,0,1\n1,0,1\n0,1",
     "line 1 has '3'": "3,17\n4,12\n",
     "line 1 has '#DIV/0!'": "#DIV/0!,0\n1,0\n0,1\n",
+    "line 1 has '#N/A'": "#N/A,1,1,0\n",
+    "line 1 has '#REF!'": "#REF!,1,0\n#REF!,0,1\n",
     "line 4 has '5'": "1,0\n1,0\n0,1\n,5\n",
     "no table of 0 and 1": "a,b\n",
     "mask=deepspeed": '{"sparse_attention": {}}',

@@ -64,7 +64,7 @@ def _has_names(rows: list[_Line]) -> bool:
     """Whether the first column holds labels. Some tokens look like values, as 5 and no do."""
     texts = [cells[0] for _, cells in rows if _number(cells[0]) is None]
     names = [text for text in texts if text and not _SPREADSHEET_ERROR.match(text)]
-    return bool(rows) and (len(texts) == len(rows) or 2 * len(names) > len(rows))
+    return bool(names) and (len(texts) == len(rows) or 2 * len(names) > len(rows))
 
 
 def _cells(text: str) -> list[_Line]:
