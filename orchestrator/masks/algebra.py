@@ -89,11 +89,11 @@ def is_within_causal(mask: Mask) -> bool:
     """Whether no row keeps a column after its own number."""
     (bm, bn), (_, rows, columns) = mask.block, mask.blocks.shape
     top, left = np.arange(rows)[:, None] * bm, np.arange(columns) * bn
+    is_above, reaches_above = left > top + bm - 1, left + bn - 1 > top
     for layout in range(mask.layouts):
-        is_above = left > top + bm - 1
         if (mask.blocks[layout] & is_above).any():
             return False
-        i, j = np.nonzero(mask.blocks[layout] & (left + bn - 1 > top))
+        i, j = np.nonzero(mask.blocks[layout] & reaches_above)
         is_later = left[j, None, None] + np.arange(bn) > top[i, None] + np.arange(bm)[:, None]
         if (mask.at((layout * rows + i) * columns + j) & is_later).any():
             return False

@@ -62,6 +62,16 @@ class MaskSource(Component):
         return None
 
 
+class RowSource(MaskSource):
+    """It makes any rows without those before them."""
+
+    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
+        return self.from_row(0, shape, block, stack)
+
+    @abstractmethod
+    def from_row(self, first: int, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask: ...
+
+
 class Pattern(MaskSource):
     """A rule that gives a mask of whole blocks, of any size."""
 

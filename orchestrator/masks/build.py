@@ -60,6 +60,16 @@ def from_strips(
     return assembled(shape, block, layouts, strip, batch, threads, at_once or _STRIP_ELEMENTS)
 
 
+def from_stack(stack: Any, block: Pair, keeps: Callable[[Any], Grid]) -> Mask:
+    """An array or a tensor of (batch, heads, rows, columns). `keeps` reads some of its rows."""
+    batch, heads, m, n = stack.shape
+
+    def elements(layout: int, rows: slice) -> Grid:
+        return keeps(stack[layout // heads, layout % heads, rows])
+
+    return from_strips((m, n), block, batch * heads, elements, batch)
+
+
 def assembled(
     shape: Pair,
     block: Pair,

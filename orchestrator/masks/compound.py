@@ -7,11 +7,11 @@ import numpy as np
 from pydantic import ConfigDict, Field, SerializeAsAny, model_validator
 
 from orchestrator.masks.algebra import by_head, combined
-from orchestrator.masks.base import MaskSource
+from orchestrator.masks.base import MaskSource, RowSource
 from orchestrator.masks.mask import ONE_MATRIX, Mask, Pair, Stack, grid_shape
 
 
-class _Compound(MaskSource):
+class _Compound(RowSource):
     """Every key is a part, and they count in the order of their names."""
 
     model_config = ConfigDict(extra="allow")
@@ -25,9 +25,6 @@ class _Compound(MaskSource):
 
     @abstractmethod
     def _combined(self, masks: list[Mask], stack: Stack) -> Mask: ...
-
-    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
-        return self.from_row(0, shape, block, stack)
 
     def from_row(self, first: int, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
         masks = [part.from_row(first, shape, block, stack) for part in self._parts()]

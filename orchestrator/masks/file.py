@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from orchestrator.masks import values
 from orchestrator.masks.algebra import broadcast, inverted
 from orchestrator.masks.base import Extent, MaskSource
-from orchestrator.masks.build import from_entries, from_layout, from_strips
-from orchestrator.masks.mask import ONE_MATRIX, Grid, Mask, Pair, Stack
+from orchestrator.masks.build import from_entries, from_layout, from_stack
+from orchestrator.masks.mask import ONE_MATRIX, Mask, Pair, Stack
 from orchestrator.masks.readers.content import about
 from orchestrator.masks.readers.detect import read_matrix
 from orchestrator.masks.readers.sparse import Sparse
@@ -115,12 +115,7 @@ def _of_array(file: File, array: np.ndarray, block: Pair) -> _Content:
     reading = reading_of(array if is_blank else stack, file.additive, file.invert)
     if is_blank:
         reading = Reading(reading.cutoff, reading.invert)
-    batch, heads, m, n = stack.shape
-
-    def elements(layout: int, rows: slice) -> Grid:
-        return reading.keeps(stack[layout // heads, layout % heads, rows])
-
-    mask = from_strips((m, n), block, batch * heads, elements, batch)
+    mask = from_stack(stack, block, reading.keeps)
     unasked = file.additive is None and reading == Reading() and stack.dtype.kind == "f"
     could_be_added = unasked and (not array.any() or differ(stack, stack != 0))
-    return _Content(mask, (batch, heads), reading, could_be_added)
+    return _Content(mask, stack.shape[:2], reading, could_be_added)

@@ -109,8 +109,8 @@ class UserMask(NamedTuple):
             mask: Mask = _flex().from_block_mask(self.value, block, by_rule)
             return mask
         key = rule_key(*self) if shape[0] * shape[1] >= _WORTH_CACHING else None
-        name = digest(key, first, shape, block, stack, code_digest([Path(__file__).parent]))
-        if key and cache and (found := cache.mask(name)):
+        name = key and digest(key, first, shape, block, stack, code_digest([Path(__file__).parent]))
+        if name and cache and (found := cache.mask(name)):
             return found
         before = key and random_state()
 
@@ -123,7 +123,7 @@ class UserMask(NamedTuple):
         else:
             mask_mod = functools.partial(self.value, **self.args)
             mask = _flex().evaluate(mask_mod, shape, block, stack, first)
-        if cache and is_pure():
+        if name and cache and is_pure():
             cache.put_mask(name, mask)
         return mask
 

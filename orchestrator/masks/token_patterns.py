@@ -1,7 +1,6 @@
 """The built-in patterns that count tokens, and not blocks. docs/masks.md has their keys."""
 
 import math
-from abc import abstractmethod
 from typing import Annotated, Self
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field, model_validator
 
 from orchestrator.masks.algebra import by_sequence, combined
-from orchestrator.masks.base import Extent, MaskSource, Seed
+from orchestrator.masks.base import Extent, RowSource, Seed
 from orchestrator.masks.build import Integers, from_intervals, from_strips
 from orchestrator.masks.mask import ONE_MATRIX, Grid, Mask, Pair, Stack, grid_shape
 from orchestrator.masks.patterns import ranks
@@ -20,17 +19,7 @@ Length = Annotated[int, Field(gt=0, le=2**30)]
 Count = Annotated[int, Field(ge=0, le=2**30)]
 
 
-class _ByToken(MaskSource):
-    """It makes any rows without those before them."""
-
-    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
-        return self.from_row(0, shape, block, stack)
-
-    @abstractmethod
-    def from_row(self, first: int, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask: ...
-
-
-class Causal(_ByToken):
+class Causal(RowSource):
     """Row i keeps the columns up to i + offset, exactly."""
 
     offset: int = Field(ge=-(2**30), le=2**30)
@@ -42,7 +31,7 @@ class Causal(_ByToken):
         return f"(j <= i + {self.offset})"
 
 
-class Document(_ByToken):
+class Document(RowSource):
     """Documents packed into one sequence. A token sees its own document, exactly."""
 
     lengths: Annotated[list[Length], Field(min_length=1)] | None
@@ -66,7 +55,7 @@ class Document(_ByToken):
         return np.concatenate([[0], np.sort(cuts), [tokens]])
 
 
-class Sliding(_ByToken):
+class Sliding(RowSource):
     """A sliding window, and the first tokens as attention sinks."""
 
     window: Length
@@ -87,7 +76,7 @@ class Sliding(_ByToken):
         return _causal_if(self.causal, f"((abs(i - j) < {self.window}) | (j < {self.sinks}))")
 
 
-class Prefix(_ByToken):
+class Prefix(RowSource):
     """A prefix LM: causal, but every token sees the whole prefix."""
 
     length: Count | Annotated[list[Count], Field(min_length=1)]  # A list has one for each sequence.
@@ -107,7 +96,7 @@ class Prefix(_ByToken):
         return None if isinstance(self.length, list) else f"((j <= i) | (j < {self.length}))"
 
 
-class Dilated(_ByToken):
+class Dilated(RowSource):
     """Every `dilation`-th token of a sliding window."""
 
     window: Length
@@ -127,7 +116,7 @@ class Dilated(_ByToken):
         return _causal_if(self.causal, rule)
 
 
-class Neighbourhood(_ByToken):
+class Neighbourhood(RowSource):
     """A window in an image or a video. At a border it moves inwards and keeps its size."""
 
     grid: Annotated[list[Length | None], Field(min_length=1, max_length=3)]

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from orchestrator.kernels.attention.call import Sizes
 from orchestrator.masks.algebra import broadcast
-from orchestrator.masks.build import from_strips
+from orchestrator.masks.build import from_stack
 from orchestrator.masks.function import UserMask, blaming, is_block_mask
-from orchestrator.masks.mask import Grid, Mask, Stack
+from orchestrator.masks.mask import Mask, Stack
 from orchestrator.masks.rule_key import rule_key
 from orchestrator.nn import calls
 from orchestrator.nn.builds import user_cache
@@ -124,13 +124,7 @@ def _of_tensor(tensor: Tensor, block: int) -> Mask:
         raise ValueError(f"the mask's shape {(*tensor.shape,)} isn't (batch, heads, queries, keys)")
     kept = tensor[(None,) * (4 - tensor.ndim)]
     kept = kept[tuple(slice(None if step else 1) for step in kept.stride())]
-    batch, heads, m, n = kept.shape
-
-    def elements(layout: int, rows: slice) -> Grid:
-        lines: Grid = kept[layout // heads, layout % heads, rows].numpy(force=True)
-        return lines
-
-    return from_strips((m, n), (block, block), batch * heads, elements, batch)
+    return from_stack(kept, (block, block), lambda rows: rows.numpy(force=True))
 
 
 _OF_RULES: OrderedDict[Hashable, PlannedMask] = OrderedDict()

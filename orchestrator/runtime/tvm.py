@@ -47,10 +47,10 @@ class TvmLauncher(Launcher):
         steps, fixed = [], self._fixed
         for launch in launches:
             args: list[Any] = [None] * len(launch.args)
-            open_slots = []
+            open_slots, numbers = [], launch.numbers
             for slot, (name, shape) in enumerate(zip_longest(launch.args, launch.shapes)):
-                if name in launch.scalars:
-                    args[slot] = launch.numbers[name][1]
+                if name in numbers:
+                    args[slot] = numbers[name][1]
                 elif (place := self._places[name]).base in fixed:
                     args[slot] = self._argument(fixed, shape, place)
                 else:

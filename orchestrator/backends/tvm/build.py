@@ -29,7 +29,6 @@ struct alignas(128) CUtensorMap { unsigned long long opaque[16]; };
 """
 # To allocate, TVM must know the device. It otherwise reads that from a tensor.
 _THIS_CPU = {"device_type": 1, "device_id": 0}
-_SCALARS = {"int32": "i32", "int64": "i64", "float32": "fp32"}
 
 
 def build(candidate: Candidate) -> Build:
@@ -50,9 +49,7 @@ def build(candidate: Candidate) -> Build:
 
 def _with_scalars(manifest: Manifest, types: Parameters) -> Manifest:
     """Each is zero until a call gives it."""
-    zeros = {
-        n: (_SCALARS[kind.dtype], "0") for n, kind in types.items() if isinstance(kind, Scalar)
-    }
+    zeros = {n: (kind.launch_type, "0") for n, kind in types.items() if isinstance(kind, Scalar)}
     launches = (
         dataclasses.replace(one, scalars={name: zeros[name] for name in one.args if name in zeros})
         for one in manifest.launches

@@ -14,7 +14,7 @@ import numpy as np
 from orchestrator.kernels.attention.arguments import STATISTICS, inverse
 from orchestrator.kernels.common.pipeline import EVICT_FIRST, EVICT_NORMAL
 from orchestrator.kernels.common.program import Kernel, Program, Step
-from orchestrator.kernels.common.space import Params
+from orchestrator.kernels.common.space import Params, ceil_div
 from orchestrator.masks.mask import Mask
 from orchestrator.ops.attention import Attention
 from orchestrator.planning.attention import AttentionPlan, JobShape
@@ -140,8 +140,8 @@ def _splits(variant: Variant, sizes: Sizes, steps: int, blocks: int) -> int:
     if not variant.combine or sizes.kv_len < 4 * sizes.q_len:
         return 1
     splits = max(1, min(variant.slots // blocks, steps // _LEAST_STEPS_OF_A_SPLIT))
-    each = -(-steps // splits)
-    return -(-steps // each) if steps - each >= _STEPS_OF_A_LAUNCH else 1
+    each = ceil_div(steps, splits)
+    return ceil_div(steps, each) if steps - each >= _STEPS_OF_A_LAUNCH else 1
 
 
 def _together(sizes: Sizes, jobs: Jobs, repeats: int) -> int:

@@ -17,7 +17,6 @@ from orchestrator.planning.planners import Planner, Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.util.devices import Device
 
-_SCALARS = {"int32": "i32", "int64": "i64", "float32": "fp32"}
 _UNUSED = "blocks", "long_jobs", "short_jobs", "together", "repeats", "l2_policy"
 _LARGEST_HEAD = 256
 _SIDES = 16, 32, 64, 128
@@ -34,8 +33,7 @@ def unsupported(problem: Problem) -> str | None:
 
 def space(problem: Problem, device: Device, planner: Planner) -> Space:
     def allows(config: dict[str, int]) -> bool:
-        rows, step, threads = config["tile_rows"], config["tile_cols"], 32 * config["num_warps"]
-        registers = rows * (step + _padded(head_dim)) // threads
+        registers = _accumulators(head_dim, config)
         return 16 <= registers <= 192 and _fits(problem.dtype, head_dim, device, config)
 
     head_dim = problem.sizes["k"]
@@ -99,8 +97,7 @@ def variant(dtype: str, head_dim: int, run: int, device: Device, params: Params)
     own = {name: types[name] for name in ("O", "partial", "splits", "scale_log2")}
     resident = shared_limit(device.arch) // _shared_bytes(dtype, head_dim, choice)
     options = options_of(choice)
-    sums = rows * (choice["tile_cols"] + _padded(head_dim)) // (32 * choice["num_warps"])
-    if device.kind == "cuda" and dtype != "float32" and sums <= 64:
+    if device.kind == "cuda" and dtype != "float32" and _accumulators(head_dim, choice) <= 64:
         options["maxnreg"] = 128  # A few more would cost a multiprocessor one program in four.
     return Variant(
         dict(choice),
@@ -125,7 +122,7 @@ def _kernel(
     params: Params,
     options: dict[str, int],
 ) -> Kernel:
-    scalars = {n: _SCALARS[kind.dtype] for n, kind in types.items() if isinstance(kind, Scalar)}
+    scalars = {n: kind.launch_type for n, kind in types.items() if isinstance(kind, Scalar)}
     recipe = Recipe(
         name,
         (1, 1, 1),
@@ -141,6 +138,12 @@ def _kernel(
 
 def _padded(head_dim: int) -> int:
     return max(16, power_of_two(head_dim))
+
+
+def _accumulators(head_dim: int, config: dict[str, int]) -> int:
+    """The scores and outputs that one thread holds."""
+    values = config["tile_rows"] * (config["tile_cols"] + _padded(head_dim))
+    return values // (32 * config["num_warps"])
 
 
 def _shared_bytes(dtype: str, head_dim: int, config: dict[str, int]) -> int:

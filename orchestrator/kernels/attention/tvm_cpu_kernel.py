@@ -49,13 +49,8 @@ class _Job:
     def __init__(
         self, index: Value, a: Arguments, head_dim: int, tile: TileShape, shape: JobShape
     ) -> None:
-        self.a, self.head_dim, self.tile, self.shape, self.cols = (
-            a,
-            head_dim,
-            tile,
-            shape,
-            shape.step,
-        )
+        self.a, self.head_dim, self.tile, self.shape = a, head_dim, tile, shape
+        self.cols = shape.step
         repeat, self.job = divide(index, a.job_count)
         self.origins = a.locate(self.job, repeat)
         self.q = allocate("float32", head_dim, tile.width)

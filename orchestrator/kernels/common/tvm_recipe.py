@@ -41,6 +41,11 @@ class Scalar:
 
     dtype: str
 
+    @property
+    def launch_type(self) -> str:
+        """Its name among the `TYPES` of runtime/scalars.py, which are Triton's."""
+        return {"int32": "i32", "int64": "i64", "float32": "fp32"}[self.dtype]
+
 
 Parameters = Mapping[str, BufferType | Pointer | Scalar]
 
