@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sweeps import Row, microseconds, run_suite, sweep, table
+from sweeps import Row, grid_sweep, microseconds, run_suite, sweep, table
 
 _RULES = Path(__file__).with_name("attention_masks.py")
 _ATTENTION = "op=attention", "device=cuda", "dtype=bfloat16", "head_dim=128"
@@ -167,12 +167,17 @@ def _beside_flex() -> dict[str, bool]:
 
 
 def masks() -> dict[str, bool]:
-    lines = []
+    grids = (
+        {"seq_len": tokens, "heads": heads, "op.head_dim": head_dim}
+        | dict(key.split("=") for key in keys.split())
+        for tokens, heads, head_dim, keys in _MASKS.values()
+    )
     with tempfile.TemporaryDirectory() as folder:
-        for name, (tokens, heads, head_dim, keys) in _MASKS.items():
-            sizes = f"seq_len={tokens} heads={heads} op.head_dim={head_dim}"
-            row, _ = _point(folder, f"plan=tiles cluster=none {sizes} {keys}")
-            lines.append([name, f"{tokens} × {heads} × {head_dim}", *_figures(row)])
+        rows = grid_sweep(folder, [*_ATTENTION, "plan=tiles"], *grids)
+    lines = (
+        [name, "{} × {} × {}".format(*_MASKS[name]), *_figures(row)]
+        for name, row in zip(_MASKS, sorted(rows, key=lambda row: row["point"]), strict=True)
+    )
     table(["mask", "tokens × heads × head size", "kept", "ours, µs", "SDPA, µs"], lines)
     return {}
 

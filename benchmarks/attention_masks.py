@@ -27,8 +27,8 @@ def hunyuan_mod(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
     return hunyuan(h, q_idx, kv_idx)
 
 
-def band_by_head(head: Any, i: Any, j: Any) -> Any:
-    return abs(j - i) < (head + 1) * 256
+def band_by_head(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return abs(kv_idx - q_idx) < (h + 1) * 256
 
 
 def sliding(head: Any, i: Any, j: Any) -> Any:

@@ -19,7 +19,8 @@ from orchestrator.util.errors import UsageError
 
 MaskMod = Callable[[Any, Any, Any, Any], Any]
 
-_AT_ONCE = {"cpu": 2**21, "cuda": 2**25}
+_AT_ONCE, _MOST_AT_ONCE = 2**21, 2**27  # On a CPU, and on a GPU that has the room.
+_BYTES_PER_VALUE = 256  # Room for a rule's temporaries.
 _WORTH_STARTING_CUDA = 2**28  # Values. A CPU has fewer done before a GPU's context is there.
 
 
@@ -68,8 +69,9 @@ def evaluate(mask_mod: MaskMod, shape: Pair, block: Pair, stack: Stack, first: i
         cells = kept.reshape(-1, block[0], across, block[1])
         return Strip.of(cells, lambda t: t.cpu().numpy()) if on_gpu else Strip.of(cells.numpy())
 
+    fitting = torch.cuda.mem_get_info()[0] // _BYTES_PER_VALUE if on_gpu else _AT_ONCE
     try:
-        return assembled(shape, block, batch * heads, strip, batch, 1, _AT_ONCE[device.type])
+        return assembled(shape, block, batch * heads, strip, batch, 1, min(fitting, _MOST_AT_ONCE))
     finally:
         if on_gpu:
             torch.cuda.empty_cache()  # A measuring process may need the room.

@@ -133,6 +133,7 @@ def preload(backend: Backend, device: Device) -> None:
     import_runtime(backend, device)
     if device.kind == "cuda":
         importlib.import_module("orchestrator.measure.cuda")
+        importlib.import_module("torch._inductor.config")  # torch's profiler does, for seconds.
 
 
 def release() -> None:

@@ -72,7 +72,7 @@ def by_torch(mask_mod, shape=SHAPE):
 @pytest.mark.parametrize("name", RULES)
 def test_a_mask_mod_gives_what_create_mask_does(name, device, monkeypatch):
     rule, *layouts = RULES[name]
-    monkeypatch.setattr(flex, "_AT_ONCE", {device.kind: 500})
+    monkeypatch.setattr(flex, "_MOST_AT_ONCE", 500)
     if device.kind == "cuda":
         torch.cuda.init()
     else:

@@ -48,6 +48,13 @@ def test_strided_arrays_are_read_where_they_lie(place, monkeypatch):
             assert_right(out, *qkv, CAUSAL)
 
 
+def test_rows_may_lie_over_4_gib_apart(place):
+    for dtype in DTYPES[place]:
+        room = torch.empty(70, 2**26 // dtype.itemsize, dtype=dtype, device=place)
+        qkv = room[None, None, :, :96].normal_().split(32, 3)
+        assert_right(nn.attention(*qkv, nn.Mask(CAUSAL)), *qkv, CAUSAL)
+
+
 def test_arrays_that_no_kernel_can_read_are_copied(place):
     q, k, v = arrays(place, 70, 70, dtype=DTYPES[place][0], head_dim=33)
     qkv = q[..., 1:], k[..., :32].mT.contiguous().mT, v[..., :32]

@@ -45,6 +45,16 @@ def rows_of(
 
 
 @triton.jit
+def output_rows(
+    entries: tl.tensor, first_row: tl.tensor, pack_bits: tl.tensor, q_len: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The modifier makes this a load of its own. The first one would hold registers in the loop."""
+    entry = tl.load(entries, cache_modifier=".ca")
+    row = first_row + (entry & ((1 << pack_bits) - 1)) * q_len + (entry >> pack_bits)
+    return row.to(tl.int64), entry >= 0
+
+
+@triton.jit
 def scale_for(row_max: tl.tensor, scale_log2: tl.tensor) -> tl.tensor:
     """The scale, or 1 past HUGE. A comparison would take predicates, which the loop is short of."""
     is_huge = tl.clamp(tl.abs(row_max) * tl.maximum(scale_log2, 1.0) - HUGE, 0.0, 1.0)
@@ -96,7 +106,7 @@ def attention(
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    ALIGN: tl.constexpr,  # Every stride is a multiple of it, which rounding them shows Triton.
+    ALIGN: tl.constexpr,  # Every stride is a multiple of it.
 ) -> None:
     WORDS: tl.constexpr = (STEP + 31) // 32
     block = quotient(tl.program_id(0), splits_inverse)
@@ -115,8 +125,8 @@ def attention(
     keys += tl.load(jobs + 2) + skipped * (STEP // RUN)
     first_bits = tl.load(jobs + 5) - whole
     kv_head = quotient(first_head, group_inverse).to(tl.int64)
-    K += (sequence * k_batch_stride + kv_head * k_head_stride) // ALIGN * ALIGN
-    V += (sequence * v_batch_stride + kv_head * v_head_stride) // ALIGN * ALIGN
+    K += tl.multiple_of(sequence * k_batch_stride + kv_head * k_head_stride, ALIGN)
+    V += tl.multiple_of(sequence * v_batch_stride + kv_head * v_head_stride, ALIGN)
 
     y, x, d = tl.arange(0, ROWS), tl.arange(0, STEP), tl.arange(0, PADDED_DIM)
     queries += job * ROWS
@@ -124,20 +134,22 @@ def attention(
     query = (entry >> pack_bits).to(tl.int64)
     head = (first_head + (entry & ((1 << pack_bits) - 1))).to(tl.int64)
     inside = (entry >= 0)[:, None] & (d < DIM)[None, :]
-    start = (sequence * q_batch_stride + head * q_head_stride + query * q_stride) // ALIGN * ALIGN
-    q = tl.load(Q + start[:, None] + d[None, :], mask=inside, other=0.0)
+    start = sequence * q_batch_stride + head * q_head_stride + query * q_stride
+    q = tl.load(Q + tl.multiple_of(start, ALIGN)[:, None] + d[None, :], mask=inside, other=0.0)
 
     # A finite start keeps NaN away from a row whose first steps are all masked.
     row_max = tl.full((ROWS,), LOWEST, tl.float32)
     sums = tl.zeros((ROWS, 8), tl.float32)  # Threads add theirs up only at the end.
     out = tl.zeros((ROWS, PADDED_DIM), tl.float32)
-    # Looked up a step ahead, the keys leave all of the pipeline's stages to K and V.
-    coming = gather_keys(keys, 0, RUN, STEP)
+    # Looked up two steps ahead, the keys leave all of the pipeline's stages to K and V, and have
+    # arrived when those need them.
+    key = tl.minimum(gather_keys(keys, 0, RUN, STEP), kv_len - 1)
+    coming = gather_keys(keys, 1, RUN, STEP)
     for step in range(steps):
-        key = tl.minimum(coming, kv_len - 1)
-        coming = gather_keys(keys, step + 1, RUN, STEP)
         k = tl.load(rows_of(K, key, k_stride, d, ALIGN), mask=(d < DIM)[None, :], other=0.0)
         v = tl.load(rows_of(V, key, v_stride, d, ALIGN), mask=(d < DIM)[None, :], other=0.0)
+        key = tl.minimum(coming, kv_len - 1)
+        coming = gather_keys(keys, step + 2, RUN, STEP)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if step >= whole:
             words = tl.zeros((ROWS, STEP), tl.int32)
@@ -155,17 +167,17 @@ def attention(
         out = tl.dot(weights.to(v.dtype), v, out * row_scale[:, None], input_precision="ieee")
         row_max = new_max
     row_sum = tl.sum(sums, 1)
-    entry = tl.load(queries + y, volatile=True)  # Again, or it would take registers in the loop.
-    row = (first_row + (entry & ((1 << pack_bits) - 1)) * q_len + (entry >> pack_bits)).to(tl.int64)
-    inside = (entry >= 0)[:, None] & (d < DIM)[None, :]
     if splits == 1:
+        row, exists = output_rows(queries + y, first_row, pack_bits, q_len)
         out *= (1 / tl.where(row_sum > 0, row_sum, 1.0))[:, None]
+        inside = exists[:, None] & (d < DIM)[None, :]
         tl.store(O + row[:, None] * DIM + d[None, :], out.to(O.dtype.element_ty), mask=inside)
     else:
+        row, exists = output_rows(queries + y, first_row, pack_bits, q_len)
         part = partial + (row * splits + split) * (DIM + STATISTICS)
-        tl.store(part[:, None] + d[None, :], out, mask=inside)
-        tl.store(part + DIM, row_max, mask=entry >= 0)
-        tl.store(part + DIM + 1, row_sum, mask=entry >= 0)
+        tl.store(part[:, None] + d[None, :], out, mask=exists[:, None] & (d < DIM)[None, :])
+        tl.store(part + DIM, row_max, mask=exists)
+        tl.store(part + DIM + 1, row_sum, mask=exists)
 
 
 @triton.jit
