@@ -50,6 +50,16 @@ def test_a_kernels_set_up_time_has_no_import_of_tvm_in_it():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent) == b"True\n"
 
 
+def test_a_gpus_first_trace_has_no_import_of_inductor_in_it():
+    code = (
+        "import sys; from tests import support as s; import torch;"
+        "s.harness.preload(s.Tvm(), s.gpu_model('sm_90')); before = set(sys.modules);"
+        "profile = torch.profiler.profile(); profile.start(); profile.stop();"
+        "print([name for name in sys.modules.keys() - before if 'inductor' in name])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent) == b"[]\n"
+
+
 def test_a_time_without_enough_evidence_is_flagged():
     (timing,) = measured(Library(), min_samples=10_000)
     assert timing.noisy
