@@ -22,6 +22,7 @@ from orchestrator.sweeps.run import Finished, Invocation
 from orchestrator.tracking.process import MLFLOW
 from orchestrator.util import caches
 from orchestrator.util.callables import pickled
+from orchestrator.util.environment import copy_of_environment
 from orchestrator.util.errors import as_value_error
 from orchestrator.util.instruction_sets import lift_limits
 from orchestrator.util.threads import in_thread
@@ -73,7 +74,7 @@ def run_in_child(call: SweepCall) -> Finished:
     """Raises ValueError for bad input."""
     with as_value_error():
         work = pickled(call.run, "the sweep").payload
-    lift_limits(variables := dict(os.environ))
+    lift_limits(variables := copy_of_environment())
     variables |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONUTF8": "1"}
     with tempfile.TemporaryDirectory() as name:
         (file := Path(name, "call")).write_bytes(work)

@@ -19,6 +19,7 @@ from orchestrator.executors.sandbox import Sandbox
 from orchestrator.executors.supervisor import Supervisor
 from orchestrator.measure import harness
 from orchestrator.util import devices
+from orchestrator.util.environment import copy_of_environment
 from orchestrator.util.errors import Failure, UsageError, cause_of
 from orchestrator.util.keys import PACKAGE, code_digest
 from orchestrator.util.threads import in_thread
@@ -60,7 +61,7 @@ class LocalExecutor(Executor):
         self.environment, self._used = dict(environment), list[Supervisor]()
         if folder := os.environ.get(FOLDER_VARIABLE):
             os.environ[FOLDER_VARIABLE] = os.path.abspath(os.path.expanduser(folder))
-        variables = {k: v for k, v in os.environ.items() if not k.startswith(_IGNORED)}
+        variables = {k: v for k, v in copy_of_environment().items() if not k.startswith(_IGNORED)}
         surroundings = variables, list(map(os.path.abspath, sys.path)), os.sched_getaffinity(0)
         sources = {path: code_digest([path]) for path in (PACKAGE, *code)}
         is_edited = any(_pool.sources.get(path, now) != now for path, now in sources.items())

@@ -26,6 +26,7 @@ import psutil
 
 from orchestrator.engine.jobs import Job, Reply, error_status
 from orchestrator.util import memory
+from orchestrator.util.environment import copy_of_environment
 from orchestrator.util.errors import Crash, Failure, Status, failure_of, part_listeners
 from orchestrator.util.imports import freeze_objects
 from orchestrator.util.instruction_sets import lift_limits
@@ -119,7 +120,7 @@ class _Child:
         }
         if REAL_HOME in os.environ:
             base["HOME"] = os.environ[REAL_HOME]
-        lift_limits(variables := os.environ | base | environment)
+        lift_limits(variables := copy_of_environment() | base | environment)
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-Pc", f"import {__name__} as s; s.serve({theirs.fileno()})"],
@@ -133,6 +134,7 @@ class _Child:
         # If we are killed, a hung kernel or compiler would never notice. This ends the group.
         self._watchdog = subprocess.Popen(
             ["/bin/sh", "-c", "trap '' HUP TERM; read _; kill -s KILL 0"],
+            env={},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

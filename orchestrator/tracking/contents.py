@@ -28,6 +28,7 @@ from orchestrator.tracking import records
 from orchestrator.tracking.records import RunRecord
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.devices import version
+from orchestrator.util.environment import copy_of_environment
 from orchestrator.util.errors import Failure, Status
 from orchestrator.util.keys import PACKAGE, digest
 
@@ -238,4 +239,6 @@ def _commit() -> dict[str, str]:
 
 def _git(*arguments: str) -> str:
     command = ["git", "--no-optional-locks", "-C", str(PACKAGE.parent), *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    variables = copy_of_environment()
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+    return done.stdout.strip()

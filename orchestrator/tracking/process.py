@@ -17,8 +17,9 @@ from typing import Any
 
 from orchestrator.engine.jobs import Job
 from orchestrator.executors.sandbox import Sandbox
-from orchestrator.tracking.location import censored
+from orchestrator.tracking.location import censored, shown_cause
 from orchestrator.tracking.outbox import Outbox
+from orchestrator.util.environment import copy_of_environment
 from orchestrator.util.errors import Failure
 
 Warn = Callable[[str], None]
@@ -40,11 +41,14 @@ class MlflowProcess:
 
     def call(self, warn: Warn, method: str, *arguments: object) -> Any:
         """A method of `Delivery`."""
-        variables = {k: v for k, v in os.environ.items() if k.startswith(_SETTINGS)}
+        variables = {k: v for k, v in copy_of_environment().items() if k.startswith(_SETTINGS)}
         work = pickle.dumps(partial(_call, method, arguments))
-        with self._turn:
-            job = Job("logging", work, math.inf, variables, directory=os.getcwd())
-            reply = self._sandbox.run(job)
+        try:
+            with self._turn:
+                job = Job("logging", work, math.inf, variables, directory=os.getcwd())
+                reply = self._sandbox.run(job)
+        except OSError as error:  # The machine may be short of processes, files or memory.
+            raise MlflowError(f"its process did not start: {shown_cause(error)}") from error
         if isinstance(reply, Failure):  # Cutting first could leave a part of a password.
             raise MlflowError(censored(reply.message)[:300])
         value, warnings = reply

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.tracking import location, records
+from orchestrator.util.environment import copy_of_environment
 from orchestrator.util.errors import UsageError
 
 _HOST, USUAL_PORT = "127.0.0.1", 5000
@@ -44,7 +45,8 @@ class Server(contextlib.AbstractContextManager["Server"]):
         self.address = f"http://{_HOST}:{port}"
         self._port, self._log = port, tempfile.TemporaryFile()  # noqa: SIM115
         command = [sys.executable, "-m", "mlflow", "server", f"--host={_HOST}", f"--port={port}"]
-        inherited = {k: v for k, v in os.environ.items() if not _OTHER_STORES.fullmatch(k)}
+        variables = copy_of_environment()
+        inherited = {k: v for k, v in variables.items() if not _OTHER_STORES.fullmatch(k)}
         stores = dict.fromkeys(("MLFLOW_BACKEND_STORE_URI", "MLFLOW_TRACKING_URI"), uri)
         self._process = subprocess.Popen(
             [*command, "--workers=1", "--no-serve-artifacts"],

@@ -59,7 +59,7 @@ class RunWriter:
         self.how_to_view: str | None = None
         self._call = partial(MLFLOW.call, warn)
         self._expected: Expected | None = None  # Once all points are known.
-        self._has_earlier: bool | None = None  # None until MLflow is open.
+        self._has_earlier: bool | None = None  # None until MLflow is open, and after a failure.
         self._held: dict[tuple[int, str | None, str], str] = {}
         self._waiting: deque[int | RunRecord] = deque()  # A number is a point in the journal.
         self._cached: deque[_Cached] = deque()
@@ -133,7 +133,7 @@ class RunWriter:
 
     def _serve(self) -> None:
         last_try = False
-        while not self._is_interrupted and not (last_try and self._failures and not self.parent_id):
+        while not self._is_interrupted and not (last_try and self._has_earlier is None):
             with self._state:
                 self._busy_since, self._step_ended = None, time.monotonic()
                 while not (step := self._next_step()):

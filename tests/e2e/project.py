@@ -118,6 +118,7 @@ class Project:
             stdout, stderr = process.communicate(timeout=300)
         finally:
             process.kill()
+        print(stderr, file=sys.stderr)  # pytest shows it with a failure.
         notes = process.guard_log.read_text().splitlines()
         assert [note for note in notes if note.startswith("outside")] == []
         assert "Traceback" not in stderr, stderr

@@ -1,8 +1,12 @@
 """Candidates that go wrong."""
 
+import errno
 import json
+import os
+import subprocess
 from collections import Counter
 
+from orchestrator.tracking.process import MLFLOW
 from tests.e2e.project import Project, Simulated
 
 FAULTY = ("backend=faulty", "seq_len=64", "plan=tiles")
@@ -61,6 +65,24 @@ def test_a_sweep_on_ray_outlives_a_crash_a_lost_worker_and_a_broken_mlflow(tmp_p
     database.write_bytes(tables)
     assert project.sweep("seq_len=16", device="cuda").code == 0  # Any sweep delivers the outbox.
     assert project.statuses() == {"FINISHED": 2 + 2, "FAILED": 2}
+
+
+def test_mlflows_process_gets_another_try_if_it_cannot_start(tmp_path, monkeypatch):
+    project, start = Simulated(tmp_path, gpus="A"), subprocess.Popen
+    errors = [OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))]
+
+    def short_of_processes(*arguments, **options):
+        if errors and options.get("pass_fds"):  # It is a sandbox.
+            raise errors.pop()
+        return start(*arguments, **options)
+
+    assert project.sweep("seq_len=16", device="cuda").code == 0  # Only MLflow's has to start now.
+    MLFLOW.close()
+    monkeypatch.setattr(subprocess, "Popen", short_of_processes)
+    outcome = project.sweep("seq_len=32", device="cuda")
+    assert (outcome.code, errors, project.statuses()) == (0, [], {"FINISHED": 4})
+    assert "MLflow failed (its process did not start: BlockingIOError" in outcome.stderr
+    assert "works again" in outcome.stderr
 
 
 def test_a_search_outlives_its_bad_candidates(tmp_path, device):

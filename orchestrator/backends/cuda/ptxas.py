@@ -5,6 +5,8 @@ import re
 import subprocess
 import tempfile
 
+from orchestrator.util.environment import copy_of_environment
+
 _RESOURCES = {
     "registers": r"Used (\d+) registers",
     "spill_store_bytes": r"(\d+) bytes spill stores",
@@ -31,5 +33,6 @@ def inspected(cubin: bytes, *command: str) -> bytes:
     with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.run([*command, file.name], capture_output=True).stdout
+        variables = copy_of_environment()
+        return subprocess.run([*command, file.name], env=variables, capture_output=True).stdout
     return b""

@@ -16,6 +16,7 @@ from orchestrator.backends.cuda import ptxas
 from orchestrator.backends.template import flags
 from orchestrator.runtime.build import Build, Manifest
 from orchestrator.util.devices import DeviceKind
+from orchestrator.util.environment import copy_of_environment
 from orchestrator.util.errors import StageError, Status
 
 LIBRARY_FILE = "kernel.so"
@@ -194,7 +195,7 @@ def _run(
     return subprocess.run(
         command,
         cwd=folder,
-        env=os.environ | _ENVIRONMENT.get(language.suffix, {}) | {"LC_ALL": "C"},
+        env=copy_of_environment() | _ENVIRONMENT.get(language.suffix, {}) | {"LC_ALL": "C"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=stderr,

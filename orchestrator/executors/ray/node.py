@@ -25,6 +25,7 @@ import psutil
 
 from orchestrator.executors import locks
 from orchestrator.executors.sandbox import REAL_HOME
+from orchestrator.util.environment import copy_of_environment
 from orchestrator.util.errors import UsageError
 
 # Ray would end the driver after a minute without the head. cluster.wait decides instead.
@@ -67,7 +68,8 @@ def _private_environment(folder: Path) -> dict[str, str]:
     # Ray asks the cloud providers' metadata addresses at every start, even with usage stats and
     # the dashboard off, unless it finds this file in HOME.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    environment = copy_of_environment()
+    environment.pop("RAY_ADDRESS", None)
     homes = {
         "HOME": str(folder),
         REAL_HOME: str(Path.home()),
