@@ -11,6 +11,7 @@ from typing import Literal
 from orchestrator.engine.profile import SweepProfile
 from orchestrator.engine.result import Row, succeeded
 from orchestrator.engine.solver import settled
+from orchestrator.executors.local import end_workers
 from orchestrator.masks.function import cache_masks_in
 from orchestrator.store import epochs
 from orchestrator.store.store import FOLDER, Store
@@ -22,6 +23,7 @@ from orchestrator.sweeps.terminal import Terminal, TuningTerminal
 from orchestrator.tracking import contents, records
 from orchestrator.tracking.closing import SweepSummary
 from orchestrator.tracking.outbox import Outbox
+from orchestrator.tracking.process import MLFLOW
 from orchestrator.tracking.writer import RunWriter
 from orchestrator.util.errors import Status, UsageError
 from orchestrator.util.files import writable_folder
@@ -74,6 +76,9 @@ def run_sweep(
         folder = folder if how == "command" else workdir / folder
         folder = stack.enter_context(own_folder(folder, key, kernels, repeats, warn))
         outbox = stack.enter_context(Outbox(workdir, key, lambda: warn(waits)))
+        if how == "command":  # No further sweep will want these processes warm.
+            stack.callback(MLFLOW.close)
+            stack.callback(end_workers)
         store.epoch = epochs.begin(store.root, key, settings.cache, dry=False)
         journal = outbox.journal(settings.mlflow_experiment, _opening(points, store, arguments))
         writer = RunWriter(workdir, outbox, journal, store, warn, postponed=how == "tuned")

@@ -72,6 +72,21 @@ def test_the_same_command_finishes_a_sweep_that_was_stopped_at_any_stage(tmp_pat
     assert [path.name for path in tmp_path.glob("kernelsweep-outbox/v1/*")] == ["locks"]
 
 
+ORPHANS = """
+import ctypes, psutil, subprocess, sys
+ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER: orphans become our children, and stay.
+code = subprocess.call(sys.argv[1:])
+print("orphans:", len(psutil.Process().children()))
+sys.exit(code)
+"""
+
+
+def test_no_process_outlives_the_command(tmp_path):
+    command = sys.executable, "-c", ORPHANS, sys.executable, ROOT / "run.py"
+    outcome = Simulated(tmp_path, gpus="A", command=command).run("seq_len=16", device="cuda")
+    assert (outcome.code, outcome.stdout.splitlines()[-1]) == (0, "orphans: 0")
+
+
 @EXECUTORS
 def test_sweeps_that_start_at_once_all_finish_and_take_turns_on_the_device(tmp_path, cluster):
     project = Simulated(tmp_path, lean=False)
