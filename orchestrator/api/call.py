@@ -17,8 +17,7 @@ from typing import Any
 from orchestrator.config.arguments import spelt
 from orchestrator.config.compose import PythonValues
 from orchestrator.config.launch import launch_arguments
-from orchestrator.executors.local import end_workers
-from orchestrator.sweeps.run import Finished, Invocation
+from orchestrator.sweeps.run import Finished, Invocation, end_processes
 from orchestrator.tracking.process import MLFLOW
 from orchestrator.util import caches
 from orchestrator.util.callables import pickled
@@ -29,6 +28,7 @@ from orchestrator.util.threads import in_thread
 
 _IDLE_S = 300
 _idle = threading.Timer(0, print)
+atexit.register(end_processes)
 
 
 @dataclass(frozen=True)
@@ -53,21 +53,13 @@ class SweepCall:
             try:
                 return launch_arguments([*defaults, *self.arguments], self.how, self.values)
             finally:
-                _idle = threading.Timer(_IDLE_S, _end_processes)
+                _idle = threading.Timer(_IDLE_S, end_processes)
                 _idle.daemon = True
                 _idle.start()
 
 
 def overrides_of(keys: Mapping[str, Any]) -> list[str]:
     return [f"{key}={spelt(value, literal=True)}" for key, value in keys.items()]
-
-
-@atexit.register
-def _end_processes() -> None:
-    with MLFLOW.sweep_lock:
-        end_workers()
-        MLFLOW.deliver_postponed()
-        MLFLOW.close()
 
 
 def run_in_child(call: SweepCall) -> Finished:

@@ -76,9 +76,8 @@ def run_sweep(
         folder = folder if how == "command" else workdir / folder
         folder = stack.enter_context(own_folder(folder, key, kernels, repeats, warn))
         outbox = stack.enter_context(Outbox(workdir, key, lambda: warn(waits)))
-        if how == "command":  # No further sweep will want these processes warm.
-            stack.callback(MLFLOW.close)
-            stack.callback(end_workers)
+        if how == "command":  # No further sweep will want them warm.
+            stack.callback(end_processes)
         store.epoch = epochs.begin(store.root, key, settings.cache, dry=False)
         journal = outbox.journal(settings.mlflow_experiment, _opening(points, store, arguments))
         writer = RunWriter(workdir, outbox, journal, store, warn, postponed=how == "tuned")
@@ -102,6 +101,14 @@ def run_sweep(
         terminal.pointers(profile.record(), folder, writer.parent_id, writer.how_to_view)
     is_good = summary.best is not None if sampler.adapts else succeeded(recorder.rows)
     return Finished(is_good, recorder.rows, summary.name, writer.parent_id)
+
+
+def end_processes() -> None:
+    """Those that stay warm from sweep to sweep: the local workers, and MLflow's."""
+    with MLFLOW.sweep_lock:
+        end_workers()
+        MLFLOW.deliver_postponed()
+        MLFLOW.close()
 
 
 def _repeats(points: SweepPoints, store: Store, rows: list[Row]) -> bool:
