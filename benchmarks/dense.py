@@ -22,6 +22,7 @@ import yaml
 from sweeps import RUN, Row, grid_sweep, microseconds, run_suite, sweep, table
 
 from orchestrator.backends.base import Candidate
+from orchestrator.backends.compiler import compiled
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.backends.tvm.expr import Scheduled
 from orchestrator.masks.patterns import Absent
@@ -183,7 +184,7 @@ def metaschedule() -> dict[str, bool]:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         their_seconds, their_trials, theirs = pool.apply(_by_itself, [device])
     problem, backend = _problem(), Tvm()
-    ours = backend.compile(backend.generate(problem, device, Tiles(), tuned["kernel_params"]))
+    ours = compiled(backend.generate(problem, device, Tiles(), tuned["kernel_params"]))
     runnables = [Runnable(backend, Plan("", Layout.MATRIX), build) for build in (ours, theirs)]
     config = yaml.safe_load((RUN.parent / "conf/config.yaml").read_text())
     settings = MeasureSettings(**config["measure"] | {"min_samples": 100})

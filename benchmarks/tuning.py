@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 from sweeps import RUN, microseconds, run_suite, sweep, table
 
+from orchestrator.backends.compiler import compiled
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.kernels.common.space import Params
 from orchestrator.masks.patterns import Stride
@@ -41,7 +42,7 @@ def tuning() -> dict[str, bool]:
 
     problem, device, backend = _problem(), _gpu(), Triton()
     candidates = (backend.generate(problem, device, Tiles(), run[3]) for run in runs)
-    runnables = [Runnable(backend, c.plan, backend.compile(c)) for c in candidates]
+    runnables = [Runnable(backend, c.plan, compiled(c)) for c in candidates]
     config = yaml.safe_load((RUN.parent / "conf/config.yaml").read_text())
     settings = MeasureSettings(**config["measure"] | {"min_samples": 100})
     outcomes = harness.measure(problem, device, settings, runnables).outcomes

@@ -58,6 +58,14 @@ class Compiler(Backend):
         return Candidate(self, plan, "", params, arch, self.toolchain(arch), assembly)
 
 
+def compiled(candidate: Candidate) -> Build:
+    """Builds it in this process and without the cache, whether it is one kernel or an assembly."""
+    if not candidate.assembly:
+        return candidate.backend.compile(candidate)
+    parts = candidate.assembly.parts
+    return link(candidate.assembly, {name: compiled(part) for name, part in parts.items()})
+
+
 # With more parts than this, each brings only its binary and its source.
 _FEW_PARTS = 4
 _SOURCES = (".py", ".cu", ".s")

@@ -9,6 +9,7 @@ from contextlib import closing
 from functools import partial
 
 from orchestrator.backends.base import Backend
+from orchestrator.backends.compiler import compiled
 from orchestrator.backends.numpy.backend import Numpy
 from orchestrator.backends.template import compilers
 from orchestrator.backends.template.backend import Template
@@ -126,7 +127,7 @@ def _tried(sandbox: Sandbox, backend: Backend, device: Device, runs: bool) -> _L
 def _run(backend: Backend, problem: Problem, device: Device, runs: bool) -> Failure | None:
     try:
         candidate = backend.generate(problem, device, Tiles(), {})
-        runnable = Runnable(backend, candidate.plan, backend.compile(candidate))
+        runnable = Runnable(backend, candidate.plan, compiled(candidate))
     except StageError as error:
         return error.failure
     outcomes = harness.measure(problem, device, _BRIEF, [runnable]).outcomes if runs else ()
