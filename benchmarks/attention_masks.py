@@ -1,6 +1,9 @@
-"""The rules of benchmarks/attention.py that no built-in pattern gives."""
+"""The benchmarks' rules that no built-in pattern gives."""
 
+import functools
 from typing import Any
+
+import numpy as np
 
 
 def strided(head: Any, i: Any, j: Any) -> Any:
@@ -33,3 +36,13 @@ def band_by_head(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
 
 def sliding(head: Any, i: Any, j: Any) -> Any:
     return (i >= j) & (i - j < 1024)
+
+
+def topk(head: Any, i: Any, j: Any) -> Any:
+    """By block: each of 16 heads' 637 block rows keeps 64 blocks of its own, as a router gives."""
+    return _ranks()[head, i, j] < 64
+
+
+@functools.cache
+def _ranks() -> Any:
+    return np.random.default_rng(0).random((16, 637, 637)).argsort(-1)

@@ -8,3 +8,10 @@ q_offset: null
 head_dim: ${head_dim}
 block_m: ${block}
 block_n: ${block}
+pass: forward
+lse: false
+scale: null
+softcap: null
+alibi: false
+bias: false
+sinks: false

@@ -75,13 +75,13 @@ def reblocked(mask: Mask, block: Pair) -> Mask:
     return from_strips(mask.shape, block, mask.layouts, mask.rows, mask.batch)
 
 
-def rows_from(mask: Mask, first: int) -> Mask:
-    """Without the rows before `first`."""
+def rows_from(mask: Mask, first: int, shape: Pair | None = None) -> Mask:
+    """Without the rows before `first`, and without what lies past this shape then."""
+    shape = shape or (mask.shape[0] - first, mask.shape[1])
 
     def elements(layout: int, rows: slice) -> Grid:
-        return mask.rows(layout, slice(first + rows.start, first + rows.stop))
+        return mask.rows(layout, slice(first + rows.start, first + rows.stop))[:, : shape[1]]
 
-    shape = mask.shape[0] - first, mask.shape[1]
     return from_strips(shape, mask.block, mask.layouts, elements, mask.batch)
 
 

@@ -114,6 +114,10 @@ class Inputs:
             name: array + 0 if "int" in self._dtype(name) else bench.float64(array)
             for name, array in self.arrays.items()
         }
+        derived = self._problem.op.derived_inputs(self._problem, exact, bench.host.upload)
+        for name, values in derived.items():
+            self.arrays[name][...] = values.reshape(self._operands[name].shape)
+            exact[name] = bench.float64(self.arrays[name])
         self.values = InputValues(exact, self.masked(exact))
 
     def _made(self) -> dict[str, np.ndarray]:

@@ -34,11 +34,15 @@ class _Piece:
     norms: Array  # What each block's squared error is held against.
     place: tuple[slice, ...]  # In the output.
     cut: tuple[tuple[int, ...], Array, Array]  # How its blocks are taken from whole rows.
+    has_infinities: bool
 
     def errors(self, actual: Array) -> Array:
         """Each block's squared error."""
         with np.errstate(invalid="ignore", over="ignore"):
-            return ((actual - self.expected) ** 2).sum((2, 3))
+            differences = actual - self.expected
+            if self.has_infinities:
+                differences[actual == self.expected] = 0
+            return (differences**2).sum((2, 3))
 
     def allows(self, errors: Array, tolerance: float) -> Array:
         return errors <= (2 * tolerance) ** 2 * self.norms  # False for NaN.
@@ -192,8 +196,11 @@ class Check:
                     place = slice(first, first + batch), slice(slot, slot + len(i))
                 else:
                     place = some, slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
-                norms = (expected**2).sum((2, 3)).clip(min=floor * areas)
-                yield _Piece(members, top + i, used[j], expected, norms, place, cut)
+                squares, has_infinities = expected**2, self._reference.has_infinities
+                if has_infinities:
+                    squares[squares == math.inf] = 0
+                norms = squares.sum((2, 3)).clip(min=floor * areas)
+                yield _Piece(members, top + i, used[j], expected, norms, place, cut, has_infinities)
             slot += len(i)
 
 

@@ -2,5 +2,6 @@
 
 from orchestrator.nn.functional import attention
 from orchestrator.nn.mask import Mask
+from orchestrator.nn.transformers import register_transformers
 
-__all__ = ["Mask", "attention"]
+__all__ = ["Mask", "attention", "register_transformers"]

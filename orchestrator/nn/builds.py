@@ -13,11 +13,12 @@ import torch
 from orchestrator.backends.compiler import Compiler
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.kernels.attention.call import FORWARD, Part
 from orchestrator.kernels.attention.writing import Kernels
 from orchestrator.kernels.common.program import Kernel
 from orchestrator.kernels.common.space import Params
 from orchestrator.masks.patterns import Dense
-from orchestrator.ops.attention import Attention
+from orchestrator.ops.attention import Attention, Pass
 from orchestrator.ops.base import DType
 from orchestrator.planning.planners import Tiles
 from orchestrator.runtime.build import Build
@@ -65,9 +66,10 @@ def host_for(device: torch.device) -> Host:
     return host_of(device.type, device.index or 0)
 
 
-def choose(device: Device, dtype: DType, place: Winner, workdir: str) -> Choice:
+def choose(device: Device, parts: tuple[Part, ...], place: Winner, workdir: str) -> Choice:
     """The winner of the nearest problem that a sweep has tuned, or else a back end's heuristic."""
-    default, tuned = _choices(device, dtype, int(place.sizes["k"]), workdir)
+    pass_ = "forward" if parts == FORWARD else "backward"
+    default, tuned = _choices(device, pass_, place.labels["dtype"], int(place.sizes["k"]), workdir)
     ratios = ((winner.sizes["m"] / place.sizes["m"], winner, choice) for winner, choice in tuned)
     near = [(w, choice) for ratio, w, choice in ratios if 1 / _FARTHEST <= ratio <= _FARTHEST]
     if not near:
@@ -77,20 +79,22 @@ def choose(device: Device, dtype: DType, place: Winner, workdir: str) -> Choice:
 
 @per_sweep
 def _choices(
-    device: Device, dtype: DType, head_dim: int, workdir: str
+    device: Device, pass_: Pass, dtype: DType, head_dim: int, workdir: str
 ) -> tuple[Choice, list[tuple[Winner, Choice]]]:
-    op = Attention(batch=1, heads=1, q_len=128, kv_len=128, head_dim=head_dim)
-    problem, store = op.problem(Dense(), dtype), Store(Path(workdir, FOLDER), warnings.warn)
+    sizes = {"batch": 1, "heads": 1, "q_len": 128, "kv_len": 128, "head_dim": head_dim}
+    ops = [Attention.model_validate(sizes | {"pass": own}) for own in (pass_, "both")]
+    problem, store = ops[1].problem(Dense(), dtype), Store(Path(workdir, FOLDER), warnings.warn)
     reasons = [backend.unsupported(problem, device) for backend in _BACKENDS]
     if all(reasons):
         raise ValueError(reasons[device.kind != "cpu"])
     plain, tuned = [], []
     for backend in (backend for backend, why in zip(_BACKENDS, reasons, strict=True) if not why):
         name = "triton" if isinstance(backend, Triton) else f"tvm_{device.kind}"
-        kernels: Kernels = importlib.import_module(f"orchestrator.kernels.attention.{name}")
+        kernels: Kernels = importlib.import_module(f"orchestrator.kernels.attention.{name}").KERNELS
         plain.append(Choice(backend, kernels, {}))
         known = backend.space(problem, device, Tiles()).axes.keys()
-        for winner in store.winners(family_key(op.kind, backend, device)):
+        families = (family_key(op.kind, backend, device) for op in ops)
+        for winner in (winner for family in families for winner in store.winners(family)):
             found = winner.labels["device"], winner.labels["dtype"], winner.sizes["k"]
             if found == (device.model, dtype, head_dim) and winner.params.keys() <= known:
                 tuned.append((winner, Choice(backend, kernels, winner.params)))

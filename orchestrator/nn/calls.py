@@ -11,12 +11,11 @@ from torch import Tensor
 
 from orchestrator.backends.compiler import Compiler
 from orchestrator.kernels.attention import device_plan, writing
-from orchestrator.kernels.attention.call import Jobs, Sizes, Variant, add_attention
-from orchestrator.kernels.common.program import Program
+from orchestrator.kernels.attention.call import KernelType, Part, Sizes, Variant, add_part
+from orchestrator.kernels.common.program import Kernel, Program
 from orchestrator.masks.mask import Mask
 from orchestrator.nn import builds
 from orchestrator.ops.attention import Attention
-from orchestrator.planning.attention import LONGEST_RUN
 from orchestrator.planning.forms import Form, FormName
 from orchestrator.planning.planners import Tiles
 from orchestrator.runtime.launcher import AnySize
@@ -31,6 +30,7 @@ class Target(NamedTuple):
 
     device: torch.device
     dtype: Any
+    parts: tuple[Part, ...]
     workdir: str
 
 
@@ -63,11 +63,13 @@ def planning_on_device(target: Target, sizes: Sizes, form: Form) -> Call:
     known = {"m": sizes.q_len, "n": sizes.kv_len, "k": sizes.head_dim}
     labels = {"device": model.model, "dtype": target.dtype, "problem": ""}
     place = Winner(labels, {**known, "matrices": sizes.batch * sizes.heads})
-    backend, kernels, params = builds.choose(model, target.dtype, place, target.workdir)
+    backend, kernels, params = builds.choose(model, target.parts, place, target.workdir)
     how: Any = backend, kernels, tuple(params.items())
-    variant, starts = _for_any_mask(*how, target.device, target.dtype, sizes.head_dim, form.name)
-    jobs = device_plan.add_planning(program, form, variant.shape, sizes, model.kind != "cpu")
-    add_attention(program, variant, sizes, jobs)
+    variants, starts = _for_any_mask(*how, target, _kind(target, sizes), form.name)
+    shapes = {part: variant.shape for part, variant in variants.items()}
+    jobs = device_plan.add_planning(program, form, shapes, sizes, model.kind != "cpu")
+    for part, variant in variants.items():
+        add_part(program, part, variant, sizes, jobs[part])
     return Call(program, starts, target.device)
 
 
@@ -76,42 +78,58 @@ def _for_any_mask(
     backend: Compiler,
     kernels: writing.Kernels,
     params: tuple[Any, ...],
-    device: torch.device,
-    dtype: str,
-    head_dim: int,
+    target: Target,
+    kind: KernelType,
     form: FormName,
-) -> tuple[Variant, Starts]:
-    variant = kernels.variant(dtype, head_dim, LONGEST_RUN, builds.model_of(device), dict(params))
-    planner = device_plan.planner(form, variant.shape, device.type != "cpu")
-    starts = _loaded(backend, variant, device)
-    return variant, starts | {device_plan.PLAN: builds.loaded(backend, planner, device)}
+) -> tuple[dict[Part, Variant], Starts]:
+    device = target.device
+    variants = kernels.for_any_mask(target.parts, kind, builds.model_of(device), dict(params))
+    shapes = {part: variant.shape for part, variant in variants.items()}
+    planners = device_plan.planners(form, shapes, device.type != "cpu")
+    return variants, _loaded(backend, variants, planners, device)
 
 
-def _loaded(backend: Compiler, variant: Variant, device: torch.device) -> Starts:
+def _kind(target: Target, sizes: Sizes) -> KernelType:
+    return KernelType(target.dtype, sizes.head_dim, sizes.scoring.options)
+
+
+def _loaded(
+    backend: Compiler,
+    variants: Mapping[Part, Variant],
+    others: dict[str, Kernel],
+    device: torch.device,
+) -> Starts:
     """With what a later call of another size may need."""
-    kernels = {"attention": variant.attention, "combine": variant.combine}
-    return {name: builds.loaded(backend, one, device) for name, one in kernels.items() if one}
+    kernels: dict[str, Kernel] = dict(others)
+    for part, variant in variants.items():
+        own = {part: variant.kernel, "combine": variant.combine, "dsinks": variant.sinks}
+        kernels |= {name: kernel for name, kernel in own.items() if kernel}
+    return {name: builds.loaded(backend, kernel, device) for name, kernel in kernels.items()}
 
 
 class Planned:
-    """A mask's tables on a device, for arrays of one size."""
+    """A mask's tables on a device, for one pass and arrays of one size."""
 
     def __init__(self, target: Target, sizes: Sizes, mask: Mask) -> None:
         fields: dict[str, Any] = dict(zip(Sizes._fields[:6], sizes, strict=False))
         op = Attention(**fields, block_m=mask.block[0], block_n=mask.block[1])
         problem, model = op.problem_with(mask, target.dtype), builds.model_of(target.device)
-        place = Winner.place_of(problem, model)
-        backend, kernels, params = builds.choose(model, target.dtype, place, target.workdir)
-        self._variant, plan = writing.planned(kernels, problem, model, Tiles(), params)
-        self._starts = _loaded(backend, self._variant, target.device)
-        self._jobs, self._device = Jobs.of(plan, mask), target.device
-        self._tables = _uploaded(plan.tables(self._variant.order(plan.steps)), target.device)
+        place, kind = Winner.place_of(problem, model), _kind(target, sizes)
+        backend, kernels, params = builds.choose(model, target.parts, place, target.workdir)
+        planned = kernels.planned(target.parts, kind, problem, model, Tiles(), params)
+        self._variants = {part: one.variant for part, one in planned.items()}
+        self._jobs = {part: one.jobs for part, one in planned.items()}
+        self._starts = _loaded(backend, self._variants, {}, target.device)
+        tables = {name: table for one in planned.values() for name, table in one.tables.items()}
+        self._tables, self._device = _uploaded(tables, target.device), target.device
         self._streams: set[int] = set()
         self._calls: dict[Sizes, Call] = {}
 
     def run(self, sizes: Sizes, tensors: dict[str, Tensor]) -> None:
         if (call := self._calls.get(sizes)) is None:
-            add_attention(program := Program(), self._variant, sizes, self._jobs)
+            program = Program()
+            for part, variant in self._variants.items():
+                add_part(program, part, variant, sizes, self._jobs[part])
             call = Call(program, self._starts, self._device)
             self._calls = {**dict(list(self._calls.items())[-15:]), sizes: call}
         stream = builds.host_for(self._device).stream()

@@ -1,22 +1,17 @@
-"""`nn.attention`, and the torch op behind it."""
+"""`nn.attention`: it checks its arguments, and puts them as its op takes them."""
 
 import math
 import os
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from orchestrator.kernels.attention.call import Sizes
-from orchestrator.kernels.attention.triton import alignment
-from orchestrator.nn import calls, forms
+from orchestrator.nn.forms import require_broadcast
 from orchestrator.nn.mask import Mask, for_one_call, operands_of
-from orchestrator.nn.planned import PlannedMask
-from orchestrator.runtime.hosts import dtype_name
-from orchestrator.util.errors import as_value_error
+from orchestrator.nn.ops import forward_op
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
-_LONGEST = 2**30  # Of a sequence, and of the stride from token to token.
 
 
 def attention(
@@ -26,33 +21,113 @@ def attention(
     mask: Any = None,
     scale: float | None = None,
     *,
+    softcap: float | None = None,
+    alibi: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
     workdir: "str | os.PathLike[str]" = ".",
-) -> Tensor:
+) -> Any:
     """softmax(q · kᵀ · scale) · v, over the keys that `mask` gives each query.
 
     q is (batch, heads, queries, head_dim). k and v are (batch, key heads, keys, head_dim), and the
     key heads divide the heads. `mask` is a boolean tensor that broadcasts as SDPA's, a `mask_mod`
-    or `BlockMask` of FlexAttention, or an `nn.Mask`. A query without keys gets zeros. If a sweep in
-    `workdir` has tuned a similar problem, its winner runs. There is no backward pass.
+    or `BlockMask` of FlexAttention, or an `nn.Mask`. A query without keys gets zeros.
+
+    A score becomes softcap · tanh(score / softcap). Then a head's slope in `alibi` times the
+    distance is subtracted, and `bias` is added. `sinks` has one more logit for each head. With
+    `return_lse`, it also returns each query's log-sum-exp. q, k, v and `sinks` get gradients.
+
+    If a sweep in `workdir` has tuned a similar problem, its winner runs.
     """
+    if dropout_p:
+        raise ValueError(f"nn.attention has no dropout, and dropout_p is {dropout_p}")
+    options = {"softcap": softcap, "alibi": alibi, "bias": bias, "sinks": sinks}
+    out, lse = attend(q, k, v, mask, scale, **options, return_lse=return_lse, workdir=workdir)
+    if q.ndim < 4:
+        out, lse = out.reshape(q.shape), lse.reshape(q.shape[:-1]) if return_lse else lse
+    return (out, lse) if return_lse else out
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    scale: float | None,
+    *,
+    softcap: float | None,
+    alibi: Tensor | None = None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    return_lse: bool = False,
+    by_token: bool = False,
+    workdir: "str | os.PathLike[str]",
+) -> tuple[Tensor, Tensor]:
+    """With `by_token`, the output and the gradients lie as (batch, tokens, heads, head_dim)."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} should be a torch tensor, and is a {type(x).__name__}")
+    if q.device.type != "meta" and torch.is_autocast_enabled(q.device.type):
+        narrow = torch.get_autocast_dtype(q.device.type)
+        q, k, v = (x.to(narrow) if x.dtype in _DTYPES else x for x in (q, k, v))
     _check(q, k, v)
-    shape, dtype = q.shape, q.dtype
+    dtype = q.dtype
     q, k, v = (x[(None,) * (4 - x.ndim)] if x.ndim < 4 else x for x in (q, k, v))
     if q.device.type == "cpu" and dtype != torch.float32:
         q, k, v = q.float(), k.float(), v.float()
+    if k.shape[0] != q.shape[0]:
+        k, v = (x.expand(q.shape[0], -1, -1, -1) for x in (k, v))
     if scale is not None and not -math.inf < scale < math.inf:
         raise ValueError(f"scale should be a finite number, and is {scale}")
     if scale is not None and scale <= 0:  # The kernels look for the largest score before scaling.
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    if softcap is not None and not 0 < softcap < 1e30:
+        raise ValueError(f"softcap should be None or from above 0 to 1e30, and is {softcap}")
+    tensors = _score_tensors(q, k, sinks, alibi, bias)
+    is_trained = any(x is not None and x.requires_grad for x in (q, k, v, sinks))
+    has_lse = return_lse or (is_trained and torch.is_grad_enabled())
     mask = mask if isinstance(mask, Mask) else for_one_call(mask, q, k)
-    out: Tensor = _attention(q, k, v, *operands_of(mask, q, k), scale, str(workdir))
-    return out.to(dtype) if len(shape) == 4 else out.to(dtype).reshape(shape)
+    form, arrays, numbers = operands_of(mask, q, k)
+    settings = form, numbers, scale, softcap, by_token, str(workdir)
+    out, lse = forward_op(has_lse, q, k, v, *tensors, arrays, *settings)
+    return out.to(dtype), lse
+
+
+def _score_tensors(
+    q: Tensor, k: Tensor, sinks: Tensor | None, alibi: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """In the types that the kernels read."""
+    batch, heads, q_len, _ = q.shape
+    for name, x in (("sinks", sinks), ("alibi", alibi), ("bias", bias)):
+        if x is None:
+            continue
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            found = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
+            raise TypeError(f"{name} should be a tensor of floats, and is {found}")
+        if x.device != q.device:
+            raise ValueError(f"{name} is on {x.device}, and q on {q.device}")
+        if name != "sinks" and x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, and nn.attention has none for it: detach it"
+            )
+    if sinks is not None and sinks.shape != (heads,):
+        raise ValueError(
+            f"sinks should be ({heads},), a logit for each head, and is {(*sinks.shape,)}"
+        )
+    if alibi is not None and alibi.shape not in ((heads,), (1, heads), (batch, heads)):
+        expected = f"({heads},) or ({batch}, {heads})"
+        raise ValueError(
+            f"alibi should be {expected}, a slope for each head, and is {(*alibi.shape,)}"
+        )
+    if bias is not None:
+        require_broadcast(bias.shape, (batch, heads, q_len, k.shape[2]), "bias", "queries, keys")
+        bias = bias if bias.dtype == q.dtype else bias.float()
+    return *(None if x is None else x.float() for x in (sinks, alibi)), bias
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor) -> None:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} should be a torch tensor, and is a {type(x).__name__}")
     if q.dtype not in _DTYPES or not q.dtype == k.dtype == v.dtype:
         raise TypeError(
             "q, k and v should all be float32, float16 or bfloat16, "
@@ -72,56 +147,3 @@ def _check(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
     if q.ndim > 2 and q.shape[-3] % max(1, k.shape[-3]):
         raise ValueError(f"the {k.shape[-3]} key heads should divide the {q.shape[-3]} heads")
-
-
-@torch.library.custom_op("kernelsweep::attention", mutates_args=())  # type: ignore[untyped-decorator]
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    form: str,
-    arrays: list[Tensor],
-    numbers: list[int],
-    scale: float | None,
-    workdir: str,
-) -> Tensor:
-    """The mask is one of nn/forms.py, or else `numbers` has the handle of a `PlannedMask`."""
-    if not q.numel() or not k.numel():
-        return q.new_zeros(q.shape)
-    (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = q.shape, k.shape
-    if max(q_len, kv_len) > _LONGEST:
-        raise ValueError(f"there are {q_len:,} queries and {kv_len:,} keys: the limit is 2^30")
-    dtype, out = dtype_name(q), q.new_empty(q.shape)
-    (q, q_strides), (k, k_strides), (v, v_strides) = (_readable(x, dtype) for x in (q, k, v))
-    strides, scale = (*q_strides, *k_strides, *v_strides), scale or head_dim**-0.5
-    sizes = Sizes(batch, heads, kv_heads, q_len, kv_len, head_dim, strides, scale)
-    target = calls.Target(q.device, dtype, os.path.abspath(os.path.expanduser(workdir)))
-    tensors = {"Q": q, "K": k, "V": v, "O": out}
-    with as_value_error():
-        if form == "planned":
-            PlannedMask.by_handle(numbers[0]).attend(target, sizes, tensors)
-        else:
-            described, sources = forms.described(form, arrays, numbers, sizes, q.device)
-            calls.planning_on_device(target, sizes, described).run(tensors | sources)
-    return out
-
-
-def _readable(x: Tensor, dtype: str) -> tuple[Tensor, tuple[int, ...]]:
-    """With its strides. It is copied only if the kernels can't load its rows as they lie."""
-    shape, given = x.shape, x.stride()
-    strides = tuple(given[axis] if shape[axis] > 1 else 0 for axis in range(3))
-    is_readable = (given[3] == 1 or shape[3] == 1) and strides[2] < _LONGEST
-    if x.is_cuda:
-        is_aligned = math.gcd(*strides) % alignment(dtype, shape[3]) == 0
-        is_readable = is_readable and is_aligned and x.data_ptr() % 16 == 0
-    if is_readable:
-        return x, strides
-    return _readable(x.clone(memory_format=torch.contiguous_format), dtype)
-
-
-def _no_backward(*_: object) -> NoReturn:
-    raise RuntimeError("nn.attention has no backward pass: call it under torch.no_grad()")
-
-
-_attention.register_fake(lambda q, *_: q.new_empty(q.shape))
-_attention.register_autograd(_no_backward)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
+from orchestrator.masks.mask import Pair, Stack
 from orchestrator.nn.planned import PlannedMask, planned_for_now
 
 _EVERYTHING = 2**30  # The side of a block that covers any mask.
@@ -112,6 +113,41 @@ def operands_of(mask: Mask, q: Tensor, k: Tensor) -> Operands:
     return content if isinstance(content, Operands) else _as_array(content, q, k)
 
 
+def kept_by(
+    mask: Mask, first: int, shape: Pair, stack: Stack, device: torch.device
+) -> Tensor | tuple[Tensor, Tensor]:
+    """What the queries from position `first` on keep of the first keys: booleans, or ranges."""
+    if isinstance(content := mask._content, PlannedMask):
+        return content.kept(first, shape, stack, device)
+    assert isinstance(content, Operands)
+    form, arrays, numbers = content.form, [x.to(device) for x in content.arrays], content.numbers
+    i, j = (
+        torch.arange(first, first + shape[0], device=device),
+        torch.arange(shape[1], device=device),
+    )
+
+    def rows(array: Tensor, side: int = 1) -> Tensor:
+        array = array[(None,) * (4 - array.ndim)]
+        if 1 < array.shape[2] <= (first + shape[0] - 1) // side:
+            raise ValueError(
+                f"the mask has {array.shape[2] * side} queries, not {first + shape[0]}"
+            )
+        return array if array.shape[2] == 1 else array[:, :, i // side]
+
+    if form == "array":
+        return rows(arrays[0])[..., : shape[1]]
+    if form == "documents":
+        ids = rows(arrays[0].reshape(-1, 1, arrays[0].shape[-1], 1))
+        keys = arrays[0].reshape(-1, 1, 1, arrays[0].shape[-1])[..., : shape[1]]
+        same = ids == torch.nn.functional.pad(keys, (0, shape[1] - keys.shape[-1]))
+        return same & (j <= i[:, None]) if numbers[0] else same & (j < keys.shape[-1])
+    if form == "blocks":
+        starts = rows(arrays[0].long().clamp(-1, shape[1]), numbers[0]) * numbers[1]
+        return starts, starts + numbers[1]
+    starts, ends = (rows(x[:, None] if x.ndim == 1 else x).long() for x in arrays)
+    return starts, ends
+
+
 def _as_array(traced: _Traced, q: Tensor, k: Tensor) -> Operands:
     mask, (batch, heads, q_len, _), kv_len = _checked(traced.mask), q.shape, k.shape[2]
     first = kv_len - q_len if traced.q_offset == "end" else traced.q_offset
@@ -147,7 +183,7 @@ def _checked(mask: Any) -> Any:
     if isinstance(mask, Tensor) and mask.dtype != torch.bool:
         raise TypeError(
             f"the mask is {mask.dtype}, and should be booleans that are true where a query keeps a "
-            "key: nothing is added to the scores"
+            "key: pass what is to be added to the scores as `bias`"
         )
     if not (isinstance(mask, Tensor | BlockMask) or callable(mask)):
         kinds = "a boolean tensor, a mask_mod, a BlockMask or an nn.Mask"

@@ -12,19 +12,21 @@ import torch
 from torch import Tensor
 
 from orchestrator.kernels.attention.call import Sizes
-from orchestrator.masks.algebra import broadcast
+from orchestrator.masks.algebra import broadcast, rows_from
 from orchestrator.masks.build import from_stack
 from orchestrator.masks.function import UserMask, blaming, is_block_mask
-from orchestrator.masks.mask import Mask, Stack
+from orchestrator.masks.mask import Mask, Pair, Stack
 from orchestrator.masks.rule_key import rule_key
 from orchestrator.nn import calls
 from orchestrator.nn.builds import user_cache
 from orchestrator.nn.forms import require_broadcast
+from orchestrator.planning.forms import ranges_of
 from orchestrator.util.errors import as_value_error
 
 T = TypeVar("T")
 _KEPT = 32  # Plans of one mask, and masks of bare rules.
 _LARGEST_BLOCK = 4096
+_MOST_RANGES = 64  # Of a query. More are quicker as booleans.
 _HANDLES = itertools.count(1)
 _BY_HANDLE: "weakref.WeakValueDictionary[int, PlannedMask]" = weakref.WeakValueDictionary()
 _LOCK = threading.RLock()
@@ -59,13 +61,14 @@ class PlannedMask:
 
     def _register(self) -> None:
         self._plans: OrderedDict[Hashable, calls.Planned] = OrderedDict()
+        self._parts: OrderedDict[Hashable, Tensor | tuple[Tensor, Tensor]] = OrderedDict()
         self._in_graphs: dict[Hashable, calls.Planned] = {}  # A graph has their addresses.
         self.handle = next(_HANDLES)
         _BY_HANDLE[self.handle] = self
 
     def __getstate__(self) -> bytes:
         """A rule goes by value, with what it has given so far."""
-        own = "_plans", "_in_graphs", "handle"
+        own = "_plans", "_parts", "_in_graphs", "handle"
         state: bytes = cloudpickle.dumps({k: v for k, v in vars(self).items() if k not in own})
         return state
 
@@ -85,7 +88,7 @@ class PlannedMask:
         return found
 
     def attend(self, target: calls.Target, sizes: Sizes, tensors: dict[str, Tensor]) -> None:
-        key = target, sizes._replace(strides=(), scale=1)
+        key = target, sizes[:6], sizes.scoring.options
         is_captured = target.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
         def plan() -> calls.Planned:
@@ -111,12 +114,40 @@ class PlannedMask:
         first = self._q_offset if isinstance(self._q_offset, int) else shape[1] - shape[0]
         if first < 0:
             raise ValueError(f'q_offset="end", and there are {shape[0]} queries on {shape[1]} keys')
+        return _recent(self._masks, wanted, lambda: self._evaluated(source, first, shape, stack))
 
-        def evaluate() -> Mask:
-            with blaming(self._name, source.value):
-                return source.mask(first, shape, self._block, stack, user_cache())
+    def kept(
+        self, first: int, shape: Pair, stack: Stack, device: torch.device
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """As `kept_by` of nn/mask.py."""
 
-        return _recent(self._masks, wanted, evaluate)
+        def upload() -> Tensor | tuple[Tensor, Tensor]:
+            mask = self._part(first, shape, stack)
+            if (ranges := ranges_of(mask, _MOST_RANGES)) is None:
+                return torch.from_numpy(mask.stacked()).to(device)
+            starts, ends = (x.reshape(mask.batch, mask.heads, shape[0], -1) for x in ranges)
+            return torch.from_numpy(starts).to(device), torch.from_numpy(ends).to(device)
+
+        return _recent(self._parts, (first, shape, stack, device), upload, most=4)
+
+    def _part(self, first: int, shape: Pair, stack: Stack) -> Mask:
+        whole, needed = self._source, (first + shape[0], shape[1])
+        if isinstance(whole, UserMask):
+            if whole.kind != "block_mask":
+                return self._evaluated(whole, first, shape, stack)
+            whole = self._evaluated(whole, 0, whole.value.seq_lengths, stack)
+        m, n = (
+            side if side > 1 else least for side, least in zip(whole.shape, needed, strict=True)
+        )
+        if m < needed[0] or n < needed[1]:
+            raise ValueError(
+                f"the mask is for {m} queries and {n} keys, and the model has {needed}"
+            )
+        return rows_from(broadcast(whole, (m, n)), first, shape)
+
+    def _evaluated(self, source: UserMask, first: int, shape: Pair, stack: Stack) -> Mask:
+        with as_value_error(), blaming(self._name, source.value):
+            return source.mask(first, shape, self._block, stack, user_cache())
 
 
 def _of_tensor(tensor: Tensor, block: int) -> Mask:
@@ -140,11 +171,13 @@ def planned_for_now(given: Any) -> PlannedMask:
     return planned
 
 
-def _recent(kept: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
+def _recent(
+    kept: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T], most: int = _KEPT
+) -> T:
     with _LOCK:
         if key not in kept:
             kept[key] = make()
         kept.move_to_end(key)
-        if len(kept) > _KEPT:
+        if len(kept) > most:
             kept.popitem(last=False)
         return kept[key]

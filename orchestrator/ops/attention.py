@@ -1,29 +1,33 @@
 """`op=attention`."""
 
-import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.formula import shifted
-from orchestrator.masks.mask import WHOLE, Mask, Pair, Stack, as_matrix
+from orchestrator.masks.mask import Mask, Pair, Stack
 from orchestrator.masks.values import refuse_a_row_for_each_sequence
-from orchestrator.ops.base import Array, BlockSide, DType, Op, Problem, Role, Shape, Size
+from orchestrator.ops.attention_reference import PlainAttention
+from orchestrator.ops.base import Array, BlockSide, DType, Op, Operand, Problem, Role, Shape, Size
 from orchestrator.ops.hard_inputs import Arrays, HardInputs
-from orchestrator.ops.reference import Lines, Reference, Upload
+from orchestrator.ops.reference import Lines, Reference, Upload, as_matrix, whole_reference
 from orchestrator.util.errors import UsageError
 
 _FIELDS = {"batch": "batch", "heads": "heads", "m": "q_len", "n": "kv_len"}
-_SCORES_AT_ONCE, _ROWS_AT_ONCE = 2**23, 256
 _LARGE_SCORE = 160  # Past the range of exp in float32 either way, and well within it in float64.
+_PRODUCTS = {"forward": 2, "backward": 5, "both": 7}  # As FlashAttention counts them.
+SCORE_OPTIONS = "softcap", "alibi", "bias", "sinks"
+
+Pass = Literal["forward", "backward", "both"]
+Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
 class Attention(Op):
-    """O = softmax(Q · Kᵀ / √head_dim) · V, over the keys that the mask gives each query.
+    """O = softmax(Q · Kᵀ · scale) · V over the keys that the mask keeps, or its gradients.
 
     To a planner its scores are a product, so the mask has the role of an output mask.
     """
@@ -42,6 +46,39 @@ class Attention(Op):
     head_dim: Size
     block_m: BlockSide = 16
     block_n: BlockSide = 16
+    pass_: Pass = Field(default="forward", alias="pass")
+    lse: bool = False  # The forward pass gives each query's log-sum-exp too.
+    scale: Factor | None = None
+    softcap: Factor | None = None
+    alibi: bool = False
+    bias: bool = False
+    sinks: bool = False
+
+    @property
+    def kind(self) -> str:
+        return self.name if self.pass_ == "forward" else f"{self.name}_{self.pass_}"
+
+    @property
+    def has_forward(self) -> bool:
+        return self.pass_ != "backward"
+
+    @property
+    def has_backward(self) -> bool:
+        return self.pass_ != "forward"
+
+    @property
+    def score_scale(self) -> float:
+        return self.scale or float(self.head_dim**-0.5)
+
+    @property
+    def score_options(self) -> list[str]:
+        """Those that are on."""
+        return [name for name in SCORE_OPTIONS if getattr(self, name)]
+
+    @property
+    def first_query(self) -> int:
+        """Its position among the keys."""
+        return self.kv_len - self.q_len if self.q_offset == "end" else self.q_offset or 0
 
     @property
     def group(self) -> int:
@@ -61,9 +98,8 @@ class Attention(Op):
 
     def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
         block, stack = (self.block_m, self.block_n), Stack(self.batch, self.heads)
-        first = self.kv_len - self.q_len if self.q_offset == "end" else self.q_offset or 0
-        made = mask.from_row(first, (self.q_len, self.kv_len), block, stack)
-        return self.problem_with(made, dtype, shifted(mask.formula(block), first))
+        made = mask.from_row(self.first_query, (self.q_len, self.kv_len), block, stack)
+        return self.problem_with(made, dtype, shifted(mask.formula(block), self.first_query))
 
     def problem_with(self, mask: Mask, dtype: DType, formula: str | None = None) -> Problem:
         sizes = {"m": self.q_len, "n": self.kv_len, "k": self.head_dim}
@@ -73,6 +109,38 @@ class Attention(Op):
     def input_shapes(self) -> dict[str, Shape]:
         keys = self.batch, self.heads // self.group, self.kv_len, self.head_dim
         return {"Q": (self.batch, self.heads, self.q_len, self.head_dim), "K": keys, "V": keys}
+
+    def operands(self, dtype: DType) -> dict[str, Operand]:
+        shapes, heads = self.input_shapes(), (self.heads,)
+        inputs = {name: Operand(shape, dtype) for name, shape in shapes.items()}
+        if self.alibi:
+            inputs["slopes"] = Operand(heads, "float32", "static")
+        if self.bias:
+            inputs["bias"] = Operand((self.heads, self.q_len, self.kv_len), dtype, "static")
+        if self.sinks:
+            inputs["sinks"] = Operand(heads, "float32")
+        role: Literal["input", "output"] = "output" if self.has_forward else "input"
+        results = {"O": Operand(shapes["Q"], dtype, role)}
+        if self.lse or not self.has_forward:
+            results["LSE"] = Operand(shapes["Q"][:3], "float32", role)
+        if not self.has_backward:
+            return inputs | results
+        gradients = {
+            f"d{name}": Operand(inputs[name].shape, inputs[name].dtype, "output")
+            for name in ("Q", "K", "V", "sinks")
+            if name in inputs
+        }
+        return inputs | results | {"dO": Operand(shapes["Q"], dtype)} | gradients
+
+    def make_inputs(self, problem: Problem, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """The slopes are those of ALiBi's paper."""
+        slopes = np.exp2(-8 * np.arange(1, self.heads + 1, dtype=np.float32) / self.heads)
+        return {"slopes": slopes} if self.alibi else {}
+
+    def derived_inputs(
+        self, problem: Problem, inputs: dict[str, Array], upload: Upload
+    ) -> dict[str, Array]:
+        return {} if self.has_forward else PlainAttention(problem, inputs, upload).outputs()
 
     def output_shape(self) -> tuple[int, int, int]:
         return self.batch * self.heads, self.q_len, self.head_dim
@@ -88,73 +156,51 @@ class Attention(Op):
             """All keys agree in their last element, so a query's last one shifts all its scores."""
             q, k = arrays["Q"].reshape(-1, self.head_dim), arrays["K"]
             k[..., -1], q[:, -1] = 16, 0
-            q[::4] *= min(32, 2 * self.head_dim)
-            q[1::4, -1] = _LARGE_SCORE * math.sqrt(self.head_dim) / 16
-            q[2::4, -1] = -_LARGE_SCORE * math.sqrt(self.head_dim) / 16
+            # With O in 16 bits, the gradient of a softmax that has one large term is mostly noise.
+            if problem.dtype == "float32" or not self.has_backward:
+                q[::4] *= min(32, 2 * self.head_dim)
+            q[1::4, -1] = min(2**15, _LARGE_SCORE / self.score_scale / 16)
+            q[2::4, -1] = -min(2**15, _LARGE_SCORE / self.score_scale / 16)
             q[3::4] = 0
 
         return [HardInputs("large, shifted and constant scores", make)]
 
-    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
-        q, k, v = (inputs[name].reshape(-1, *inputs[name].shape[-2:]) for name in "QKV")
-        mask = problem.masks["output"]
-
-        palette = functools.cache(lambda: upload(mask.palette))
-
-        def attend(out: Array, shared: np.ndarray, strip: _Strip) -> None:
-            """Turns these scaled queries into their outputs. `shared` has their key heads."""
-            kept, rows = None, out.shape[1]
-            if strip.entries is not None:
-                lines = as_matrix(palette()[strip.entries])[strip.top % mask.block[0] :]
-                kept = lines[:rows, : strip.width]
-            step = max(1, _SCORES_AT_ONCE // ((rows + self.head_dim) * max(1, strip.width)))
-            for first in range(0, len(shared), step):
-                some, own = slice(first, first + step), shared[first : first + step]
-                heads: Array = upload(own) if len(own) > 1 else slice(int(own[0]), int(own[0]) + 1)
-                is_gather = len(own) > 1 and not isinstance(strip.keys, slice)
-                at = heads[:, None] if is_gather else heads, strip.keys
-                # Scores of such inputs are far from what would overflow a float64.
-                weights = _exp_in_place(out[some] @ k[at].swapaxes(1, 2))
-                if kept is not None:
-                    weights *= kept
-                out[some] = weights @ v[at] / weights.sum(2)[..., None].clip(min=1e-300)
+    def reference(
+        self, problem: Problem, inputs: dict[str, Array], upload: Upload
+    ) -> dict[str, Reference | Array]:
+        plain, references = PlainAttention(problem, inputs, upload), dict[str, Reference | Array]()
 
         def at(matrices: slice, rows: Lines, columns: Lines) -> Array:
-            heads, top, bottom = np.arange(len(q))[matrices], int(rows[0]), int(rows[-1]) + 1
-            out = q[matrices, top:bottom] / math.sqrt(self.head_dim)
-            layout = mask.layout(*divmod(int(heads[0]), self.heads))
-            for strip in _strips(mask, layout, top, bottom, upload):
-                attend(out[:, strip.top - top :][:, :_ROWS_AT_ONCE], heads // self.group, strip)
-            return out[:, :, upload(columns)]
+            own = range(self.batch * self.heads)[matrices]
+            return plain.output(own, int(rows[0]), int(rows[-1]) + 1)[0][:, :, upload(columns)]
 
-        return Reference(at, 1 / math.sqrt(self.kv_len), narrows_itself=True)
+        if self.has_forward:
+            references["O"] = Reference(at, 1 / math.sqrt(self.kv_len), narrows_itself=True)
+        if self.has_forward and self.lse:
+            references["LSE"] = plain.outputs()["LSE"]
+        return references | (self._of_gradients(plain, upload) if self.has_backward else {})
+
+    def _of_gradients(self, plain: PlainAttention, upload: Upload) -> dict[str, Reference]:
+        """Where a query has one key, dQ and dK are 0 by cancellation. dV shows their usual size."""
+        gradients, references = plain.gradients(), {}
+        usual = float((gradients["dV"] ** 2).sum()) * self.score_scale**2 * self.head_dim
+        for name, whole in gradients.items():
+            least = math.sqrt(usual / math.prod(whole.shape)) if name != "dV" else 0.0
+            if name == "dsinks":  # A sum errs as its terms do, however small it comes out.
+                least = 4 * math.sqrt(float((whole**2).sum()) / self.heads)
+                whole = whole.reshape(self.batch, self.heads, -1).sum((0, 2))
+            is_first = name == "dQ" and not self.has_forward
+            own = whole_reference(
+                whole if is_first else whole.reshape(as_matrix(whole.shape)), upload
+            )
+            references[name] = own._replace(scale=max(own.scale, least), narrows_itself=True)
+        return references
 
     def flops(self, problem: Problem) -> float:
-        return 4 * math.prod(self.output_shape()) * self.kv_len * problem.density
+        each = 2 * math.prod(self.output_shape()) * self.kv_len * problem.density
+        return _PRODUCTS[self.pass_] * each
 
 
-class _Strip(NamedTuple):
-    """The keys of the blocks that some rows keep."""
-
-    top: int
-    width: int
-    keys: Array | slice
-    entries: Array | None  # Of the mask's palette, unless all of the blocks are whole.
-
-
-def _strips(mask: Mask, layout: int, top: int, bottom: int, upload: Upload) -> Iterator[_Strip]:
-    """All are uploaded at once, because each upload waits for a GPU."""
-    tops = range(top, bottom, _ROWS_AT_ONCE)
-    found = [mask.reach(layout, slice(at, min(bottom, at + _ROWS_AT_ONCE))) for at in tops]
-    whole, start = upload(np.concatenate([part.ravel() for parts in found for part in parts])), 0
-    for at, (used, entries) in zip(tops, found, strict=True):
-        middle, end = start + len(used), start + len(used) + entries.size
-        is_one_range = len(used) > 0 and used[-1] - used[0] < len(used)
-        keys = slice(int(used[0]), int(used[-1]) + 1) if is_one_range else whole[start:middle]
-        own = None if (entries == WHOLE).all() else whole[middle:end].reshape(entries.shape)
-        yield _Strip(at, len(used), keys, own)
-        start = end
-
-
-def _exp_in_place(array: Array) -> Array:
-    return np.exp(array, out=array) if isinstance(array, np.ndarray) else array.exp_()
+def attention_of(problem: Problem) -> Attention:
+    assert isinstance(problem.op, Attention)
+    return problem.op

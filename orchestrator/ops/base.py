@@ -214,6 +214,12 @@ class Op(Component):
         """New values for the inputs that standard normal ones don't suit, such as indices."""
         return {}
 
+    def derived_inputs(
+        self, problem: Problem, inputs: dict[str, Array], upload: Upload
+    ) -> dict[str, Array]:
+        """The inputs that follow from the others, as a backward pass needs the forward one's."""
+        return {}
+
     def hard_inputs(self, problem: Problem) -> list[HardInputs]:
         """Further inputs for the check. Those of `make_inputs` stay as the op made them."""
         varying = {name: one for name, one in problem.inputs.items() if one.role != "static"}

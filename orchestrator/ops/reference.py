@@ -24,6 +24,7 @@ class Reference(NamedTuple):
     at: Callable[[slice, Lines, Lines], Any]
     scale: float  # The typical magnitude of an output element, for inputs of unit variance.
     narrows_itself: bool = False  # To what the mask keeps, however many rows it is asked for.
+    has_infinities: bool = False  # As the log-sum-exp of no scores is. A kernel must have them too.
 
 
 def whole_reference(whole: Any, upload: Upload) -> Reference:
@@ -34,7 +35,8 @@ def whole_reference(whole: Any, upload: Upload) -> Reference:
 
     squares = (whole * 1.0) ** 2
     finite = squares[squares < math.inf]  # With hard inputs, not all need be.
-    return Reference(at, math.sqrt(finite.mean()) if len(finite) else 1)
+    scale = math.sqrt(finite.mean()) if len(finite) else 1
+    return Reference(at, scale, has_infinities=len(finite) < math.prod(whole.shape))
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int, int]:

@@ -2,8 +2,12 @@
 
 Its queries are those of a few block rows that keep similar keys, as in a tile. The blocks of keys
 that all of them keep whole come first, so that only the last steps need a mask.
+
+The gradients of the keys take the same tables for the transposed mask: there a job has some keys,
+and visits their queries.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -65,28 +69,41 @@ class AttentionPlan:
     bits: Indices
     grain: int
     pack: int
+    members: int  # So many jobs in a row have the same rows, and one thread block runs them.
     tiler: Tiler
     tile: tuple[int, int]  # In blocks.
-    split_ms: float
 
     @property
     def steps(self) -> Indices:
-        return self.jobs[:, STEPS]
+        """Of each thread block."""
+        steps: Indices = self.jobs[:, STEPS].reshape(-1, self.members).sum(axis=1)
+        return steps
 
     def tables(self, order: Order) -> Tables:
-        """With the jobs in the given order."""
+        """With the thread blocks in the given order."""
+        order = (order[:, None] * self.members + np.arange(self.members)).ravel()
         ordered = {"jobs": self.jobs[order], "queries": self.queries[order]}
         return ordered | {"keys": self.keys, "bits": self.bits}
 
-    def plan(self, problem: Problem, planner: Tiles, tables: Tables) -> Plan:
+    def plan(self, problem: Problem, planner: Tiles, tables: Tables, split_ms: float) -> Plan:
         tiling = self.tiler.tiling(*self.tile)
-        return planner.plan(problem, tiling, tables, self.split_ms, Layout.MATRIX)
+        return planner.plan(problem, tiling, tables, split_ms, Layout.MATRIX)
 
 
 def plan_attention(
-    mask: Mask, planner: Tiles, tiler: Tiler, shape: JobShape, group: int, by_query: bool = False
+    mask: Mask,
+    planner: Tiles,
+    tiler: Tiler,
+    shape: JobShape,
+    group: int = 1,
+    by_query: bool = False,
+    members: int = 1,
 ) -> AttentionPlan:
-    """`group` query heads share a key head. With `by_query`, each row has bits of its own."""
+    """A job may have the queries of `group` heads. With `by_query`, each row has bits of its own.
+
+    `members` layouts in a row get jobs with the same rows, which follow each other in the tables.
+    The tiler has them as one layout.
+    """
     (m, n), (bm, bn), rows, step = mask.shape, mask.block, shape.rows, shape.step
     pack = heads_to_pack(group, m, rows) if mask.heads == 1 else 1
     tile = planner.shape(tiler.work, rows // pack, step)
@@ -94,8 +111,11 @@ def plan_attention(
     bits = _Bits(mask, shape, grain, pack)
     jobs: list[tuple[int, ...]] = []
     queries, keys, start = [], [], 0
-    for layout in range(mask.layouts):
-        for lines, columns in _groups(tiler, layout, tile[0]):
+    places: list[int] = []  # A large block makes several jobs, and its members' must take turns.
+    for layouts in np.arange(mask.layouts).reshape(-1, members).tolist():
+        groups = _groups(tiler, layouts[0] // members, tile[0])
+        for (lines, used), layout in itertools.product(groups, layouts):
+            columns = used[mask.blocks[layout, lines][:, used].any(axis=0)] if members > 1 else used
             entries = mask.crossing(layout, lines, columns)
             is_plain = (entries == WHOLE).all(axis=0) & ((columns + 1) * bn <= n)
             order = np.argsort(~is_plain, kind="stable")
@@ -107,16 +127,22 @@ def plan_attention(
             skipped, offset = divmod(easy * step, bn)
             span = offset, length - skipped * bn
             firsts = bits.firsts(entries[:, order[skipped:]], span, len(own))
+            places += (
+                places[-len(firsts) :]
+                if layout % members
+                else range(len(jobs), len(jobs) + len(firsts))
+            )
             for part, first in enumerate(firsts):
                 jobs.append((*divmod(layout, mask.heads), start, easy, steps, first))
                 queries.append(np.full(rows, -1, dtype=np.int32))
-                members = own[part * bits.used_rows :][: bits.used_rows]
-                queries[-1][: len(members)] = members
+                some = own[part * bits.used_rows :][: bits.used_rows]
+                queries[-1][: len(some)] = some
             keys.append(np.resize(runs[runs < n].astype(np.int32), steps * step // shape.run))
             within_limit(start := start + len(keys[-1]))
     keys.append(np.zeros(LOOK_AHEAD * step // shape.run, dtype=np.int32))
-    tables = np.array(jobs, np.int32), np.array(queries), np.concatenate(keys), bits.table()
-    return AttentionPlan(*tables, grain, pack, tiler, tile, tiler.elapsed_ms)
+    order = np.argsort(places, kind="stable")
+    tables = np.array(jobs, np.int32)[order], np.array(queries)[order], np.concatenate(keys)
+    return AttentionPlan(*tables, bits.table(), grain, pack, members, tiler, tile)
 
 
 def _groups(tiler: Tiler, layout: int, height: int) -> list[tuple[Order, Order]]:

@@ -37,8 +37,10 @@ def of_mask(mask: Mask, name: str) -> tuple[Form, Arrays]:
     """`auto` is blocks for a mask of whole blocks, and else documents where they give the mask."""
     if name == "blocks" or (name == "auto" and not mask.partial.size):
         return _as_blocks(mask)
-    starts, ends = _ranges(mask)
-    if name != "ranges" and (documents := _as_documents(mask, starts, ends)):
+    if (ranges := ranges_of(mask, MOST_RANGES)) is None:
+        raise _refusal(f"a query keeps more than {MOST_RANGES} ranges of keys")
+    starts, ends = ranges
+    if name != "ranges" and (documents := as_documents(mask, starts, ends)):
         return documents
     if name == "documents":
         raise _refusal("the mask is not one of documents that follow each other")
@@ -64,9 +66,18 @@ def _as_blocks(mask: Mask) -> tuple[Form, Arrays]:
     return _form("blocks", mask, source=lists)
 
 
-def _ranges(mask: Mask) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    m, bm, most = mask.shape[0], mask.block[0], 1
-    bounds = np.zeros((mask.layouts, m, 2 * MOST_RANGES), dtype=np.int64)
+def ranges_of(mask: Mask, most: int) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+    """Each query's starts and ends, padded with zeros, unless one has more than `most` ranges."""
+    m, bm = mask.shape[0], mask.block[0]
+    if mask.block != (1, 1) and not mask.partial.size:  # Its blocks have the same ranges.
+        found = ranges_of(Mask(mask.blocks.shape[1:], (1, 1), mask.blocks), most)
+        if found is None:
+            return None
+        starts, ends = (
+            (x * mask.block[1]).clip(max=mask.shape[1]).repeat(bm, 1)[:, :m] for x in found
+        )
+        return starts, ends
+    bounds = np.zeros((mask.layouts, m, 2), dtype=np.int64)
     for layout, top in np.ndindex(mask.layouts, -(-m // _ROWS_AT_ONCE)):
         rows = slice(top * _ROWS_AT_ONCE, min(m, (top + 1) * _ROWS_AT_ONCE))
         keys, entries = mask.reach(layout, rows)
@@ -79,13 +90,15 @@ def _ranges(mask: Mask) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         keys = np.insert(keys, lasts + 1, keys[lasts] + 1)
         row, column = np.nonzero(np.diff(kept, axis=1, prepend=False))
         counts = np.bincount(row, minlength=len(kept))
-        if (most := max(most, int(counts.max()) // 2)) > MOST_RANGES:
-            raise _refusal(f"a query keeps more than {MOST_RANGES} ranges of keys")
-        bounds[layout, rows][np.arange(2 * MOST_RANGES) < counts[:, None]] = keys[column]
-    return bounds[:, :, : 2 * most : 2].copy(), bounds[:, :, 1 : 2 * most : 2].copy()
+        if counts.max() > 2 * most:
+            return None
+        if (more := counts.max() - bounds.shape[2]) > 0:
+            bounds = np.pad(bounds, ((0, 0), (0, 0), (0, more)))
+        bounds[layout, rows][np.arange(bounds.shape[2]) < counts[:, None]] = keys[column]
+    return bounds[:, :, ::2].copy(), bounds[:, :, 1::2].copy()
 
 
-def _as_documents(
+def as_documents(
     mask: Mask, starts: NDArray[np.int64], ends: NDArray[np.int64]
 ) -> tuple[Form, Arrays] | None:
     """A document goes by its first token, and keys that no query keeps by -1."""

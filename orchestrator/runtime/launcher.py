@@ -48,9 +48,11 @@ class Returning(_Wrapped):
     """
 
     arrange: Callable[[Any], Any] = lambda value: value  # Untimed, on what the call returns.
+    renew: Call = lambda: None  # Untimed, on new inputs. A backward pass runs its forward pass.
 
     def copied_into(self, outputs: dict[str, Array]) -> Call:
         def call() -> None:
+            self.renew()
             value = self.arrange(self.call())
             if isinstance(value, dict):
                 value = tuple(map(value.get, outputs))

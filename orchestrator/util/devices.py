@@ -25,6 +25,7 @@ _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _X86_LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2}
 _MOST_BLAS_THREADS = 64  # The limit of the OpenBLAS in NumPy's wheels.
 _GPU_EXTRA = ("torch", "cuda-bindings", "cuda-pathfinder", "nvidia-ml-py")
+_PEERS = "flash-attn-4", "nvidia-cudnn-frontend", "nvidia-cutlass-dsl"
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,7 @@ def visible_gpus() -> dict[str, tuple[Device, int]]:
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return {}
     versions = _versions("nvidia-cublas", "nvidia-cuda-nvrtc") | {"driver": _driver(cuda)}
+    versions |= {name: own for name in _PEERS if (own := version(name)) != "absent"}
     return dict(_gpu(cuda, ordinal, versions) for ordinal in range(count.value))
 
 

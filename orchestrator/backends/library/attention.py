@@ -10,10 +10,13 @@ from types import ModuleType
 
 import numpy as np
 
+from orchestrator.backends.library.passes import Results, bind_passes
 from orchestrator.masks.algebra import is_within_causal
 from orchestrator.masks.mask import Mask
 from orchestrator.masks.patterns import Dense
 from orchestrator.masks.token_patterns import Causal
+from orchestrator.ops.attention import attention_of
+from orchestrator.ops.attention_reference import PlainAttention
 from orchestrator.ops.base import Array, Problem
 from orchestrator.runtime.launcher import Call, Returning
 from orchestrator.util.errors import StageError, Status
@@ -30,41 +33,67 @@ _LOWEST = np.finfo(np.float32).min  # As the maximum of a row without keys, it k
 def dense_twin(problem: Problem, may_be_causal: bool) -> Problem:
     """The least work that covers the mask, of what a dense library does at full speed."""
     causal = may_be_causal and is_within_causal(problem.masks["output"])
-    return problem.op.problem(Causal(offset=0) if causal else Dense(), problem.dtype)
+    plain = {"softcap": None, "alibi": False, "bias": False, "sinks": False, "lse": False}
+    op = problem.op.model_copy(update=plain | {"q_offset": None})
+    return op.problem(Causal(offset=0) if causal else Dense(), problem.dtype)
 
 
 def bind(
     library: ModuleType, problem: Problem, buffers: dict[str, Array], kernel: str = ""
 ) -> Call:
     """`kernel` is one of SDPA's, which otherwise chooses by itself."""
+    op, mask, q = attention_of(problem), problem.masks["output"], buffers["Q"]
     if library is np:
-        return _in_numpy(problem.masks["output"], buffers)
-    mask, (q, k, v) = problem.masks["output"], (buffers[name] for name in "QKV")
-    options: dict[str, object] = {"enable_gqa": q.shape[1] != k.shape[1]}
-    if mask.density < 1 and mask.key == _causal(mask).key:
+        has_more = op.has_backward or op.score_options or op.lse
+        return (_by_definition if has_more else _in_numpy)(problem, buffers)
+    options: dict[str, object] = {"enable_gqa": op.group > 1, "scale": op.scale}
+    if mask.density < 1 and mask.key == _causal(mask).key and not op.score_options:
         options["is_causal"] = True
-    elif mask.density < 1:  # As the bias that torch would otherwise make of it in each call.
-        kept = library.asarray(mask.stacked(), device=q.device)
-        options["attn_mask"] = q.new_zeros(kept.shape).masked_fill_(~kept, -math.inf)
+    elif mask.density < 1 or op.score_options:
+        options["attn_mask"] = _bias(library, problem, buffers).to(q.dtype)
     attention = importlib.import_module("torch.nn.attention")
     choice: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     if kernel:
         backend = getattr(attention.SDPBackend, SDPA_KERNELS[kernel])
         choice = functools.partial(attention.sdpa_kernel, backend)
 
-    def call() -> Array:
+    def attend(*arrays: Array) -> Results:
         with choice():
-            return library.nn.functional.scaled_dot_product_attention(q, k, v, **options)
+            return {"O": library.nn.functional.scaled_dot_product_attention(*arrays, **options)}
 
     if kernel:
         try:
             with warnings.catch_warnings(action="ignore"):
-                call()
+                attend(*(buffers[name].detach().requires_grad_(op.has_backward) for name in "QKV"))
         except RuntimeError as error:
             if "kernel" not in str(error) or "CUDA error" in str(error):
                 raise
             message = f"SDPA's {kernel} kernel does not take this problem"
             raise StageError(Status.UNSUPPORTED, message) from error
+    return bind_passes(problem, buffers, attend)
+
+
+def _bias(torch: ModuleType, problem: Problem, buffers: dict[str, Array]) -> Array:
+    """All that is added to the scores, which torch would otherwise make of a mask in each call."""
+    op, q = attention_of(problem), buffers["Q"]
+    kept = torch.asarray(problem.masks["output"].stacked(), device=q.device)
+    bias = q.new_zeros(kept.shape).masked_fill_(~kept, -math.inf)
+    if op.alibi:
+        i, j = (torch.arange(length, device=q.device) for length in (op.q_len, op.kv_len))
+        bias = bias - buffers["slopes"][:, None, None] * (i[:, None] + op.first_query - j).abs()
+    return bias + buffers["bias"] if op.bias else bias
+
+
+def _by_definition(problem: Problem, buffers: dict[str, Array]) -> Call:
+    op, plain = attention_of(problem), PlainAttention(problem, buffers, np.asarray)
+
+    def call() -> Results:
+        results = plain.outputs() if op.has_forward else {}
+        results |= plain.gradients() if op.has_backward else {}
+        if "dsinks" in results:
+            results["dsinks"] = results["dsinks"].reshape(op.batch, op.heads, -1).sum((0, 2))
+        return results
+
     return Returning(call)
 
 
@@ -72,8 +101,8 @@ def _causal(mask: Mask) -> Mask:
     return Causal(offset=0).mask(mask.shape, mask.block)
 
 
-def _in_numpy(mask: Mask, buffers: dict[str, Array]) -> Call:
-    heads = buffers["Q"].shape[1]
+def _in_numpy(problem: Problem, buffers: dict[str, Array]) -> Call:
+    op, mask = attention_of(problem), problem.masks["output"]
     q, k, v, out = (buffers[name].reshape(-1, *buffers[name].shape[-2:]) for name in "QKVO")
     bias = np.where(mask.dense(), np.float32(0), np.float32(-np.inf)) if mask.density < 1 else None
 
@@ -83,9 +112,9 @@ def _in_numpy(mask: Mask, buffers: dict[str, Array]) -> Call:
             shared = head * len(k) // len(q)
             for top in range(0, q.shape[1], _QUERIES_AT_ONCE):
                 rows = slice(top, top + _QUERIES_AT_ONCE)
-                scores = q[head, rows] * q.shape[2] ** -0.5 @ k[shared].T
+                scores = q[head, rows] * op.score_scale @ k[shared].T
                 if bias is not None:
-                    scores += bias[mask.layout(*divmod(head, heads)), rows]
+                    scores += bias[mask.layout(*divmod(head, op.heads)), rows]
                 scores -= scores.max(axis=1, keepdims=True, initial=_LOWEST)
                 totals = np.exp(scores, out=scores).sum(axis=1, keepdims=True)
                 np.divide(scores @ v[shared], totals.clip(min=1e-30), out=out[head, rows])

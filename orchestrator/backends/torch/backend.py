@@ -6,6 +6,7 @@ from types import ModuleType
 from orchestrator.backends.base import Candidate
 from orchestrator.backends.library.attention import SDPA_KERNELS
 from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard
+from orchestrator.backends.library.passes import refusal
 from orchestrator.backends.torch import bsr, flex
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
 from orchestrator.kernels.common.space import Params, Space
@@ -35,7 +36,8 @@ class Torch(Calling):
         if not isinstance(planner, Tiles):
             return "backend torch has no plan of boxes"
         if is_dense(problem, planner):
-            return None
+            is_sdpa = problem.op.family == "attention"
+            return refusal(problem, "SDPA", "softcap", "sinks", "lse") if is_sdpa else None
         reason: str | None = _SPARSE[problem.op.family].unsupported(problem, device)
         return reason
 

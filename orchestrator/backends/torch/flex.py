@@ -1,24 +1,22 @@
 """FlexAttention. It compiles itself in the prepare step, on the measuring node."""
 
 import functools
-import time
 
-import numpy as np
-
+from orchestrator.backends.library.block_lists import LISTS, Blocks, lookup
+from orchestrator.backends.library.passes import bind_passes, refusal
 from orchestrator.kernels.common.space import Params, Space
-from orchestrator.masks.algebra import reblocked
-from orchestrator.masks.mask import FIRST_PATTERN, Grid
+from orchestrator.ops.attention import Attention, attention_of
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.planners import Layout, Plan, Tables, Tiles
+from orchestrator.planning.planners import Plan, Tiles
 from orchestrator.runtime.build import Build
-from orchestrator.runtime.launcher import Call, Returning
+from orchestrator.runtime.launcher import Call
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import StageError, Status, failure_of
 from orchestrator.util.sources import module_of
 
 _SOURCE = """\
 import torch
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
 
 def mask_mod(kinds, elements):
@@ -28,11 +26,20 @@ def mask_mod(kinds, elements):
     return keeps
 
 
-@torch.compile(dynamic=False, fullgraph=True)
-def attend(q, k, v, block_mask):
+@torch.compile(dynamic=False, fullgraph=True, options={settings})
+def attend(block_mask, slopes, bias, q, k, v, sinks=None):
     # For {shapes}.
+    def score_mod(score, batch, head, i, j):
+        return {score}
+
     options = {options}
-    return flex_attention(q, k, v, block_mask=block_mask, enable_gqa={gqa}, kernel_options=options)
+    out, (lse, *_) = flex_attention(
+        q, k, v, score_mod, block_mask, return_aux=AuxRequest(lse={has_lse}), **options
+    )
+    if sinks is not None:
+        total = torch.logaddexp(lse, sinks[:, None])
+        out, lse = (out * (lse - total).exp()[..., None]).to(out.dtype), total
+    return {{"O": out, "LSE": lse}}
 """
 _SIDES = 16, 32, 64, 128
 # The block mask's rows and columns, and the warps.
@@ -42,14 +49,20 @@ _SHORT = (16, 16, 1), (32, 32, 2), (64, 16, 4), (64, 64, 4), (128, 64, 8)
 def unsupported(problem: Problem, device: Device) -> str | None:
     if device.kind == "cuda" and problem.sizes["k"] < 16:
         return "FlexAttention needs heads of at least 16 values"
-    return None
+    if device.kind == "cpu" and attention_of(problem).has_backward:
+        return "FlexAttention has no backward pass on a CPU"
+    return (
+        refusal(problem, "on a CPU, FlexAttention", "sinks", "lse")
+        if device.kind == "cpu"
+        else None
+    )
 
 
 def space(problem: Problem, device: Device) -> Space:
     def allows(config: dict[str, int]) -> bool:
         return 8 <= config["tile_rows"] // config["num_warps"] <= 32
 
-    blocks = {"tile_rows": _SIDES, "tile_cols": _SIDES}
+    blocks = dict.fromkeys(("tile_rows", "tile_cols"), _sides(problem))
     if device.kind == "cpu":
         return Space(blocks)
     return Space({**blocks, "num_warps": (1, 2, 4, 8), "num_stages": (2, 3)}, allows)
@@ -62,71 +75,74 @@ def shortlist(problem: Problem, device: Device) -> list[Params]:
         | ({"num_warps": warps, "num_stages": 3} if device.kind == "cuda" else {})
         for rows, cols, warps in _SHORT
         if rows >= min(64, problem.block["m"]) and cols >= min(64, problem.block["n"])
+        if min(rows, cols) in _sides(problem)
     ]
+
+
+def _sides(problem: Problem) -> tuple[int, ...]:
+    """Its backward pass has no kernel for blocks of 16."""
+    return _SIDES[attention_of(problem).has_backward :]
 
 
 def write(problem: Problem, planner: Tiles, params: Params) -> tuple[Plan, Params, str]:
     """Without parameters, torch's defaults hold: blocks of 128, and its choice of kernel."""
-    started, mask = time.perf_counter(), problem.masks["output"]
+    op, mask = attention_of(problem), problem.masks["output"]
     block = int(params.get("tile_rows", 128)), int(params.get("tile_cols", 128))
-    coarse = reblocked(mask, block)
-    whole = coarse.whole()
-    partial = coarse.blocks & ~whole
-    tables = _lists("full", whole, coarse.batch) | _lists("partial", partial, coarse.batch)
-    rule = problem.formula
-    if rule is None:
-        (bm, bn), layout = mask.block, "head" if mask.heads > 1 else "0"
-        layout = f"batch * {mask.heads} + {layout}" if mask.batch > 1 else layout
-        tables["kinds"], rule = mask.blocks, f"kinds[{layout}, i // {bm}, j // {bn}]"
-        if mask.partial.size:  # Kinds 0 and 1 are then the empty and the whole block.
-            tables["kinds"] = mask.blocks.astype(np.int32)
-            tables["kinds"].flat[mask.partial] = FIRST_PATTERN + mask.kinds
-            tables["elements"] = mask.palette
-            rule = f"elements[{rule}, i % {bm}, j % {bn}]"
-    options = {name: int(value) for name, value in params.items() if name.startswith("num_")}
-    options |= {"BLOCK_M": block[0], "BLOCK_N": block[1]} if options else {}  # A CPU has none.
-    shapes = problem.op.input_shapes()
+    blocks = Blocks(mask, block)
+    rule, tables = (problem.formula, {}) if problem.formula else lookup(mask)
+    tables |= blocks.lists()
+    kernel = {name: int(value) for name, value in params.items() if name.startswith("num_")}
+    if kernel:  # A CPU has none.
+        kernel |= {"fwd_BLOCK_M": block[0], "fwd_BLOCK_N": block[1]}
+        kernel |= _backward_tiles(*block) if op.has_backward else {}
     # torch compiles a function a few times only, so each problem gets a source of its own.
-    described = f"{problem.dtype}, {shapes}, and tables { {n: t.shape for n, t in tables.items()} }"
-    gqa = shapes["Q"][1] != shapes["K"][1]
-    source = _SOURCE.format(rule=rule, shapes=described, gqa=gqa, options=options)
-    blocks = int(np.count_nonzero(coarse.blocks))
-    needed = np.count_nonzero(mask.blocks) / mask.layouts * np.prod(mask.block)
-    computed = blocks / coarse.layouts * np.prod(block)
-    stats = {
-        "tiles": blocks,
-        "padding": max(0.0, float(1 - needed / computed)) if blocks else 0.0,
-        "split_ms": (time.perf_counter() - started) * 1e3,
-    }
-    return Plan(planner.name, Layout.MATRIX, tables, stats), params, source
+    sizes = {name: table.shape for name, table in tables.items()}
+    source = _SOURCE.format(
+        rule=rule,
+        shapes=f"{op.kind} in {problem.dtype}, {op.input_shapes()}, and tables {sizes}",
+        score=_score(op),
+        options={"scale": op.scale, "enable_gqa": op.group > 1, "kernel_options": kernel},
+        # Only then does it consider a backward kernel for small blocks. The options still decide.
+        settings={"max_autotune": op.has_backward and min(block) < 128},
+        has_lse=op.lse or op.sinks,
+    )
+    return blocks.plan(planner.name, tables), params, source
+
+
+def _score(op: Attention) -> str:
+    score = f"torch.tanh(score / {op.softcap}) * {op.softcap}" if op.softcap else "score"
+    score += f" - slopes[head] * (i + {op.first_query} - j).abs()" if op.alibi else ""
+    return score + (" + bias[head, i, j]" if op.bias else "")
+
+
+def _backward_tiles(rows: int, columns: int) -> dict[str, int]:
+    """A program has one block's keys or queries, and visits half as many of the others a step."""
+    sides = min(rows, max(16, columns // 2)), columns, rows, min(columns, max(16, rows // 2))
+    names = "M1", "N1", "M2", "N2"
+    return {f"bwd_BLOCK_{name}": side for name, side in zip(names, sides, strict=True)}
 
 
 def bind(problem: Problem, buffers: dict[str, Array], settings: Params, build: Build) -> Call:
+    import torch._functorch.config
     import torch._inductor.config
     from torch._dynamo.exc import TorchDynamoException
     from torch.nn.attention.flex_attention import BlockMask
 
     torch._inductor.config.compile_threads = 1  # A pool would go on working while we time.
+    torch._functorch.config.donated_buffer = False  # Or a backward pass could run only once.
     module = module_of(build.files["call.py"].decode())
-    lists = "partial_counts", "partial_blocks", "full_counts", "full_blocks"
     block_mask = BlockMask.from_kv_blocks(
-        *(buffers[name] for name in lists),
+        *(buffers[name] for name in LISTS),
         BLOCK_SIZE=(settings.get("tile_rows", 128), settings.get("tile_cols", 128)),
         mask_mod=module.mask_mod(buffers.get("kinds"), buffers.get("elements")),
         seq_lengths=problem.masks["output"].shape,
     )
-    call = functools.partial(module.attend, *(buffers[name] for name in "QKV"), block_mask)
+    constants = block_mask, buffers.get("slopes"), buffers.get("bias")
+    call = bind_passes(problem, buffers, functools.partial(module.attend, *constants))
     try:
+        call.renew()
         call()
     except TorchDynamoException as error:
         failure = failure_of(error, Status.COMPILE_ERROR)
         raise StageError(failure.status, failure.message, failure.log, failure.transient) from error
-    return Returning(call)
-
-
-def _lists(kind: str, grid: Grid, batch: int) -> Tables:
-    """For each block row, how many blocks it has, and their columns first."""
-    grid = grid.reshape(batch, -1, *grid.shape[1:])
-    counts, columns = grid.sum(axis=3), np.argsort(~grid, axis=3, kind="stable")
-    tables = {f"{kind}_counts": counts, f"{kind}_blocks": columns}
-    return {name: np.ascontiguousarray(table, np.int32) for name, table in tables.items()}
+    return call

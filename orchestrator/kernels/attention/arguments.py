@@ -1,26 +1,61 @@
 """What attention's kernels get at each call. planning/attention.py describes their tables."""
 
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from orchestrator.kernels.common.ir import Buffer, Value, let, once
+from orchestrator.kernels.common.ir import Buffer, Int, Value, let, minimum, once
 from orchestrator.kernels.common.tvm_recipe import Parameters, Pointer, Scalar
 from orchestrator.planning.attention import HEAD, JOB_COLUMNS, SEQUENCE
 
 TABLES = "jobs", "queries", "keys", "bits"
 # Where the keys are split, each part leaves a row's unscaled outputs, and after them these.
 ROW_MAX, ROW_SUM, STATISTICS = 0, 1, 4
+_ABSENT: Any = None  # A build has no parameter that it doesn't need.
 
 
 @dataclass(frozen=True)
+class ScoreOptions:
+    """What a build does with the scores, beside scaling them."""
+
+    softcap: bool = False
+    alibi: bool = False
+    bias: str = ""  # Its dtype.
+    sinks: bool = False
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.softcap or self.alibi or bool(self.bias)
+
+
+class Place(NamedTuple):
+    """The sequence of a job, and its first head."""
+
+    sequence: Value
+    head: Value
+    kv_head: Value
+
+
+class Matrix(NamedTuple):
+    """The queries, keys or values of one head."""
+
+    buffer: Buffer
+    start: Value
+    stride: Value
+
+    def row(self, number: Value) -> Value:
+        """Its first element."""
+        return self.start + wide(number) * wide(self.stride)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Arguments:
-    """Strides count elements, and O is contiguous."""
+    """Those of both passes. Strides count elements. O and LSE have no gaps between their rows."""
 
     Q: Buffer
     K: Buffer
     V: Buffer
-    O: Buffer  # noqa: E741
-    partial: Buffer  # (sequences, heads, queries, splits, head_dim + STATISTICS)
+    O: Buffer = _ABSENT  # noqa: E741
+    LSE: Buffer = _ABSENT
     jobs: Buffer
     queries: Buffer
     keys: Buffer
@@ -34,6 +69,8 @@ class Arguments:
     v_batch_stride: Value
     v_head_stride: Value
     v_stride: Value
+    head_rows: Value  # So many rows of O lie between a query's for one head and for the next.
+    query_rows: Value
     scale_log2: Value
     heads: Value
     group: Value  # So many heads of queries share one of keys and values.
@@ -43,13 +80,10 @@ class Arguments:
     job_count: Value
     repeats: Value  # Each job runs for so many sequences and heads.
     head_repeats: Value  # Of these, so many in a row are of one sequence.
-    pack: Value  # A job's rows are of so many heads.
-    pack_bits: Value
+    pack: Value  # A job is for so many heads at once.
     grain_bits: Value  # 2^grain_bits rows share their bits of the mask.
-    splits: Value  # So many thread blocks share a job's steps.
     long_jobs: Value  # These come first, for all repeats.
     together: Value  # The other jobs follow for so many repeats at a time.
-    l2_policy: Value  # For keys and values.
     # Dividing by a number that isn't a constant takes a GPU 30 instructions. See `inverse`.
     group_inverse: Value
     repeats_inverse: Value
@@ -57,43 +91,116 @@ class Arguments:
     together_inverse: Value
     short_jobs_inverse: Value
     job_count_inverse: Value
-    splits_inverse: Value
+    softcap_log2: Value = _ABSENT
+    softcap_scale: Value = _ABSENT  # scale / softcap
+    slopes: Buffer = _ABSENT
+    slopes_batch_stride: Value = _ABSENT
+    first_query: Value = _ABSENT  # Its position among the keys.
+    bias: Buffer = _ABSENT
+    bias_batch_stride: Value = _ABSENT
+    bias_head_stride: Value = _ABSENT
+    bias_query_stride: Value = _ABSENT
+    bias_key_stride: Value = _ABSENT
 
     def field(self, job: Value, column: int) -> Value:
         return self.jobs[wide(job) * JOB_COLUMNS + column]
 
-    def locate(self, job: Value, repeat: Value) -> "Origins":
+    def locate(self, job: Value, repeat: Value) -> Place:
         sequences, packs = divide_by(repeat, self.head_repeats, self.head_repeats_inverse)
         sequence = let(self.field(job, SEQUENCE) + sequences)
         head = let(self.field(job, HEAD) + packs * self.pack)
-        kv_head = divide_by(head, self.group, self.group_inverse)[0]
-        return Origins(
-            let(wide(sequence) * self.q_batch_stride + wide(head) * self.q_head_stride),
-            let(wide(sequence) * self.k_batch_stride + wide(kv_head) * self.k_head_stride),
-            let(wide(sequence) * self.v_batch_stride + wide(kv_head) * self.v_head_stride),
-            let((sequence * self.heads + head) * self.q_len),
+        return Place(sequence, head, divide_by(head, self.group, self.group_inverse)[0])
+
+    def matrix(self, name: str, place: Place) -> Matrix:
+        batch, head, row = (getattr(self, stride) for stride in strides_of(name))
+        own = place.kv_head if name in ("K", "V") else place.head
+        return Matrix(
+            getattr(self, name), let(wide(place.sequence) * batch + wide(own) * head), row
         )
 
-    def q_offset(self, entry: Value) -> Value:
-        """Of an entry of `queries`, from its job's origin."""
-        query, head = self._unpacked(entry)
-        return wide(head) * self.q_head_stride + wide(query) * wide(self.q_stride)
+    def output_row(self, sequence: Value, head: Value, query: Int) -> Value:
+        return sequence * self.heads * self.q_len + head * self.head_rows + query * self.query_rows
 
-    def o_offset(self, entry: Value) -> Value:
-        query, head = self._unpacked(entry)
-        return head * self.q_len + query
 
-    def _unpacked(self, entry: Value) -> tuple[Value, Value]:
+@dataclass(frozen=True, kw_only=True)
+class ForwardArguments(Arguments):
+    """Those of the forward pass."""
+
+    partial: Buffer  # (rows of O, splits, head_dim + STATISTICS)
+    sinks: Buffer = _ABSENT
+    has_lse: Value  # Otherwise LSE isn't written.
+    pack_bits: Value
+    splits: Value  # So many thread blocks share a job's steps.
+    splits_inverse: Value
+    l2_policy: Value  # For keys and values.
+
+    def unpacked(self, entry: Value) -> tuple[Value, Value]:
+        """The query of an entry of `queries`, and its head among those of its job."""
         return entry >> self.pack_bits, entry & ((1 << self.pack_bits) - 1)
 
+    def q_start(self, q: Matrix, entry: Value) -> Value:
+        query, head = self.unpacked(entry)
+        return q.row(query) + wide(head) * self.q_head_stride
 
-class Origins(NamedTuple):
-    """Where the first head of a job starts: elements of Q, K and V, and a row of O."""
+    def o_row(self, place: Place, entry: Value) -> Value:
+        query, head = self.unpacked(entry)
+        return self.output_row(place.sequence, place.head + head, query)
 
-    q: Value
-    k: Value
-    v: Value
-    o: Value
+
+@dataclass(frozen=True, kw_only=True)
+class GradientArguments(Arguments):
+    """Those of the backward pass, which runs its kernel by query for dQ, and then by key.
+
+    By key, the tables are those of the transposed mask: `queries` has keys, and `keys` has queries.
+    """
+
+    dO: Buffer
+    do_batch_stride: Value
+    do_head_stride: Value
+    do_stride: Value
+    # For each row of O, the log-sum-exp to base 2, and delta = dO · O - dLSE. The run by query
+    # writes them.
+    statistics: Buffer
+    scale: Value
+    dQ: Buffer = _ABSENT  # It lies as O does.
+    dLSE: Buffer = _ABSENT
+    has_dlse: Value = _ABSENT
+    dK: Buffer = _ABSENT
+    dV: Buffer = _ABSENT
+    kv_heads: Value = _ABSENT
+    kv_head_rows: Value = _ABSENT  # Of dK and dV, as `head_rows` is of O.
+    key_rows: Value = _ABSENT
+    members: Value = _ABSENT  # A job has so many rows of the tables: 1, or one for each head.
+
+    @property
+    def by_key(self) -> bool:
+        return self.dK is not None
+
+    @property
+    def visited_len(self) -> Value:
+        return self.q_len if self.by_key else self.kv_len
+
+    def own(self, place: Place) -> list[Matrix]:
+        """A job's rows of these, times the `visited` ones, give the scores and dP."""
+        return [self.matrix(name, place) for name in (("K", "V") if self.by_key else ("Q", "dO"))]
+
+    def visited(self, place: Place) -> list[Matrix]:
+        return [self.matrix(name, place) for name in (("Q", "dO") if self.by_key else ("K", "V"))]
+
+    def table_row(self, job: Value, member: Int) -> Value:
+        """For one of the heads that share a key head."""
+        return let(job * self.members + minimum(member, self.members - 1)) if self.by_key else job
+
+    def gradient_row(self, place: Place, entry: Value) -> Value:
+        if not self.by_key:
+            return self.output_row(place.sequence, place.head, entry)
+        first = place.sequence * self.kv_heads * self.kv_len
+        return first + place.kv_head * self.kv_head_rows + entry * self.key_rows
+
+
+def strides_of(name: str) -> list[str]:
+    """The scalars that have the strides of Q, K, V or dO."""
+    return [f"{name.lower()}{axis}_stride" for axis in ("_batch", "_head", "")]
 
 
 def wide(value: Value) -> Value:
@@ -114,13 +221,41 @@ def divide_by(number: Value, divisor: Value, inverse: Value) -> tuple[Value, Val
     return quotient, once(number - quotient * divisor)
 
 
-def parameters(dtype: str) -> Parameters:
-    """The types of the `Arguments`."""
-    buffers = dict.fromkeys("QKVO", dtype) | {"partial": "float32"} | dict.fromkeys(TABLES, "int32")
+def forward_parameters(dtype: str, options: ScoreOptions) -> Parameters:
+    return _parameters(ForwardArguments, dtype, options, ())
+
+
+def gradient_parameters(dtype: str, options: ScoreOptions, by_key: bool) -> Parameters:
+    of_queries = "O", "LSE", "dQ", "dLSE", "has_dlse"
+    of_keys = "dK", "dV", "kv_head", "key_rows", "members"
+    return _parameters(GradientArguments, dtype, options, of_queries if by_key else of_keys)
+
+
+def sink_parameters() -> Parameters:
+    """Of the kernel that sums up the sinks' gradient."""
+    scalars = "blocks", "batch", "q_len", "head_rows", "query_rows"
+    buffers = dict.fromkeys(("sinks", "statistics", "dsinks"), Pointer("float32"))
+    return {**buffers, **dict.fromkeys(scalars, Scalar("int32"))}
+
+
+def _parameters(
+    kind: type, dtype: str, options: ScoreOptions, absent: tuple[str, ...]
+) -> Parameters:
+    """`absent` has the beginnings of the names that are left out."""
+    of_options = {"softcap": options.softcap, "bias": options.bias, "sinks": options.sinks}
+    of_options |= {"slopes": options.alibi, "first_query": options.alibi}
+    absent += tuple(name for name, is_on in of_options.items() if not is_on)
+    elements = dict.fromkeys(("Q", "K", "V", "O", "dO", "dQ", "dK", "dV"), dtype)
+    elements |= dict.fromkeys(TABLES, "int32") | {"bias": options.bias}
 
     def scalar(name: str) -> Scalar:
+        if name.startswith(("scale", "softcap")):
+            return Scalar("float32")
         is_wide = name.endswith(("batch_stride", "head_stride", "inverse", "policy"))
-        return Scalar("float32" if name == "scale_log2" else "int64" if is_wide else "int32")
+        return Scalar("int64" if is_wide or name.startswith("bias") else "int32")
 
-    names = (field.name for field in fields(Arguments))
-    return {name: Pointer(buffers[name]) if name in buffers else scalar(name) for name in names}
+    return {
+        f.name: Pointer(elements.get(f.name, "float32")) if f.type is Buffer else scalar(f.name)
+        for f in fields(kind)
+        if not f.name.startswith(absent)
+    }

@@ -7,13 +7,20 @@ reaches the kernels as tables and scalars.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from orchestrator.kernels.attention.arguments import STATISTICS, inverse
+from orchestrator.kernels.attention.arguments import (
+    STATISTICS,
+    TABLES,
+    ScoreOptions,
+    inverse,
+    strides_of,
+)
 from orchestrator.kernels.common.pipeline import EVICT_FIRST, EVICT_NORMAL
 from orchestrator.kernels.common.program import Kernel, Program, Step
+from orchestrator.kernels.common.softmax import LOG2_E
 from orchestrator.kernels.common.space import Params, ceil_div
 from orchestrator.masks.mask import Mask
 from orchestrator.ops.attention import Attention
@@ -21,26 +28,51 @@ from orchestrator.planning.attention import AttentionPlan, JobShape
 from orchestrator.planning.similarity import Order
 from orchestrator.util.errors import UsageError
 
+# The kernels that run a table's jobs: the forward pass, and the backward pass by query and by key.
+Part = Literal["attention", "dq", "dkv"]
+FORWARD: tuple[Part, ...] = ("attention",)
+BACKWARD: tuple[Part, ...] = "dq", "dkv"
+
 _CACHED_BYTES = 2**24  # Of keys and values, in L2.
 # Splitting a job's keys costs a second launch, which takes about as long as so many steps.
 _STEPS_OF_A_LAUNCH = 8
 _LEAST_STEPS_OF_A_SPLIT = 2
-_DIVISORS = "group", "repeats", "head_repeats", "together", "job_count", "splits"
-_STRIDES = [f"{name}{axis}_stride" for name in "qkv" for axis in ("_batch", "_head", "")]
+_STRIDES = [stride for name in ("Q", "K", "V", "dO") for stride in strides_of(name)]
+_BIAS_STRIDES = [f"bias_{axis}_stride" for axis in ("batch", "head", "query", "key")]
+
+
+class KernelType(NamedTuple):
+    """What a build depends on, beside its parameters."""
+
+    dtype: str
+    head_dim: int
+    options: ScoreOptions
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A back end's kernels for one dtype, head size and tile shape."""
+    """A back end's kernel for one part, type and tile shape."""
 
     params: Params
     shape: JobShape
-    attention: Kernel
+    kernel: Kernel
     order: Callable[[np.ndarray], Order]  # Of the jobs, from their numbers of steps.
     by_query: bool = False  # It needs bits for each row.
-    longest_span: float = math.inf  # Of a head's keys or values, in elements.
+    longest_span: float = math.inf  # Of a head's matrix that it visits, in elements.
     slots: int = 0  # The thread blocks that the device runs at once.
     combine: Kernel | None = None  # It merges the parts of jobs whose keys were split.
+    sinks: Kernel | None = None  # It sums up their gradient.
+
+
+class Scoring(NamedTuple):
+    """How one call's products become scores."""
+
+    scale: float  # It is positive.
+    options: ScoreOptions = ScoreOptions()
+    softcap: float = 1.0
+    first_query: int = 0
+    slopes_stride: int = 0  # From sequence to sequence.
+    bias_strides: tuple[int, ...] = (0, 0, 0, 0)
 
 
 class Sizes(NamedTuple):
@@ -52,20 +84,31 @@ class Sizes(NamedTuple):
     q_len: int
     kv_len: int
     head_dim: int
-    strides: tuple[int, ...]  # Of the first three axes of Q, K and V.
-    scale: float  # It is positive.
+    strides: tuple[int, ...]  # Of the first three axes of Q, K, V and, if there is one, dO.
+    scoring: Scoring
+    has_lse: bool = False  # The forward pass writes it.
+    has_dlse: bool = False
+    by_token: bool = False  # What the kernels write lies as (batch, tokens, heads), not by head.
 
     @staticmethod
-    def of(op: Attention) -> "Sizes":
+    def of(op: Attention, dtype: str) -> "Sizes":
         """For contiguous arrays."""
-        shapes = op.input_shapes().values()
+        shapes = *op.input_shapes().values(), op.result_shape()
         strides = tuple(math.prod(shape[axis:]) for shape in shapes for axis in (1, 2, 3))
-        heads = op.heads, op.heads // op.group
-        return Sizes(op.batch, *heads, op.q_len, op.kv_len, op.head_dim, strides, op.head_dim**-0.5)
+        options = ScoreOptions(bool(op.softcap), op.alibi, dtype if op.bias else "", op.sinks)
+        bias = 0, op.q_len * op.kv_len, op.kv_len, 1
+        scoring = Scoring(op.score_scale, options, op.softcap or 1.0, op.first_query, 0, bias)
+        sides = op.batch, op.heads, op.heads // op.group, op.q_len, op.kv_len, op.head_dim
+        return Sizes(*sides, strides, scoring, has_lse=op.lse or op.has_backward)
 
     @property
     def group(self) -> int:
         return self.heads // self.kv_heads
+
+    @property
+    def rows(self) -> int:
+        """Of O."""
+        return self.batch * self.heads * self.q_len
 
 
 class Jobs(NamedTuple):
@@ -76,6 +119,7 @@ class Jobs(NamedTuple):
     heads: int
     pack: int
     most_steps: int
+    members: int = 1  # Each has so many rows of the tables.
     grain: int = 1
     long_jobs: int = 0
     are_even: bool = False
@@ -84,55 +128,125 @@ class Jobs(NamedTuple):
     def of(plan: AttentionPlan, mask: Mask) -> "Jobs":
         steps = plan.steps
         most, mean = int(steps.max()), float(steps.mean())
-        long_jobs = int(np.count_nonzero(steps > 2 * mean))
+        balance = int(np.count_nonzero(steps > 2 * mean)), most <= 1.25 * mean
         layouts = mask.batch, mask.heads
-        return Jobs(
-            len(steps), *layouts, plan.pack, most, plan.grain, long_jobs, most <= 1.25 * mean
-        )
+        return Jobs(len(steps), *layouts, plan.pack, most, plan.members, plan.grain, *balance)
 
 
-def add_attention(program: Program, variant: Variant, sizes: Sizes, jobs: Jobs) -> None:
-    if (rows := sizes.batch * sizes.heads * sizes.q_len) >= 2**31:
-        raise UsageError(f"batch x heads x queries is {rows:,}, and must be under 2^31")
-    if (span := sizes.kv_len * max(sizes.strides[5::3])) > variant.longest_span:
+def table_name(part: Part, table: str) -> str:
+    return table if part == "attention" else f"{part}.{table}"
+
+
+def add_part(program: Program, part: Part, variant: Variant, sizes: Sizes, jobs: Jobs) -> None:
+    """The backward pass by key must follow that by query."""
+    rows, span = sizes.rows, sizes.kv_len * max(sizes.strides[5:9:3])
+    if part == "dkv":
+        rows = sizes.batch * sizes.kv_heads * sizes.kv_len
+        span = sizes.q_len * max(sizes.strides[2::9])
+    if rows >= 2**31:
+        raise UsageError(f"batch x heads x tokens is {rows:,}, and must be under 2^31")
+    if span > variant.longest_span:
         limit = f"this kernel's limit is {variant.longest_span:,}"
-        raise UsageError(f"a head's keys or values span {span:,} elements, and {limit}")
-    head_repeats = sizes.heads // jobs.heads // jobs.pack
-    repeats = sizes.batch // jobs.batch * head_repeats
-    splits = _splits(variant, sizes, jobs.most_steps, jobs.total * repeats)
-    blocks = jobs.total * repeats * splits
-    is_read_once = jobs.total * repeats == sizes.batch * sizes.kv_heads
-    scalars: dict[str, float] = {
-        **dict(zip(_STRIDES, sizes.strides, strict=True)),
-        "scale_log2": sizes.scale * math.log2(math.e),
-        "heads": sizes.heads,
-        "group": sizes.group,
-        "q_len": sizes.q_len,
-        "kv_len": sizes.kv_len,
-        "blocks": blocks,
-        "job_count": jobs.total,
-        "repeats": repeats,
-        "head_repeats": head_repeats,
-        "pack": jobs.pack,
+        raise UsageError(f"a head's tokens span {span:,} elements, and {limit}")
+    program.kernels[part] = variant.kernel
+    scalars = _of_arrays(sizes) | _of_jobs(part, sizes, jobs)
+    if part == "attention":
+        _add_forward(program, variant, sizes, jobs, scalars)
+    else:
+        _add_backward(program, part, variant, sizes, scalars)
+
+
+def _add_forward(
+    program: Program, variant: Variant, sizes: Sizes, jobs: Jobs, scalars: dict[str, float]
+) -> None:
+    unsplit, rows = int(scalars["blocks"]), sizes.rows
+    splits = _splits(variant, sizes, jobs.most_steps, unsplit)
+    is_read_once = unsplit == sizes.batch * sizes.kv_heads
+    scalars |= {
+        "blocks": unsplit * splits,
+        "has_lse": int(sizes.has_lse),
         "pack_bits": (jobs.pack - 1).bit_length(),
-        "grain_bits": jobs.grain.bit_length() - 1,
         "splits": splits,
-        "long_jobs": jobs.long_jobs,
-        "together": _together(sizes, jobs, repeats),
+        "splits_inverse": inverse(splits),
         # Keys that only one thread block reads needn't push anything else out of L2.
         "l2_policy": EVICT_FIRST if is_read_once else EVICT_NORMAL,
     }
-    divisors = {name: scalars[name] for name in _DIVISORS}
-    divisors["short_jobs"] = jobs.total - jobs.long_jobs
-    scalars |= {f"{name}_inverse": inverse(int(value)) for name, value in divisors.items()}
-    program.kernels["attention"] = variant.attention
-    unused = {"partial": "jobs"} if splits == 1 else {}  # Any address will do.
-    program.steps.append(Step("attention", unused, blocks=blocks, scalars=scalars))
+    lse = {} if sizes.has_lse else {"LSE": "jobs"}  # For what isn't used, any address will do.
+    unused = lse | ({"partial": "jobs"} if splits == 1 else {})
+    program.steps.append(Step("attention", unused, blocks=unsplit * splits, scalars=scalars))
     if variant.combine and splits > 1:
         program.reserve("partial", rows * splits * (sizes.head_dim + STATISTICS), 4, [])
         program.kernels["combine"] = variant.combine
-        scalars = {"blocks": rows, "splits": splits, "scale_log2": scalars["scale_log2"]}
-        program.steps.append(Step("combine", {}, blocks=rows, scalars=scalars))
+        program.steps.append(Step("combine", lse, blocks=rows, scalars=scalars | {"blocks": rows}))
+
+
+def _add_backward(
+    program: Program, part: Part, variant: Variant, sizes: Sizes, scalars: dict[str, float]
+) -> None:
+    buffers = {table: table_name(part, table) for table in TABLES}
+    if part == "dq":
+        program.reserve("statistics", 2 * sizes.rows, 4, [])
+        buffers |= {} if sizes.has_dlse else {"dLSE": "LSE"}
+    scalars |= {
+        "batch": sizes.batch,
+        "scale": sizes.scoring.scale,
+        "has_dlse": int(sizes.has_dlse),
+        "kv_heads": sizes.kv_heads,
+        "kv_head_rows": 1 if sizes.by_token else sizes.kv_len,
+        "key_rows": sizes.kv_heads if sizes.by_token else 1,
+    }
+    program.steps.append(Step(part, buffers, blocks=int(scalars["blocks"]), scalars=scalars))
+    if variant.sinks:
+        program.kernels["dsinks"], heads = variant.sinks, sizes.heads
+        program.steps.append(Step("dsinks", {}, blocks=heads, scalars=scalars | {"blocks": heads}))
+
+
+def _of_arrays(sizes: Sizes) -> dict[str, float]:
+    scoring = sizes.scoring
+    return {
+        **dict(zip(_STRIDES, sizes.strides, strict=False)),
+        "heads": sizes.heads,
+        "group": sizes.group,
+        "group_inverse": inverse(sizes.group),
+        "q_len": sizes.q_len,
+        "kv_len": sizes.kv_len,
+        "head_rows": 1 if sizes.by_token else sizes.q_len,
+        "query_rows": sizes.heads if sizes.by_token else 1,
+        "scale_log2": scoring.scale * LOG2_E,
+    } | (_of_options(scoring) if scoring.options.changes_scores else {})
+
+
+def _of_options(scoring: Scoring) -> dict[str, float]:
+    return {
+        **dict(zip(_BIAS_STRIDES, scoring.bias_strides, strict=True)),
+        "softcap_log2": scoring.softcap * LOG2_E,
+        "softcap_scale": scoring.scale / scoring.softcap,
+        "slopes_batch_stride": scoring.slopes_stride,
+        "first_query": scoring.first_query,
+    }
+
+
+def _of_jobs(part: Part, sizes: Sizes, jobs: Jobs) -> dict[str, float]:
+    pack = sizes.group if part == "dkv" else jobs.pack
+    head_repeats = sizes.heads * jobs.members // jobs.heads // pack
+    repeats = sizes.batch // jobs.batch * head_repeats
+    visited = sizes.q_len * sizes.group // jobs.members if part == "dkv" else sizes.kv_len
+    divisors = {
+        "job_count": jobs.total,
+        "repeats": repeats,
+        "head_repeats": head_repeats,
+        "together": _together(visited * sizes.head_dim, jobs, repeats),
+        "short_jobs": jobs.total - jobs.long_jobs,
+    }
+    return {
+        **divisors,
+        **{f"{name}_inverse": inverse(value) for name, value in divisors.items()},
+        "blocks": jobs.total * repeats,
+        "pack": pack,
+        "members": jobs.members,
+        "grain_bits": jobs.grain.bit_length() - 1,
+        "long_jobs": jobs.long_jobs,
+    }
 
 
 def _splits(variant: Variant, sizes: Sizes, steps: int, blocks: int) -> int:
@@ -144,8 +258,8 @@ def _splits(variant: Variant, sizes: Sizes, steps: int, blocks: int) -> int:
     return ceil_div(steps, each) if steps - each >= _STEPS_OF_A_LAUNCH else 1
 
 
-def _together(sizes: Sizes, jobs: Jobs, repeats: int) -> int:
+def _together(elements: int, jobs: Jobs, repeats: int) -> int:
     """The more heads run side by side, the sooner their longer jobs start. L2 must hold them."""
-    fit = _CACHED_BYTES // (4 * jobs.batch * jobs.heads * sizes.kv_len * sizes.head_dim)
+    fit = _CACHED_BYTES // (4 * jobs.batch * jobs.heads * elements)
     most = 1 if jobs.are_even else max(1, min(fit, repeats))
     return max(count for count in range(1, most + 1) if repeats % count == 0)

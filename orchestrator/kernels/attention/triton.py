@@ -1,28 +1,36 @@
 """Chooses the attention kernel's parameters, and writes its launch."""
 
 import math
-import sys
+from collections.abc import Iterator
 
-from orchestrator.kernels.attention import writing
-from orchestrator.kernels.attention.arguments import parameters
-from orchestrator.kernels.attention.call import Variant
-from orchestrator.kernels.common.program import Kernel, Written
-from orchestrator.kernels.common.space import Params, Space, Value, power_of_two
-from orchestrator.kernels.common.triton_recipe import Recipe, options_of, shared_limit, source_of
+from orchestrator.kernels.attention import arguments
+from orchestrator.kernels.attention.call import KernelType, Part, Variant
+from orchestrator.kernels.attention.writing import Kernels
+from orchestrator.kernels.common.program import Kernel
+from orchestrator.kernels.common.space import Choice, Params, Space, Value, power_of_two
+from orchestrator.kernels.common.triton_recipe import (
+    Recipe,
+    options_of,
+    parameters_of,
+    shared_limit,
+    source_of,
+)
 from orchestrator.kernels.common.tvm_recipe import Parameters, Pointer, Scalar
+from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import balance
 from orchestrator.planning.attention import JobShape
-from orchestrator.planning.planners import Planner, Tiles
+from orchestrator.planning.planners import Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.util.devices import Device
 
-_UNUSED = "blocks", "long_jobs", "short_jobs", "together", "repeats", "l2_policy"
 _LARGEST_HEAD = 256
 _SIDES = 16, 32, 64, 128
 # Rows, keys and warps.
 _SHORT = {(128, 64, 8), (128, 64, 4), (64, 128, 4), (64, 64, 4), (64, 32, 4)}
 _SHORT |= {(32, 32, 2), (16, 32, 1), (16, 16, 1)}
+_SHORT_OF_GRADIENTS = (128, 64), (128, 32), (64, 64), (64, 32), (32, 32)
+_MOST_ACCUMULATORS = 192
 
 
 def unsupported(problem: Problem) -> str | None:
@@ -31,83 +39,80 @@ def unsupported(problem: Problem) -> str | None:
     return None
 
 
-def space(problem: Problem, device: Device, planner: Planner) -> Space:
-    def allows(config: dict[str, int]) -> bool:
-        registers = _accumulators(head_dim, config)
-        return 16 <= registers <= 192 and _fits(problem.dtype, head_dim, device, config)
+class _Triton(Kernels):
+    """The constants were fitted on an H100."""
 
-    head_dim = problem.sizes["k"]
-    tallest = max(16, power_of_two(problem.sizes["m"]))
-    axes = {
-        "tile_rows": [rows for rows in _SIDES if rows <= tallest],
-        "tile_cols": _SIDES,
-        "num_warps": (1, 2, 4, 8),
-        "num_stages": (1, 2, 3, 4),
-    }
-    return Space(axes, allows)
+    def space_of(self, part: Part, kind: KernelType, rows: int, device: Device) -> Space:
+        def allows(given: Choice) -> bool:
+            choice = _completed(part, kind, device, given)
+            registers = _accumulators(part, kind, choice)
+            is_used = registers >= 16 or part != "attention"
+            return is_used and registers <= _MOST_ACCUMULATORS and _fits(part, kind, device, choice)
+
+        heights = [side for side in _SIDES if side <= max(16, power_of_two(rows))]
+        if part != "attention":
+            return Space({"tile_rows": heights, "tile_cols": _SIDES[:3]}, allows)
+        axes = {"tile_cols": _SIDES, "num_warps": (1, 2, 4, 8), "num_stages": (1, 2, 3, 4)}
+        return Space({"tile_rows": heights, **axes}, allows)
+
+    def shortlist_of(self, part: Part, space: Space) -> list[Params]:
+        if part != "attention":
+            return [c for c in space if (c["tile_rows"], c["tile_cols"]) in _SHORT_OF_GRADIENTS]
+        return [
+            config
+            for config in space
+            if (config["tile_rows"], config["tile_cols"], config["num_warps"]) in _SHORT
+            and config["num_stages"] == (2 if config["tile_cols"] == 128 else 3)
+        ]
+
+    def suggest(self, mask: Mask, device: Device, planner: Tiles, tiler: Tiler) -> Params:
+        bm, bn, _ = tiler.work.block
+
+        def cost(rows: int) -> float:
+            """A step loads its keys whatever the rows, which costs as much as 32 of them do."""
+            height, _ = planner.shape(tiler.work, rows, bn)
+            layouts = range(len(tiler.work.output))
+            blocks = sum(int(tiler.groups(at, height)[2].sum()) for at in layouts)
+            return blocks * -(-min(height * bm, mask.shape[0]) // rows) * (rows + 32)
+
+        return {"tile_rows": min((64, 32, 16), key=cost)}
+
+    def variant(
+        self, part: Part, kind: KernelType, run: int, device: Device, params: Params
+    ) -> Variant:
+        given = {name: int(value) for name, value in params.items()}
+        choice, (dtype, head_dim, scores) = _completed(part, kind, device, given), kind
+        rows, step, options = choice["tile_rows"], choice["tile_cols"], options_of(choice)
+        dims: dict[str, Value] = {"DIM": head_dim, "PADDED_DIM": _padded(head_dim)}
+        dims["OPTIONS"] = scores.softcap + 2 * scores.alibi + 4 * bool(scores.bias)
+        tile = {"RUN": run, "ROWS": rows, "STEP": step, "ALIGN": alignment(dtype, head_dim)}
+        common = {"order": balance.for_queue, "longest_span": 2**32 * alignment(dtype, head_dim)}
+        if part != "attention":
+            sides: Params = {"tile_rows": rows, "tile_cols": step}
+            types = arguments.gradient_parameters(dtype, scores, by_key=part == "dkv")
+            main = _kernel("triton_gradient", "gradient", types, dims | tile, sides, options)
+            sinks = _kernel("triton_gradient", "sink_gradient", arguments.sink_parameters())
+            has_sinks = scores.sinks and part == "dq"
+            return Variant(
+                sides, JobShape(rows, step, run), main, **common, sinks=sinks if has_sinks else None
+            )
+        types = arguments.forward_parameters(dtype, scores)
+        resident = shared_limit(device.arch) // _shared_bytes(part, kind, choice)
+        is_plain = device.kind == "cuda" and dtype != "float32" and not scores.changes_scores
+        if is_plain and _accumulators(part, kind, choice) <= 64:
+            options["maxnreg"] = 128  # A few more would cost a multiprocessor one program in four.
+        return Variant(
+            dict(choice),
+            JobShape(rows, step, run),
+            _kernel("triton", "attention", types, dims | tile, dict(choice), options),
+            **common,
+            slots=device.units * max(1, min(resident, 16 // choice["num_warps"])),
+            combine=_kernel("triton", "combine", types, dims),
+        )
 
 
-def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
-    return [
-        config
-        for config in space(problem, device, planner)
-        if (config["tile_rows"], config["tile_cols"], config["num_warps"]) in _SHORT
-        and config["num_stages"] == (2 if config["tile_cols"] == 128 else 3)
-    ]
-
-
-def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
-    return writing.write(sys.modules[__name__], problem, device, planner, params)
-
-
-def suggest(problem: Problem, device: Device, planner: Tiles, tiler: Tiler) -> Params:
-    """The constants here and in `variant` were fitted on an H100."""
-    bm, bn, _ = tiler.work.block
-
-    def cost(rows: int) -> float:
-        """A step loads its keys whatever the rows, which costs as much as 32 of them do."""
-        height, _ = planner.shape(tiler.work, rows, bn)
-        blocks = sum(int(tiler.groups(at, height)[2].sum()) for at in range(problem.layouts))
-        return blocks * -(-min(height * bm, problem.sizes["m"]) // rows) * (rows + 32)
-
-    return {"tile_rows": min((64, 32, 16), key=cost)}
-
-
-def variant(dtype: str, head_dim: int, run: int, device: Device, params: Params) -> Variant:
-    given = {name: int(value) for name, value in params.items()}
-    rows, wide = given.get("tile_rows", 64), dtype == "float32" or head_dim > 128
-    choice = {
-        "tile_rows": rows,
-        "tile_cols": 64 if rows >= 64 and not wide else 32,
-        "num_warps": min(8, rows // (8 if wide else 16)),
-        "num_stages": 3,
-    } | given
-    least = given.get("num_stages", 1)
-    while choice["num_stages"] > least and not _fits(dtype, head_dim, device, choice):
-        choice["num_stages"] -= 1
-    types = {name: kind for name, kind in parameters(dtype).items() if not name.startswith(_UNUSED)}
-    del types["group"]
-    dims: dict[str, Value] = {"DIM": head_dim, "PADDED_DIM": _padded(head_dim)}
-    tile = {
-        "RUN": run,
-        "ROWS": rows,
-        "STEP": choice["tile_cols"],
-        "ALIGN": alignment(dtype, head_dim),
-    }
-    own = {name: types[name] for name in ("O", "partial", "splits", "scale_log2")}
-    resident = shared_limit(device.arch) // _shared_bytes(dtype, head_dim, choice)
-    options = options_of(choice)
-    if device.kind == "cuda" and dtype != "float32" and _accumulators(head_dim, choice) <= 64:
-        options["maxnreg"] = 128  # A few more would cost a multiprocessor one program in four.
-    return Variant(
-        dict(choice),
-        JobShape(rows, choice["tile_cols"], run),
-        _kernel("attention", types, dims | tile, dict(choice), options),
-        order=balance.for_queue,
-        longest_span=2**32 * alignment(dtype, head_dim),
-        slots=device.units * max(1, min(resident, 16 // choice["num_warps"])),
-        combine=_kernel("combine", own, dims, {}, {}),
-    )
+KERNELS = _Triton()
+space, shortlist, write = KERNELS.space, KERNELS.shortlist, KERNELS.write
 
 
 def alignment(dtype: str, head_dim: int) -> int:
@@ -115,41 +120,66 @@ def alignment(dtype: str, head_dim: int) -> int:
     return math.gcd(head_dim, 16 // ITEM_BYTES[dtype])
 
 
+def _completed(part: Part, kind: KernelType, device: Device, given: Choice) -> Choice:
+    """The first of ever smaller choices that fits into shared memory."""
+    is_wide = kind.dtype == "float32" or kind.head_dim > 128
+
+    def choices() -> Iterator[Choice]:
+        for rows in [given["tile_rows"]] if "tile_rows" in given else (64, 32, 16):
+            for cols in (64 if rows >= 64 and not is_wide else 32, 16):
+                for stages in (3, 2, 1):
+                    warps = min(8, rows // (8 if is_wide else 16))
+                    yield {
+                        "tile_rows": rows,
+                        "tile_cols": cols,
+                        "num_warps": warps,
+                        "num_stages": stages,
+                    } | given
+
+    return next((one for one in choices() if _fits(part, kind, device, one)), next(choices()))
+
+
 def _kernel(
+    module: str,
     name: str,
     types: Parameters,
-    constants: dict[str, Value],
-    params: Params,
-    options: dict[str, int],
+    constants: dict[str, Value] | None = None,
+    params: Params | None = None,
+    options: dict[str, int] | None = None,
 ) -> Kernel:
+    """Of the `types`, it takes those that its signature names. What they lack is None."""
+    source = source_of(f"attention/{module}")
+    types = {own: types[own] for own in parameters_of(source, name) if own in types}
     scalars = {n: kind.launch_type for n, kind in types.items() if isinstance(kind, Scalar)}
     recipe = Recipe(
         name,
         (1, 1, 1),
         {own: kind.element for own, kind in types.items() if isinstance(kind, Pointer)},
         dict.fromkeys(scalars, 1),
-        constants,
-        options,
+        constants or {},
+        options or {},
         types=scalars,
         at_each_call=tuple(scalars),
     )
-    return Kernel(source_of("attention/triton"), params, {}, recipe)
+    return Kernel(source, params or {}, {}, recipe)
 
 
 def _padded(head_dim: int) -> int:
     return max(16, power_of_two(head_dim))
 
 
-def _accumulators(head_dim: int, config: dict[str, int]) -> int:
-    """The scores and outputs that one thread holds."""
-    values = config["tile_rows"] * (config["tile_cols"] + _padded(head_dim))
-    return values // (32 * config["num_warps"])
+def _accumulators(part: Part, kind: KernelType, choice: Choice) -> int:
+    """The scores and sums that one thread holds."""
+    scores, sums = {"attention": (1, 1), "dq": (2, 1), "dkv": (2, 2)}[part]
+    values = choice["tile_rows"] * (scores * choice["tile_cols"] + sums * _padded(kind.head_dim))
+    return values // (32 * choice["num_warps"])
 
 
-def _shared_bytes(dtype: str, head_dim: int, config: dict[str, int]) -> int:
-    lines = config["tile_rows"] + 2 * config["num_stages"] * config["tile_cols"]
-    return lines * _padded(head_dim) * ITEM_BYTES[dtype]
+def _shared_bytes(part: Part, kind: KernelType, choice: Choice) -> int:
+    own = choice["tile_rows"] * (1 if part == "attention" else 2)
+    lines = own + 2 * choice["num_stages"] * choice["tile_cols"]
+    return lines * _padded(kind.head_dim) * ITEM_BYTES[kind.dtype]
 
 
-def _fits(dtype: str, head_dim: int, device: Device, config: dict[str, int]) -> bool:
-    return _shared_bytes(dtype, head_dim, config) <= shared_limit(device.arch)
+def _fits(part: Part, kind: KernelType, device: Device, choice: Choice) -> bool:
+    return _shared_bytes(part, kind, choice) <= shared_limit(device.arch)

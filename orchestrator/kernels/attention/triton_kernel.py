@@ -6,6 +6,15 @@ kernels/attention/arguments.py describes the scalars, and planning/attention.py 
 import triton
 import triton.language as tl
 
+from orchestrator.kernels.attention.triton_common_kernel import (
+    LOG2_E,
+    changed,
+    gather_keys,
+    masked,
+    quotient,
+    rows_of,
+)
+
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # Of float32.
 # A row's maximum is a rounded product, and a fused multiply-add subtracts it from an exact one.
 # Past this score, the difference could take the weights out of range. Such scores are left
@@ -15,42 +24,18 @@ STATISTICS = tl.constexpr(4)  # After a part's outputs come its maximum and its 
 
 
 @triton.jit
-def quotient(number: tl.tensor, inverse: tl.tensor) -> tl.tensor:
-    product = (number.to(tl.uint32) * 2).to(tl.uint64) * inverse.to(tl.uint32).to(tl.uint64)
-    return ((product >> 32).to(tl.uint32) >> (inverse >> 32).to(tl.uint32)).to(tl.int32)
-
-
-@triton.jit
-def gather_keys(
-    keys: tl.tensor, step: tl.tensor, RUN: tl.constexpr, STEP: tl.constexpr
-) -> tl.tensor:
-    lane = tl.arange(0, STEP)
-    if STEP // RUN <= 8:  # Loads of scalars take fewer instructions.
-        first = tl.zeros((STEP,), tl.int32)
-        for place in tl.static_range(STEP // RUN):
-            found = tl.load(keys + step * (STEP // RUN) + place)
-            first = tl.where(lane // RUN == place, found, first)
-    else:
-        first = tl.load(keys + step * (STEP // RUN) + lane // RUN)
-    return first + lane % RUN
-
-
-@triton.jit
-def rows_of(
-    matrix: tl.tensor, rows: tl.tensor, stride: tl.tensor, d: tl.tensor, ALIGN: tl.constexpr
-) -> tl.tensor:
-    """Pointers to whole rows. Counting in ALIGN elements keeps an offset in one register."""
-    pieces = (rows * (stride // ALIGN))[:, None] + (d // ALIGN)[None, :]
-    return matrix + (pieces.to(tl.uint32).to(tl.int64) * ALIGN + (d % ALIGN)[None, :])
-
-
-@triton.jit
 def output_rows(
-    entries: tl.tensor, first_row: tl.tensor, pack_bits: tl.tensor, q_len: tl.tensor
+    entries: tl.tensor,
+    first_row: tl.tensor,
+    pack_bits: tl.tensor,
+    head_rows: tl.tensor,
+    query_rows: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The modifier makes this a load of its own. The first one would hold registers in the loop."""
     entry = tl.load(entries, cache_modifier=".ca")
-    row = first_row + (entry & ((1 << pack_bits) - 1)) * q_len + (entry >> pack_bits)
+    row = (
+        first_row + (entry & ((1 << pack_bits) - 1)) * head_rows + (entry >> pack_bits) * query_rows
+    )
     return row.to(tl.int64), entry >= 0
 
 
@@ -68,11 +53,22 @@ def scaled(row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def with_sink(
+    row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The maximum and the sum with one more logit, and the scale that this gives the outputs."""
+    new_max = tl.maximum(row_max, sink * LOG2_E)
+    row_scale = tl.exp2(row_max - new_max)
+    return new_max, row_sum * row_scale + tl.exp2(sink * LOG2_E - new_max), row_scale
+
+
+@triton.jit
 def attention(
     Q: tl.tensor,
     K: tl.tensor,
     V: tl.tensor,
     O: tl.tensor,
+    LSE: tl.tensor,
     partial: tl.tensor,
     jobs: tl.tensor,
     queries: tl.tensor,
@@ -87,6 +83,9 @@ def attention(
     v_batch_stride: tl.tensor,
     v_head_stride: tl.tensor,
     v_stride: tl.tensor,
+    head_rows: tl.tensor,
+    query_rows: tl.tensor,
+    has_lse: tl.tensor,
     scale_log2: tl.tensor,
     heads: tl.tensor,
     q_len: tl.tensor,
@@ -101,14 +100,25 @@ def attention(
     head_repeats_inverse: tl.tensor,
     job_count_inverse: tl.tensor,
     splits_inverse: tl.tensor,
+    softcap_log2: tl.tensor,
+    softcap_scale: tl.tensor,
+    slopes: tl.tensor,
+    slopes_batch_stride: tl.tensor,
+    first_query: tl.tensor,
+    bias: tl.tensor,
+    bias_batch_stride: tl.tensor,
+    bias_head_stride: tl.tensor,
+    bias_query_stride: tl.tensor,
+    bias_key_stride: tl.tensor,
+    sinks: tl.tensor,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     ALIGN: tl.constexpr,  # Every stride is a multiple of it.
+    OPTIONS: tl.constexpr,  # Its bits stand for the softcap, ALiBi and the bias.
 ) -> None:
-    WORDS: tl.constexpr = (STEP + 31) // 32
     block = quotient(tl.program_id(0), splits_inverse)
     repeat, split = quotient(block, job_count_inverse), tl.program_id(0) - block * splits
     job, sequences = (
@@ -121,22 +131,24 @@ def attention(
     share = quotient(tl.load(jobs + 4) + splits - 1, splits_inverse)
     skipped = tl.minimum(split * share, tl.load(jobs + 4))
     steps = tl.minimum(share, tl.load(jobs + 4) - skipped)
-    whole, bands = tl.load(jobs + 3) - skipped, ROWS >> grain_bits
+    whole = tl.load(jobs + 3) - skipped
     keys += tl.load(jobs + 2) + skipped * (STEP // RUN)
     first_bits = tl.load(jobs + 5) - whole
     kv_head = quotient(first_head, group_inverse).to(tl.int64)
     K += tl.multiple_of(sequence * k_batch_stride + kv_head * k_head_stride, ALIGN)
     V += tl.multiple_of(sequence * v_batch_stride + kv_head * v_head_stride, ALIGN)
 
-    y, x, d = tl.arange(0, ROWS), tl.arange(0, STEP), tl.arange(0, PADDED_DIM)
+    y, d = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
     queries += job * ROWS
-    entry, first_row = tl.load(queries + y), (sequence * heads + first_head).to(tl.int32) * q_len
+    entry = tl.load(queries + y)
+    first_row = (sequence * heads).to(tl.int32) * q_len + first_head * head_rows
     query = (entry >> pack_bits).to(tl.int64)
     head = (first_head + (entry & ((1 << pack_bits) - 1))).to(tl.int64)
     inside = (entry >= 0)[:, None] & (d < DIM)[None, :]
     start = sequence * q_batch_stride + head * q_head_stride + query * q_stride
     q = tl.load(Q + tl.multiple_of(start, ALIGN)[:, None] + d[None, :], mask=inside, other=0.0)
 
+    softmax_scale = 1.0 if OPTIONS else scale_log2
     # A finite start keeps NaN away from a row whose first steps are all masked.
     row_max = tl.full((ROWS,), LOWEST, tl.float32)
     sums = tl.zeros((ROWS, 8), tl.float32)  # Threads add theirs up only at the end.
@@ -148,18 +160,26 @@ def attention(
     for step in range(steps):
         k = tl.load(rows_of(K, key, k_stride, d, ALIGN), mask=(d < DIM)[None, :], other=0.0)
         v = tl.load(rows_of(V, key, v_stride, d, ALIGN), mask=(d < DIM)[None, :], other=0.0)
-        key = tl.minimum(coming, kv_len - 1)
+        column, key = key, tl.minimum(coming, kv_len - 1)
         coming = gather_keys(keys, step + 2, RUN, STEP)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if step >= whole:
-            words = tl.zeros((ROWS, STEP), tl.int32)
-            for word in tl.static_range(WORDS):
-                at = ((first_bits + step) * WORDS + word) * bands + (y >> grain_bits)
-                found = tl.load(bits + at.to(tl.uint32))
-                words = tl.where((x // 32 == word)[None, :], found[:, None], words)
-            scores = tl.where((words & (1 << x % 32)[None, :]) != 0, scores, float("-inf"))
+            scores = masked(scores, bits, first_bits + step, grain_bits, ROWS, STEP)
+        if OPTIONS:
+            scores, _ = changed(
+                scores,
+                sequence,
+                tl.where(entry >= 0, head, 0)[:, None],
+                tl.maximum(query, 0)[:, None],
+                column[None, :],
+                scale_log2,
+                (softcap_log2, softcap_scale),
+                (slopes, slopes_batch_stride, first_query),
+                (bias, bias_batch_stride, bias_head_stride, bias_query_stride, bias_key_stride),
+                OPTIONS,
+            )
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        scale = scale_for(new_max, scale_log2)
+        scale = scale_for(new_max, softmax_scale)
         shift = scaled(new_max, scale)
         weights = tl.exp2(scores * scale[:, None] - shift[:, None])
         row_scale = tl.exp2(scaled(row_max, scale) - shift)
@@ -168,12 +188,18 @@ def attention(
         row_max = new_max
     row_sum = tl.sum(sums, 1)
     if splits == 1:
-        row, exists = output_rows(queries + y, first_row, pack_bits, q_len)
-        out *= (1 / tl.where(row_sum > 0, row_sum, 1.0))[:, None]
+        row, exists = output_rows(queries + y, first_row, pack_bits, head_rows, query_rows)
+        row_max, row_scale = scaled(row_max, softmax_scale), 1.0
+        if sinks is not None:
+            sink = tl.load(sinks + head, mask=exists, other=0.0)
+            row_max, row_sum, row_scale = with_sink(row_max, row_sum, sink)
+        if has_lse != 0:
+            tl.store(LSE + row, (row_max + tl.log2(row_sum)) / LOG2_E, mask=exists)
+        out *= (row_scale / tl.where(row_sum > 0, row_sum, 1.0))[:, None]
         inside = exists[:, None] & (d < DIM)[None, :]
         tl.store(O + row[:, None] * DIM + d[None, :], out.to(O.dtype.element_ty), mask=inside)
     else:
-        row, exists = output_rows(queries + y, first_row, pack_bits, q_len)
+        row, exists = output_rows(queries + y, first_row, pack_bits, head_rows, query_rows)
         part = partial + (row * splits + split) * (DIM + STATISTICS)
         tl.store(part[:, None] + d[None, :], out, mask=exists[:, None] & (d < DIM)[None, :])
         tl.store(part + DIM, row_max, mask=exists)
@@ -183,11 +209,17 @@ def attention(
 @triton.jit
 def combine(
     O: tl.tensor,
+    LSE: tl.tensor,
     partial: tl.tensor,
+    sinks: tl.tensor,
     splits: tl.tensor,
     scale_log2: tl.tensor,
+    has_lse: tl.tensor,
+    heads: tl.tensor,
+    head_rows: tl.tensor,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    OPTIONS: tl.constexpr,
 ) -> None:
     """Merges the parts of one row whose keys were split among programs."""
     PARTS: tl.constexpr = 32
@@ -198,7 +230,8 @@ def combine(
         part = partial + (first + s) * (DIM + STATISTICS)
         maxima = tl.maximum(maxima, tl.load(part + DIM, mask=first + s < splits, other=LOWEST))
     row_max = tl.max(maxima, 0)
-    scale = scale_for(row_max, scale_log2)
+    softmax_scale = 1.0 if OPTIONS else scale_log2
+    scale = scale_for(row_max, softmax_scale)
     sums, outs = tl.zeros((PARTS,), tl.float32), tl.zeros((PARTS, PADDED_DIM), tl.float32)
     for first in range(0, splits, PARTS):
         part, exists = partial + (first + s) * (DIM + STATISTICS), first + s < splits
@@ -207,6 +240,11 @@ def combine(
         sums += tl.load(part + DIM + 1, mask=exists, other=0.0) * weight
         inside = exists[:, None] & (d < DIM)[None, :]
         outs += tl.load(part[:, None] + d[None, :], mask=inside, other=0.0) * weight[:, None]
-    row_sum = tl.sum(sums, 0)
-    out = tl.sum(outs, 0) / tl.where(row_sum > 0, row_sum, 1.0)
+    row_max, row_sum, row_scale = scaled(row_max, softmax_scale), tl.sum(sums, 0), 1.0
+    if sinks is not None:
+        sink = tl.load(sinks + row // head_rows % heads)
+        row_max, row_sum, row_scale = with_sink(row_max, row_sum, sink)
+    if has_lse != 0:
+        tl.store(LSE + row, (row_max + tl.log2(row_sum)) / LOG2_E)
+    out = tl.sum(outs, 0) * (row_scale / tl.where(row_sum > 0, row_sum, 1.0))
     tl.store(O + row * DIM + d, out.to(O.dtype.element_ty), mask=d < DIM)

@@ -16,14 +16,26 @@ from orchestrator.kernels.common.ir import (
     allocate,
     let,
     maximum,
-    select,
     serial,
     unroll,
     when,
 )
+from orchestrator.kernels.common.softmax import GPU, finish
 
 
-def combine(O: Buffer, partial: Buffer, blocks: Value, splits: Value, *, head_dim: int) -> None:
+def combine(
+    O: Buffer,
+    LSE: Buffer,
+    partial: Buffer,
+    blocks: Value,
+    splits: Value,
+    has_lse: Value,
+    heads: Value,
+    head_rows: Value,
+    sinks: Buffer | None = None,
+    *,
+    head_dim: int,
+) -> None:
     threads = cuda.launch(blocks, 8 * head_dim)
     row, lane, piece = wide(threads.block), let(threads.thread % 32), let(threads.thread // 32)
     row_max = Variable("float32", float(np.finfo(np.float32).min))
@@ -51,9 +63,12 @@ def combine(O: Buffer, partial: Buffer, blocks: Value, splits: Value, *, head_di
     cuda.across_lanes(highest, maximum, 32)
     raise_max(highest)
     cuda.across_lanes(row_sum, operator.add, 32)
+    sink = sinks[threads.block // head_rows % heads] if sinks else None
+    ending = finish(row_max, row_sum, sink, GPU)
+    with when((has_lse != 0) & (threads.thread == 0)):
+        LSE[row] = ending.lse()
     for i in unroll(4):
         total = Variable("float32", acc[i])
         cuda.across_lanes(total, operator.add, 32)
         with when(lane == i):
-            output = total / select(row_sum > 0, row_sum, 1)
-            O[row * head_dim + wide(piece * 4 + i)] = output.to(O.dtype)
+            O[row * head_dim + wide(piece * 4 + i)] = (total * ending.scale).to(O.dtype)

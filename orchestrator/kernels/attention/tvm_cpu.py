@@ -1,20 +1,20 @@
 """Attention on a CPU."""
 
-import sys
-
-from orchestrator.kernels.attention import tvm_cpu_kernel, writing
-from orchestrator.kernels.attention.arguments import parameters
-from orchestrator.kernels.attention.call import Variant
+from orchestrator.kernels.attention import arguments, tvm_cpu_gradient_kernel, tvm_cpu_kernel
+from orchestrator.kernels.attention.call import KernelType, Part, Variant
+from orchestrator.kernels.attention.tvm_cpu_job import Config
+from orchestrator.kernels.attention.tvm_sinks_kernel import sink_gradient
+from orchestrator.kernels.attention.writing import Kernels
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
-from orchestrator.kernels.common.program import Kernel, Written
+from orchestrator.kernels.common.program import for_any_size
 from orchestrator.kernels.common.simd import registers, vector_lanes
 from orchestrator.kernels.common.space import Params, Space
-from orchestrator.kernels.common.tvm_recipe import recipe_for_any_size
 from orchestrator.kernels.common.vectors import TileShape
+from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance
 from orchestrator.planning.attention import JobShape
-from orchestrator.planning.planners import Planner, Tiles
+from orchestrator.planning.planners import Tiles
 from orchestrator.planning.tiles import Tiler
 from orchestrator.util.devices import Device
 
@@ -29,43 +29,55 @@ def unsupported(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def space(problem: Problem, device: Device, planner: Planner) -> Space:
-    def allows(config: dict[str, int]) -> bool:
-        return 4 <= config["reg_rows"] * config["reg_strips"] <= registers(device) - 4
+class _Cpu(Kernels):
+    def space_of(self, part: Part, kind: KernelType, rows: int, device: Device) -> Space:
+        def allows(config: dict[str, int]) -> bool:
+            return 4 <= config["reg_rows"] * config["reg_strips"] <= registers(device) - 4
 
-    axes = {"reg_rows": (2, 4, 8, 16), "reg_strips": (1, 2, 4), "tile_cols": (16, 32, 64)}
-    return Space(axes, allows)
+        axes = {"reg_rows": (2, 4, 8, 16), "reg_strips": (1, 2, 4), "tile_cols": (16, 32, 64)}
+        if part != "attention":
+            return Space({name: axes[name] for name in ("reg_strips", "tile_cols")})
+        return Space(axes, allows)
+
+    def shortlist_of(self, part: Part, space: Space) -> list[Params]:
+        return [{"tile_cols": 16}, {"tile_cols": 64}, {"reg_strips": 1}, {"reg_strips": 2}]
+
+    def suggest(self, mask: Mask, device: Device, planner: Tiles, tiler: Tiler) -> Params:
+        """A job has a vector of rows or more, and where it can no more than one block's."""
+        return {"reg_strips": 2 if min(mask.block[0], mask.shape[0]) > vector_lanes(device) else 1}
+
+    def variant(
+        self, part: Part, kind: KernelType, run: int, device: Device, params: Params
+    ) -> Variant:
+        lanes = vector_lanes(device)
+        strips = int(params.get("reg_strips", 2 if lanes < 16 else 1))
+        choice = {
+            "reg_rows": registers(device) // 2 // strips,
+            "reg_strips": strips,
+            "tile_cols": 32,
+        }
+        choice |= {name: int(value) for name, value in params.items()}
+        tile = TileShape(choice["reg_rows"], strips, lanes)
+        config = Config(
+            kind.head_dim, tile, JobShape(tile.width, choice["tile_cols"], run), kind.options
+        )
+        if part == "attention":
+            kernel = tvm_cpu_kernel.attention
+            types = arguments.forward_parameters(kind.dtype, kind.options)
+        else:
+            kernel = tvm_cpu_gradient_kernel.gradient
+            types = arguments.gradient_parameters(kind.dtype, kind.options, by_key=part == "dkv")
+            del choice["reg_rows"]
+        sinks = for_any_size(sink_gradient, "dsinks", arguments.sink_parameters(), on_gpu=False)
+        return Variant(
+            dict(choice),
+            config.shape,
+            for_any_size(kernel, part, types, dict(choice), c=config),
+            order=lambda steps: balance.for_shares(steps + 1, device.units),
+            by_query=True,
+            sinks=sinks if kind.options.sinks and part == "dq" else None,
+        )
 
 
-def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
-    return [{"tile_cols": 16}, {"tile_cols": 64}, {"reg_strips": 1}, {"reg_strips": 2}]
-
-
-def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
-    return writing.write(sys.modules[__name__], problem, device, planner, params)
-
-
-def suggest(problem: Problem, device: Device, planner: Tiles, tiler: Tiler) -> Params:
-    """A job has a vector of queries or more, and where it can no more than one block's."""
-    queries = min(problem.block["m"], problem.sizes["m"])
-    return {"reg_strips": 2 if queries > vector_lanes(device) else 1}
-
-
-def variant(dtype: str, head_dim: int, run: int, device: Device, params: Params) -> Variant:
-    lanes = vector_lanes(device)
-    strips = int(params.get("reg_strips", 2 if lanes < 16 else 1))
-    choice = {"reg_rows": registers(device) // 2 // strips, "reg_strips": strips, "tile_cols": 32}
-    choice |= {name: int(value) for name, value in params.items()}
-    tile = TileShape(choice["reg_rows"], strips, lanes)
-    shape = JobShape(tile.width, choice["tile_cols"], run)
-    constants = {"head_dim": head_dim, "tile": tile, "shape": shape}
-    recipe = recipe_for_any_size(
-        tvm_cpu_kernel.attention, "attention", parameters(dtype), **constants
-    )
-    return Variant(
-        dict(choice),
-        shape,
-        Kernel(recipe.source, dict(choice), {}, recipe),
-        order=lambda steps: balance.for_shares(steps + 1, device.units),
-        by_query=True,
-    )
+KERNELS = _Cpu()
+space, shortlist, write = KERNELS.space, KERNELS.shortlist, KERNELS.write

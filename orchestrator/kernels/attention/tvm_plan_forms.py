@@ -33,7 +33,9 @@ from orchestrator.kernels.common.ir import (
 )
 
 
-class _Form(ABC):
+class PlanForm(ABC):
+    """One job's view of the mask."""
+
     threads: int  # Of a GPU's thread block.
 
     def __init__(self, job: PlanJob) -> None:
@@ -53,7 +55,7 @@ class _Form(ABC):
     def write_bits(self) -> None: ...
 
 
-class _Intervals(_Form):
+class _Intervals(PlanForm):
     """Each `block_rows` queries have a list of intervals, which may be empty or overlap."""
 
     @abstractmethod
@@ -120,7 +122,7 @@ class _Blocks(_Intervals):
         return block * side, (block + 1) * side
 
 
-class _Predicate(_Form):
+class Predicate(PlanForm):
     """It is asked about each run of keys."""
 
     threads = 1024
@@ -155,12 +157,12 @@ class _Predicate(_Form):
         self.job.fill_bits(self.bits_of)
 
 
-def _first_bits(count: Value) -> Value:
+def first_bits(count: Value) -> Value:
     """Of a run."""
     return (constant(1, "int32") << clamp(count, RUN)) - 1
 
 
-class _Documents(_Predicate):
+class _Documents(Predicate):
     def __init__(self, job: PlanJob) -> None:
         super().__init__(job)
         self._shift = let(self.a.kv_len - self.a.q_len)
@@ -204,12 +206,12 @@ class _Documents(_Predicate):
             bits = Variable("int32", select(self._id(key) == own, WHOLE_RUN, 0))
             with when(self.job.is_marked(MIXED, key // RUN)):
                 bits.set(self.ask_each(key, lambda each: self._id(each) == own))
-            return let(bits & _first_bits(end - key))
+            return let(bits & first_bits(end - key))
 
         return run_bits
 
 
-class _Array(_Predicate):
+class _Array(Predicate):
     def classify(self, key: Value) -> tuple[Value, Value]:
         job, count = self.job, Variable("int32", 0)
         rows = let(select(self.a.source_row == 0, 1, job.bottom - job.top))
@@ -224,12 +226,12 @@ class _Array(_Predicate):
     def bits_of(self, query: Value) -> RunBits:
         def run_bits(key: Value) -> Value:
             bits = self.ask_each(key, lambda each: self.keeps(query, each))
-            return let(bits & _first_bits(self.a.kv_len - key))
+            return let(bits & first_bits(self.a.kv_len - key))
 
         return run_bits
 
 
-FORMS: dict[str, type[_Form]] = {
+FORMS: dict[str, type[PlanForm]] = {
     "ranges": _Ranges,
     "blocks": _Blocks,
     "documents": _Documents,

@@ -67,6 +67,11 @@ class PlanArguments:
     block_rows: Value
     block_columns: Value
     ahead: Value  # A query sees its document up to so many tokens after itself.
+    members: Value  # So many layouts in a row have their jobs of the same rows side by side.
+    # Of the plan that is transposed. `source` has its `runs`, and `ends` its `bits`.
+    source_tiles: Value
+    source_words: Value
+    source_masked_steps: Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,14 +137,19 @@ def each_bit(word: Value) -> Iterator[Value]:
 class PlanJob:
     """Its queries are those from `top` to before `bottom`. Row y has query top + y // pack."""
 
-    def __init__(self, a: PlanArguments, shape: JobShape, index: Value, team: Team) -> None:
-        self.a, self.shape, self.index, self.team = a, shape, index, team
+    def __init__(
+        self, a: PlanArguments, shape: JobShape, index: Value, team: Team, source: JobShape | None
+    ) -> None:
+        """With the shape of a `source`, it transposes that plan, and its queries are keys."""
+        self.a, self.shape, self.index, self.team, self.source = a, shape, index, team, source
         self.runs_a_step = shape.step // RUN
-        layout, turn = divide(index, a.tiles)
-        self.sequence, self.head = divide(layout, a.mask_heads)
-        # Late queries mostly have more keys. A GPU takes them first, and a CPU's threads, which get
-        # equal shares of the jobs, take early and late ones in turn.
-        tile = a.tiles - 1 - turn
+        block, member = divide(index, a.members) if source else (index, 0)
+        layout, turn = divide(block, a.tiles)
+        self.layout = let(layout * a.members + member) if source else layout
+        self.sequence, self.head = divide(self.layout, a.mask_heads)
+        # Late queries mostly have more keys, and early keys more queries. A GPU takes those first.
+        # A CPU's threads, which get equal shares of the jobs, take early and late ones in turn.
+        tile = turn if source else a.tiles - 1 - turn
         if team.thread is None:
             tile = select(turn % 2 == 0, turn // 2, a.tiles - 1 - turn // 2)
         height = divide(shape.rows, a.pack)[0]
@@ -148,6 +158,14 @@ class PlanJob:
         self.rows = let((self.bottom - self.top) * a.pack)
         self.first_key = let(index * a.most_steps * self.runs_a_step)
         self.first_bits = let(index * a.most_masked_steps)
+
+    def source_job(self, tile: Value) -> Value:
+        """The job of the source's plan that has this tile of queries, in this job's layout."""
+        tiles = self.a.source_tiles
+        turn = tiles - 1 - tile
+        if self.team.thread is None:
+            turn = select(tile < (tiles + 1) // 2, 2 * tile, 2 * turn + 1)
+        return let(self.layout * tiles + turn)
 
     def query(self, row: Value) -> Value:
         return self.top + divide(row, self.a.pack)[0]

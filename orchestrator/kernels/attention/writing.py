@@ -1,63 +1,177 @@
 """From a problem and a planner to attention's tables and launches, for any of its back ends."""
 
-from typing import Protocol
+import functools
+import time
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
-from orchestrator.kernels.attention.call import Jobs, Sizes, Variant, add_attention
+import numpy as np
+
+from orchestrator.kernels.attention.call import (
+    BACKWARD,
+    FORWARD,
+    Jobs,
+    KernelType,
+    Part,
+    Sizes,
+    Variant,
+    add_part,
+    table_name,
+)
 from orchestrator.kernels.attention.device_plan import add_planning
 from orchestrator.kernels.common.program import Program, Written
-from orchestrator.kernels.common.space import Params
-from orchestrator.ops.attention import Attention
+from orchestrator.kernels.common.space import Params, Space
+from orchestrator.masks.algebra import transposed
+from orchestrator.masks.mask import Mask
+from orchestrator.ops.attention import Attention, attention_of
 from orchestrator.ops.base import Problem
 from orchestrator.planning import forms
-from orchestrator.planning.attention import (
-    LONGEST_RUN,
-    AttentionPlan,
-    plan_attention,
-    run_for,
-)
-from orchestrator.planning.planners import Layout, OnDevice, Plan, Planner, Tiles
-from orchestrator.planning.tiles import Tiler
+from orchestrator.planning.attention import LONGEST_RUN, AttentionPlan, plan_attention, run_for
+from orchestrator.planning.planners import Layout, OnDevice, Plan, Planner, Tables, Tiles
+from orchestrator.planning.tiles import Tiler, Work
 from orchestrator.util.devices import Device
 
 
-class Kernels(Protocol):
-    """The module that has a back end's attention."""
+class Planned(NamedTuple):
+    """One part of a call, planned on the host."""
 
-    def suggest(self, problem: Problem, device: Device, planner: Tiles, tiler: Tiler) -> Params:
-        """The parameters that it would choose by the mask."""
+    variant: Variant
+    plan: AttentionPlan
+    jobs: Jobs
+    tables: Tables  # By their names in a program.
 
+
+class Kernels(ABC):
+    """A back end's attention. The names of the backward pass's parameters start with their part."""
+
+    @abstractmethod
+    def space_of(self, part: Part, kind: KernelType, rows: int, device: Device) -> Space:
+        """For jobs that share out so many rows."""
+
+    @abstractmethod
+    def shortlist_of(self, part: Part, space: Space) -> list[Params]: ...
+
+    def suggest(self, mask: Mask, device: Device, planner: Tiles, tiler: Tiler) -> Params:
+        """The parameters that it would choose by the mask, which is transposed for `dkv`."""
+        return {}
+
+    @abstractmethod
     def variant(
-        self, dtype: str, head_dim: int, run: int, device: Device, params: Params
+        self, part: Part, kind: KernelType, run: int, device: Device, params: Params
     ) -> Variant:
         """A heuristic chooses whatever `params` leaves open."""
 
+    def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
+        spaces = self._spaces(problem, device)
 
-def planned(
-    kernels: Kernels, problem: Problem, device: Device, planner: Tiles, params: Params
-) -> tuple[Variant, AttentionPlan]:
-    op, tiler = problem.op, Tiler(planner.work(problem))
-    assert isinstance(op, Attention)
-    params = kernels.suggest(problem, device, planner, tiler) | params
-    variant = kernels.variant(problem.dtype, op.head_dim, run_for(op.block_n), device, params)
-    mask = problem.masks["output"]
-    return variant, plan_attention(mask, planner, tiler, variant.shape, op.group, variant.by_query)
+        @functools.cache
+        def is_allowed(part: Part, *values: int) -> bool:
+            return spaces[part].allows(dict(zip(spaces[part].axes, values, strict=True)))
+
+        def allows(params: Params) -> bool:
+            return all(is_allowed(part, *map(params.get, names[part])) for part in spaces)
+
+        names = {part: list(_named(part, dict.fromkeys(s.axes, 0))) for part, s in spaces.items()}
+        axes = {
+            n: values
+            for part, s in spaces.items()
+            for n, values in zip(names[part], s.axes.values(), strict=True)
+        }
+        return Space(axes, allows)
+
+    def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
+        """Each changes one part."""
+        return [
+            _named(part, params)
+            for part, space in self._spaces(problem, device).items()
+            for params in self.shortlist_of(part, space)
+        ]
+
+    def write(self, problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
+        op, mask, program = attention_of(problem), problem.masks["output"], Program()
+        sizes, kind, parts = Sizes.of(op, problem.dtype), _kind_of(problem), _parts_of(op)
+        if op.pass_ == "both" and not op.lse:
+            program.reserve("LSE", sizes.rows, 4, [])
+        if isinstance(planner, OnDevice):
+            variants = self.for_any_mask(parts, kind, device, params)
+            form, tables = forms.of_mask(mask, planner.form)
+            shapes = {part: variant.shape for part, variant in variants.items()}
+            jobs = add_planning(program, form, shapes, sizes, device.kind != "cpu")
+            plan = Plan(planner.name, Layout.MATRIX, tables)
+        else:
+            assert isinstance(planner, Tiles)
+            started = time.perf_counter()
+            planned = self.planned(parts, kind, problem, device, planner, params)
+            split_ms = (time.perf_counter() - started) * 1e3
+            variants = {part: one.variant for part, one in planned.items()}
+            jobs = {part: one.jobs for part, one in planned.items()}
+            tables = {name: t for one in planned.values() for name, t in one.tables.items()}
+            plan = planned[parts[0]].plan.plan(problem, planner, tables, split_ms)
+        chosen: Params = {}
+        for part, variant in variants.items():
+            add_part(program, part, variant, sizes, jobs[part])
+            chosen |= _named(part, variant.params)
+        return plan, program, chosen
+
+    def for_any_mask(
+        self, parts: tuple[Part, ...], kind: KernelType, device: Device, params: Params
+    ) -> dict[Part, Variant]:
+        return {p: self.variant(p, kind, LONGEST_RUN, device, params_of(p, params)) for p in parts}
+
+    def planned(
+        self,
+        parts: tuple[Part, ...],
+        kind: KernelType,
+        problem: Problem,
+        device: Device,
+        planner: Tiles,
+        params: Params,
+    ) -> dict[Part, Planned]:
+        mask, work, group = (
+            problem.masks["output"],
+            planner.work(problem),
+            attention_of(problem).group,
+        )
+        tiler, members, found = Tiler(work), 1, {}
+        for part in parts:
+            if part == "dkv":  # It comes last.
+                mask, members = transposed(mask), group if mask.heads > 1 else 1
+                output = np.ascontiguousarray(work.output.swapaxes(1, 2))
+                tiler = Tiler(Work((*mask.block, work.block[2]), 1, output).coarser(heads=members))
+            own = self.suggest(mask, device, planner, tiler) | params_of(part, params)
+            variant = self.variant(part, kind, run_for(mask.block[1]), device, own)
+            heads = group if part == "attention" else 1
+            plan = plan_attention(
+                mask, planner, tiler, variant.shape, heads, variant.by_query, members
+            )
+            tables = plan.tables(variant.order(plan.steps))
+            named = {table_name(part, name): table for name, table in tables.items()}
+            found[part] = Planned(variant, plan, Jobs.of(plan, mask), named)
+        return found
+
+    def _spaces(self, problem: Problem, device: Device) -> dict[Part, Space]:
+        op, kind = attention_of(problem), _kind_of(problem)
+        return {
+            part: self.space_of(part, kind, op.kv_len if part == "dkv" else op.q_len, device)
+            for part in _parts_of(op)
+        }
 
 
-def write(
-    kernels: Kernels, problem: Problem, device: Device, planner: Planner, params: Params
-) -> Written:
-    op, mask, program = problem.op, problem.masks["output"], Program()
-    assert isinstance(op, Attention)
-    sizes = Sizes.of(op)
-    if isinstance(planner, OnDevice):
-        variant = kernels.variant(problem.dtype, op.head_dim, LONGEST_RUN, device, params)
-        form, tables = forms.of_mask(mask, planner.form)
-        jobs = add_planning(program, form, variant.shape, sizes, device.kind != "cpu")
-        plan = Plan(planner.name, Layout.MATRIX, tables)
-    else:
-        assert isinstance(planner, Tiles)
-        variant, attention = planned(kernels, problem, device, planner, params)
-        jobs = Jobs.of(attention, mask)
-        plan = attention.plan(problem, planner, attention.tables(variant.order(attention.steps)))
-    add_attention(program, variant, sizes, jobs)
-    return plan, program, variant.params
+def params_of(part: Part, params: Params) -> Params:
+    """Those of one part, by its own names for them."""
+    if part == "attention":
+        return {name: v for name, v in params.items() if name.partition("_")[0] not in BACKWARD}
+    return {name[len(part) + 1 :]: v for name, v in params.items() if name.startswith(f"{part}_")}
+
+
+def _named(part: Part, params: Params) -> Params:
+    return {name if part == "attention" else f"{part}_{name}": v for name, v in params.items()}
+
+
+def _kind_of(problem: Problem) -> KernelType:
+    sizes = Sizes.of(attention_of(problem), problem.dtype)
+    return KernelType(problem.dtype, sizes.head_dim, sizes.scoring.options)
+
+
+def _parts_of(op: Attention) -> tuple[Part, ...]:
+    return FORWARD * op.has_forward + BACKWARD * op.has_backward

@@ -109,6 +109,21 @@ def exp2(x: Value) -> Value:
     return apply(T.exp2, x)
 
 
+def log2(x: Value) -> Value:
+    return apply(T.log2, x)
+
+
+def tanh(x: Value) -> Value:
+    """In one instruction, which is exact enough for 16-bit results."""
+    code = """__forceinline__ __device__ float quick_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+"""
+    call = partial(T.cuda.func_call, source_code=code, return_type="float32")
+    return once(apply(call, "quick_tanh", x))
+
+
 def multiply_add_wide(a: Value, b: Value, c: Value) -> Value:
     """Of two int32 that aren't negative, and an int64. ptxas would split mad.wide in three."""
     code = """__forceinline__ __device__ int64_t mad_wide(int a, int b, int64_t c) {

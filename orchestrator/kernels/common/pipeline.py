@@ -42,6 +42,10 @@ def copy_async(
         )
 
 
+def copy_word_async(target: Value, source: Value) -> None:
+    ptx("cp.async.ca.shared.global", target, source, 4)
+
+
 def commit_copies() -> None:
     ptx("cp.async.commit_group")
 

@@ -1,9 +1,10 @@
 """Collects the kernels of one call, their tables, and the workspace between them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from orchestrator.kernels.common.space import Params, Value
+from orchestrator.kernels.common.tvm_recipe import Parameters, Recipe, code_of
 from orchestrator.planning.copies import padded
 from orchestrator.planning.planners import Layout, Plan, Planner, Tables
 from orchestrator.runtime.build import Span
@@ -92,6 +93,18 @@ class Program:
 
 
 Written = tuple[Plan, Program, Params]  # With the parameters that were chosen.
+
+
+def for_any_size(
+    kernel: Callable[..., None],
+    name: str,
+    parameters: Parameters,
+    params: Params | None = None,
+    **constants: object,
+) -> Kernel:
+    """One of TVM's, which gets its sizes at each call."""
+    recipe = Recipe(kernel, name, parameters, constants, code_of(kernel))
+    return Kernel(recipe.source, params or {}, {}, recipe)
 
 
 def one_kernel(

@@ -7,6 +7,7 @@ the lowest finite value, which keeps NaN from a row whose first steps are all ma
 import math
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from orchestrator.kernels.common.ir import (
     apply,
     let,
     maximum,
+    once,
     otherwise,
     select,
     serial,
@@ -30,9 +32,43 @@ from orchestrator.kernels.common.ir import (
     when,
 )
 
+LOG2_E = math.log2(math.e)
 _LOWEST = float(np.finfo(np.float32).min)
 _LARGEST_SUM = 2.0**12  # Of a thread's probabilities in one step, under an earlier `row_max`.
 _HUGE = 2.0**24
+
+
+class Functions(NamedTuple):
+    """Those of one kind of device. `exp2` is for numbers up to 0."""
+
+    exp2: Callable[[Value], Value]
+    log2: Callable[[Value], Value]
+    tanh: Callable[[Value], Value]
+    reciprocal: Callable[[Value], Value]
+
+
+CPU = Functions(lambda x: vectors.exp2(x, 1.0), vectors.log2, vectors.tanh, lambda x: 1.0 / x)
+GPU = Functions(cuda.exp2, cuda.log2, cuda.tanh, lambda x: apply(T.cuda.fdividef, 1.0, x))
+
+
+class Ending(NamedTuple):
+    """What is left to do for a row after its last step."""
+
+    scale: Value  # For its outputs. Those of a row without keys are zeros, and stay so.
+    lse: Callable[[], Value]
+
+
+def finish(row_max: Value, row_sum: Value, sink: Value | None, f: Functions) -> Ending:
+    """`row_max` is scaled and to base 2. A sink is one more logit, which has no value."""
+    row_max, row_sum, row_scale = let(row_max), let(row_sum), None
+    if sink is not None:
+        sink = let(sink * LOG2_E)
+        new_max = let(maximum(row_max, sink))
+        row_scale = let(f.exp2(row_max - new_max))
+        row_max, row_sum = new_max, let(row_sum * row_scale + f.exp2(sink - new_max))
+    scale = f.reciprocal(select(row_sum > 0.0, row_sum, 1.0))
+    scale = once(scale if row_scale is None else scale * row_scale)
+    return Ending(scale, lambda: (row_max + f.log2(row_sum)) * math.log(2))
 
 
 class VectorSoftmax:
@@ -67,9 +103,12 @@ class VectorSoftmax:
                 row_sum[v] += probability
         return row_scale
 
-    def final_scale(self, strip: int) -> Value:
-        """A query without keys has outputs of zero, which this leaves so."""
-        return 1.0 / maximum(self.row_sum[strip], 1e-30)
+    def finish(self, strip: int, sink: Value | None) -> Ending:
+        row_max = self.row_max[strip]
+        scaled = row_max * vectors.splat(self._scale_log2, row_max.lanes)
+        return finish(
+            let(select(scaled < _LOWEST, _LOWEST, scaled)), self.row_sum[strip], sink, CPU
+        )
 
 
 class FragmentSoftmax:
@@ -112,13 +151,9 @@ class FragmentSoftmax:
             self.row_sum[row] += step_sum[row]
         cuda.pin(self._acc_o, self.probabilities)
 
-    def finalize(self) -> Callable[[Value], Value]:
-        """The normalised output in each register of `acc_o`. A query without keys gets zeros."""
-        row_scale = allocate("float32", 2)
-        for row in unroll(2):
-            row_sum = self.whole_sum(row)
-            row_scale[row] = apply(T.cuda.fdividef, 1.0, select(row_sum > 0, row_sum, 1))
-        return lambda register: self._acc_o[register] * row_scale[register // 2 % 2]
+    def finish(self, row: int, sink: Value | None) -> Ending:
+        row_sum = self.whole_sum(row)
+        return finish(self.row_max[row], row_sum, sink, GPU)
 
     def whole_sum(self, row: Int) -> Value:
         """Over the four threads that share the row."""

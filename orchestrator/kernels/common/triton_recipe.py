@@ -1,6 +1,8 @@
 """What it takes, beside the source, to compile and launch a Triton kernel."""
 
+import ast
 import functools
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +12,7 @@ from orchestrator.kernels.common.space import Value
 OPTIONS = ("num_warps", "num_stages", "maxnreg")  # Parameters of the compiler, not of the kernel.
 SOURCE_FILE = "kernel.py"
 RECIPE_FILE = "recipe.json"
+_IMPORT = re.compile(r"^from orchestrator\.kernels\.(\S+)_kernel import (\([^)]*\)|.*)\n", re.M)
 
 # KiB of shared memory that a thread block may ask for. Those left out have 99, or 64 on AMD.
 _SHARED_KIB = {"sm_70": 96, "sm_75": 64, "sm_80": 163, "sm_87": 163}
@@ -42,7 +45,15 @@ def options_of(params: Mapping[str, Value]) -> dict[str, int]:
 
 @functools.cache
 def source_of(kernel: str) -> str:
-    return (Path(__file__).parents[1] / f"{kernel}_kernel.py").read_text(encoding="utf-8")
+    """One file. In place of an import from another kernel's module, it has that module's text."""
+    text = (Path(__file__).parents[1] / f"{kernel}_kernel.py").read_text(encoding="utf-8")
+    return _IMPORT.sub(lambda found: source_of(found[1].replace(".", "/")), text)
+
+
+@functools.cache
+def parameters_of(source: str, kernel: str) -> list[str]:
+    functions = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
+    return [arg.arg for node in functions if node.name == kernel for arg in node.args.args]
 
 
 def shared_limit(arch: str) -> int:

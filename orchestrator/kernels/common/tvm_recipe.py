@@ -81,12 +81,6 @@ def recipe_for(
     return Recipe(kernel, name, buffers, constants, code_of(kernel))
 
 
-def recipe_for_any_size(
-    kernel: Callable[..., None], name: str, parameters: Parameters, **constants: object
-) -> Recipe:
-    return Recipe(kernel, name, parameters, constants, code_of(kernel))
-
-
 def operands_of(problem: Problem) -> Operands:
     """For a kernel that takes the op's own operands, and a dense output."""
     return {name: (math.prod(one.shape), one.dtype) for name, one in problem.operands.items()}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from orchestrator.kernels.common.ir import (
     constant,
     emit,
     let,
+    minimum,
     select,
     vector_of,
 )
@@ -24,6 +26,7 @@ Combine = Callable[[Value, Value], Value]
 # Taylor's series of 2^x, from its sixth power down.
 _SERIES = 1.5403530393381609e-4, 1.3333558146428443e-3, 9.618129107628477e-3, 5.550410866482158e-2
 _TERMS = *_SERIES, 0.2402265069591007, 0.6931471805599453, 1.0
+_ROOT_OF_HALF = 0x3F3504F3  # Its bits.
 
 
 def span(start: Int, lanes: int) -> Value:
@@ -74,6 +77,28 @@ def exp2(x: Value, factor: float | Value) -> Value:
     for term in _TERMS[1:]:
         series = series * rest + term
     return let(series * ((127 - halvings) << 23).bits_as("float32"))
+
+
+def log2(x: Value) -> Value:
+    """Of a normal float32 or 0, to 2e-7."""
+    given = let(x)
+    bits = let(given.bits_as("int32"))
+    exponent = let((bits - _ROOT_OF_HALF) >> 23)
+    rest = let((bits - (exponent << 23)).bits_as("float32"))  # From √½ to √2.
+    z = let((rest - 1.0) / (rest + 1.0))
+    square = let(z * z)
+    atanh = z * (((square * (1 / 7) + 1 / 5) * square + 1 / 3) * square + 1.0)
+    found = exponent.to("float32") + atanh * (2 / math.log(2))
+    return let(select(given > 0.0, found, select(given == 0.0, -math.inf, given)))
+
+
+def tanh(x: Value) -> Value:
+    """To 1e-6 of its value. Near 0 that takes Taylor's series."""
+    given = let(x)
+    small, square = exp2(minimum(given, given * -1.0), 2 / math.log(2)), let(given * given)
+    size = let((1.0 - small) / (1.0 + small))
+    series = given * (((square * (-17 / 315) + 2 / 15) * square - 1 / 3) * square + 1.0)
+    return let(select(square < 0.04, series, select(given < 0.0, size * -1.0, size)))
 
 
 def store_lanes(target: Buffer, start: Value, vector: Value, wanted: Value) -> None:

@@ -1,0 +1,1 @@
+"""FlashAttention-4 as a peer."""
