@@ -1,7 +1,7 @@
 """Measures attention on masks that change, that are large, or that have few queries.
 
     .venv/bin/python benchmarks/attention.py changing | rules                # on a CPU
-    .venv/bin/python benchmarks/attention.py changing | masks | topk | decode | video | heads
+    .venv/bin/python benchmarks/attention.py changing | topk | decode | video | heads
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
@@ -17,30 +17,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sweeps import Row, grid_sweep, microseconds, run_suite, sweep, table
+from attention_masks import ranks
+from sweeps import Row, microseconds, run_suite, sweep, table
 
 _RULES = Path(__file__).with_name("attention_masks.py")
 _ATTENTION = "op=attention", "device=cuda", "dtype=bfloat16", "head_dim=128"
 _TOP_K = 16, 637, 64  # Heads, blocks of 64 tokens, and those that a block row keeps.
-_LENGTHS = "[311,979,82,2147,241,673,178,2091,313,878,299]"
 
 
 def _rule(name: str) -> str:
     return f"mask=function mask.function={_RULES}:{name}"
-
-
-# Tokens, heads, head size, and the mask. The tenth is `topk`'s.
-_MASKS = {
-    "causal": (8192, 16, 128, "mask=causal"),
-    "sinks": (8192, 16, 128, "mask=sliding mask.window=1024"),
-    "documents": (8192, 16, 128, f"mask=document mask.causal=true mask.lengths={_LENGTHS}"),
-    "dilated": (8192, 16, 128, "mask=dilated mask.window=1025"),
-    "strided": (8192, 16, 128, _rule("strided")),
-    "longformer": (8192, 16, 64, _rule("longformer")),
-    "natten2d": (16384, 16, 64, "mask=neighbourhood2d mask.grid=[128,128] mask.window=[13,13]"),
-    "video3d": (16384, 8, 128, "mask=neighbourhood3d mask.grid=[16,32,32] mask.window=[7,11,11]"),
-    "stride16": (4096, 32, 64, "mask=stride"),
-}
 
 
 def _point(folder: str, keys: str) -> tuple[Row, float]:
@@ -166,29 +152,13 @@ def _beside_flex() -> dict[str, bool]:
     }
 
 
-def masks() -> dict[str, bool]:
-    grids = (
-        {"seq_len": tokens, "heads": heads, "op.head_dim": head_dim}
-        | dict(key.split("=") for key in keys.split())
-        for tokens, heads, head_dim, keys in _MASKS.values()
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        rows = grid_sweep(folder, [*_ATTENTION, "plan=tiles"], *grids)
-    lines = (
-        [name, "{} × {} × {}".format(*_MASKS[name]), *_figures(row)]
-        for name, row in zip(_MASKS, sorted(rows, key=lambda row: row["point"]), strict=True)
-    )
-    table(["mask", "tokens × heads × head size", "kept", "ours, µs", "SDPA, µs"], lines)
-    return {}
-
-
 def topk() -> dict[str, bool]:
     import torch
 
     from orchestrator import nn
 
     heads, blocks, kept = _TOP_K
-    order = np.random.default_rng(0).random((heads, blocks, blocks)).argsort(-1)
+    order = ranks()
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "topk.npy"), order < kept)
         row, seconds = _point(folder, "mask=file mask.path=topk.npy mask.unit=block block=64")
@@ -264,5 +234,5 @@ def rules() -> dict[str, bool]:
 
 
 if __name__ == "__main__":
-    suites = changing, masks, topk, decode, video, heads, rules
+    suites = changing, topk, decode, video, heads, rules
     run_suite(__doc__, {suite.__name__: suite for suite in suites})

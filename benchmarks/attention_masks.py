@@ -40,9 +40,9 @@ def sliding(head: Any, i: Any, j: Any) -> Any:
 
 def topk(head: Any, i: Any, j: Any) -> Any:
     """By block: each of 16 heads' 637 block rows keeps 64 blocks of its own, as a router gives."""
-    return _ranks()[head, i, j] < 64
+    return ranks()[head, i, j] < 64
 
 
 @functools.cache
-def _ranks() -> Any:
+def ranks() -> Any:
     return np.random.default_rng(0).random((16, 637, 637)).argsort(-1)

@@ -74,9 +74,8 @@ def _entries(case: str, problem: Problem, device: devices.Device) -> list[Entry]
     for column, backend in ({"ours, tuned": Tvm()} | _PEERS).items():
         if column != "SDPA" or case == "causal":  # With any other mask it is no faster than dense.
             planner = Dense() if column == "SDPA" else Tiles()
-            listed = [{}] * (column == "FlexAttention") + backend.shortlist(
-                problem, device, planner
-            )
+            listed = backend.shortlist(problem, device, planner)
+            listed += [{}] * (column == "FlexAttention")  # Its default is not in its list.
             entries += [Entry(column, backend, planner, params) for params in listed]
     return entries
 

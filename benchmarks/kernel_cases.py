@@ -1,4 +1,4 @@
-"""The cases of benchmark_kernels.py, as config keys."""
+"""The cases of sparse.py, as config keys."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -18,6 +18,7 @@ from sweeps import RUN, microseconds, run_suite, sweep, table
 from orchestrator.backends.compiler import compiled
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.kernels.common.space import Params
+from orchestrator.kernels.common.triton_recipe import parameters_of
 from orchestrator.masks.patterns import Stride
 from orchestrator.measure import harness
 from orchestrator.measure.records import MeasureSettings, Runnable, Timing
@@ -86,14 +87,16 @@ def _autotune() -> tuple[int, float, Params]:
             assert candidate.assembly
             (part,), (step,) = candidate.assembly.parts.values(), candidate.assembly.steps
             scalars = {name: step.scalars[name] for name in part.recipe.at_each_call}
-            arguments = part.recipe.constants | tables | scalars
+            absent = dict.fromkeys(parameters_of(part.source, "attention")[6:])  # Score options.
+            arguments = absent | part.recipe.constants | tables | scalars
             configs.append(triton.Config(arguments, **part.recipe.options))
         module = module_of(part.source)
         function = triton.jit(module.attention.fn, do_not_specialize=list(scalars))  # As ours.
         kernel = triton.autotune(configs, key=[])(function)
         tensors = torch.randn(4, *problem.op.output_shape(), dtype=torch.float16, device="cuda")
         started = time.perf_counter()
-        kernel[lambda meta: (problem.repeats * meta["job_count"],)](*tensors, torch.empty(4).cuda())
+        unused = torch.empty(4).cuda()  # In place of the log-sum-exp and the parts of split keys.
+        kernel[lambda meta: (problem.repeats * meta["job_count"],)](*tensors, unused, unused)
         torch.cuda.synchronize()
         seconds = time.perf_counter() - started
     best = next(index for index, config in enumerate(configs) if config is kernel.best_config)

@@ -24,10 +24,14 @@ class Case:
     heads: int = 2
     kv_heads: int | None = None
     batch: int = 1
+    keys: dict = dataclasses.field(default_factory=dict)  # Further ones of the op.
+
+    def having(self, keys, **fields):
+        return dataclasses.replace(self, keys=keys, **fields)
 
     def problem(self, dtype="float32"):
-        fields = {k: v for k, v in vars(self).items() if k not in ("block", "mask")}
-        op = Attention(**fields, block_m=self.block[0], block_n=self.block[1])
+        fields = {k: v for k, v in vars(self).items() if k not in ("block", "mask", "keys")}
+        op = Attention(**fields, **self.keys, block_m=self.block[0], block_n=self.block[1])
         return op.problem(self.mask, dtype)
 
     def kept(self):
@@ -49,6 +53,9 @@ class Case:
         return out.reshape(-1, self.q_len, self.head_dim)
 
 
+BACKWARD = {"pass": "backward"}
+EVERYTHING = {"pass": "both", "lse": True, "scale": 0.3, "softcap": 3.0}
+EVERYTHING |= {"alibi": True, "bias": True, "sinks": True}
 CASES = {
     "stride": Case(192, 192, 64, (16, 16), support.STRIDE),
     "causal, 1025": Case(1025, 1025, 32, (16, 16), Causal(offset=0), heads=1),

@@ -73,6 +73,8 @@ def unmasked(op):
 
 ATTENTION = attentions.Case(40, 72, 16, (16, 16), products.EXACT, heads=4, kv_heads=2, batch=2)
 DECODING = attentions.Case(2, 900, 16, (16, 16), Prefix(length=[800, 33]), 4, 2, batch=2)
+GRADIENTS = DECODING.having(attentions.BACKWARD, q_len=40, head_dim=32)
+TRAINING = ATTENTION.having(attentions.EVERYTHING)
 # The problem by dtype, the back end, the plan, and where it runs.
 CASES = {
     "tvm by head": (BY_HEAD.problem, Tvm, "tiles", "cpu cuda"),
@@ -82,6 +84,7 @@ CASES = {
     "tvm empty": (products.CASES["empty output"].problem, Tvm, "tiles", "cpu cuda"),
     "tvm attention on the device": (DECODING.problem, Tvm, "device", "cpu cuda"),
     "tvm attention": (ATTENTION.problem, Tvm, "tiles", "cpu cuda"),
+    "tvm attention backward": (GRADIENTS.problem, Tvm, "device", "cpu cuda"),
     "tvm clusters": (unmasked(dense.matmul(2040, 4088, 2056, batch=1)), Tvm, "tiles", "cuda"),
     "tvm conv2d": (unmasked(dense.CONVS["3 x 3"]), Tvm, "tiles", "cpu cuda"),
     "tvm expr": (
@@ -100,6 +103,7 @@ CASES = {
     "triton static": (STATIC.problem, Triton, "tiles", "cuda"),
     "triton attention on the device": (DECODING.problem, Triton, "device", "cuda"),
     "triton attention": (ATTENTION.problem, Triton, "tiles", "cuda"),
+    "triton attention, both passes": (TRAINING.problem, Triton, "tiles", "cuda"),
     "triton bulk": (unmasked(dense.matmul(1024, 1024, 1024)), Triton, "tiles", "cuda"),
     "triton own": (own, Triton, "tiles", "cuda"),
 }

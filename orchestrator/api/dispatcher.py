@@ -111,6 +111,8 @@ class Dispatcher:
     ) -> Kernel:
         op, (kind, index) = self._op, device
         sized = _Sizing(dict(self._sizes(*arrays))) if self._sizes else sizing(op, shapes)
+        if op == "attention":  # The log-sum-exp, the slopes and the sinks are always float32.
+            dtypes = dtypes[:3]
         floats = {dtype for dtype in dtypes if dtype in _DTYPES}
         if not self._sizes and (len(set(dtypes)) > 1 or not floats):
             expected = f"should all be one of {', '.join(_DTYPES)}"
@@ -199,7 +201,7 @@ def _matmul(a: Shape, b: Shape) -> _Sizing:
     return _stacked(a[:-2], m=a[-2], n=b[-1], k=a[-1], layout="NN")
 
 
-def _attention(q: Shape, k: Shape, v: Shape) -> _Sizing:
+def _attention(q: Shape, k: Shape, v: Shape, *others: Shape) -> _Sizing:
     if len(q) != 4 or len(k) != 4 or k != v or q[::3] != k[::3]:
         raise ValueError("(batch, heads, tokens, head_dim), with K and V alike")
     keys = {"batch": q[0], "heads": q[1], "head_dim": q[3], "seq_len": q[2], "op.kv_len": k[2]}
@@ -225,7 +227,7 @@ def _conv2d(x: Shape, w: Shape) -> _Sizing:
 _OPS: dict[str, tuple[Sequence[str], int, Callable[..., _Sizing]]] = {
     **dict.fromkeys(("sddmm", "spmm", "masked_matmul"), ("WI", 2, _product)),
     "matmul": ("AB", 2, _matmul),
-    "attention": ("QKV", 3, _attention),
+    "attention": (("Q", "K", "V", "slopes", "bias", "sinks", "O", "LSE", "dO"), 3, _attention),
     "layernorm": (("X", "gamma", "beta"), 1, _layernorm),
     "softmax": ("X", 1, lambda x: _Sizing({"op.shape": list(x)})),
     "conv2d": ("XW", 2, _conv2d),

@@ -89,7 +89,10 @@ class Point:
     def name(self) -> str:
         """What is computed, then what sets the point apart within its sweep."""
         request = self.request
-        words = [request.choices[group] for group in ("op", "mask") if group not in request.swept]
+        choices, op = dict(request.choices), request.op
+        if op.kind != op.name and "op.pass" not in request.swept:
+            choices["op"] = op.kind
+        words = [choices[group] for group in ("op", "mask") if group not in request.swept]
         swept = {key: value for key, value in request.swept.items() if value is not None}
         shown = swept or request.fitted or {"seq_len": request.options.seq_len}
         if not request.op.roles:  # It has no mask, and may have sizes of its own.

@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,8 +18,7 @@ from orchestrator.kernels.attention.writing import Kernels
 from orchestrator.kernels.common.program import Kernel
 from orchestrator.kernels.common.space import Params
 from orchestrator.masks.patterns import Dense
-from orchestrator.ops.attention import Attention, Pass
-from orchestrator.ops.base import DType
+from orchestrator.ops.attention import Attention
 from orchestrator.planning.planners import Tiles
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.hosts import Host, host_of, limit_tvm_threads
@@ -79,7 +78,7 @@ def choose(device: Device, parts: tuple[Part, ...], place: Winner, workdir: str)
 
 @per_sweep
 def _choices(
-    device: Device, pass_: Pass, dtype: DType, head_dim: int, workdir: str
+    device: Device, pass_: str, dtype: Any, head_dim: int, workdir: str
 ) -> tuple[Choice, list[tuple[Winner, Choice]]]:
     sizes = {"batch": 1, "heads": 1, "q_len": 128, "kv_len": 128, "head_dim": head_dim}
     ops = [Attention.model_validate(sizes | {"pass": own}) for own in (pass_, "both")]

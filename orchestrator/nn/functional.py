@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,15 @@ from orchestrator.nn.mask import Mask, for_one_call, operands_of
 from orchestrator.nn.ops import forward_op
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
+
+
+class ScoreArguments(NamedTuple):
+    """As `attention` takes them."""
+
+    softcap: float | None
+    alibi: Tensor | None
+    bias: Tensor | None
+    sinks: Tensor | None
 
 
 def attention(
@@ -43,8 +52,8 @@ def attention(
     """
     if dropout_p:
         raise ValueError(f"nn.attention has no dropout, and dropout_p is {dropout_p}")
-    options = {"softcap": softcap, "alibi": alibi, "bias": bias, "sinks": sinks}
-    out, lse = attend(q, k, v, mask, scale, **options, return_lse=return_lse, workdir=workdir)
+    options = ScoreArguments(softcap, alibi, bias, sinks)
+    out, lse = attend(q, k, v, mask, scale, options, return_lse=return_lse, workdir=workdir)
     if q.ndim < 4:
         out, lse = out.reshape(q.shape), lse.reshape(q.shape[:-1]) if return_lse else lse
     return (out, lse) if return_lse else out
@@ -56,11 +65,8 @@ def attend(
     v: Tensor,
     mask: Any,
     scale: float | None,
+    options: ScoreArguments,
     *,
-    softcap: float | None,
-    alibi: Tensor | None = None,
-    bias: Tensor | None,
-    sinks: Tensor | None,
     return_lse: bool = False,
     by_token: bool = False,
     workdir: "str | os.PathLike[str]",
@@ -83,23 +89,21 @@ def attend(
         raise ValueError(f"scale should be a finite number, and is {scale}")
     if scale is not None and scale <= 0:  # The kernels look for the largest score before scaling.
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
-    if softcap is not None and not 0 < softcap < 1e30:
-        raise ValueError(f"softcap should be None or from above 0 to 1e30, and is {softcap}")
-    tensors = _score_tensors(q, k, sinks, alibi, bias)
+    softcap, alibi, bias, sinks = _for_kernels(options, q, k)
     is_trained = any(x is not None and x.requires_grad for x in (q, k, v, sinks))
     has_lse = return_lse or (is_trained and torch.is_grad_enabled())
     mask = mask if isinstance(mask, Mask) else for_one_call(mask, q, k)
     form, arrays, numbers = operands_of(mask, q, k)
     settings = form, numbers, scale, softcap, by_token, str(workdir)
-    out, lse = forward_op(has_lse, q, k, v, *tensors, arrays, *settings)
+    out, lse = forward_op(has_lse, q, k, v, sinks, alibi, bias, arrays, *settings)
     return out.to(dtype), lse
 
 
-def _score_tensors(
-    q: Tensor, k: Tensor, sinks: Tensor | None, alibi: Tensor | None, bias: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """In the types that the kernels read."""
-    batch, heads, q_len, _ = q.shape
+def _for_kernels(options: ScoreArguments, q: Tensor, k: Tensor) -> ScoreArguments:
+    """Checked, and in the types that the kernels read."""
+    (softcap, alibi, bias, sinks), (batch, heads, q_len, _) = options, q.shape
+    if softcap is not None and not 1e-6 <= softcap <= 1e6:
+        raise ValueError(f"softcap should be None or from 1e-6 to 1e6, and is {softcap}")
     for name, x in (("sinks", sinks), ("alibi", alibi), ("bias", bias)):
         if x is None:
             continue
@@ -124,7 +128,8 @@ def _score_tensors(
     if bias is not None:
         require_broadcast(bias.shape, (batch, heads, q_len, k.shape[2]), "bias", "queries, keys")
         bias = bias if bias.dtype == q.dtype else bias.float()
-    return *(None if x is None else x.float() for x in (sinks, alibi)), bias
+    alibi, sinks = (None if x is None else x.float() for x in (alibi, sinks))
+    return ScoreArguments(softcap, alibi, bias, sinks)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor) -> None:

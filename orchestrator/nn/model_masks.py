@@ -60,7 +60,7 @@ class ModelMask:
         tensors = self.starts, self.ends, self.array
         return ModelMask(
             *(x if x is None else x.to(device, non_blocking=non_blocking) for x in tensors)
-        )  # type: ignore[arg-type]
+        )
 
     def contiguous(self) -> "ModelMask":
         """`generate` asks for this."""
@@ -118,7 +118,6 @@ def _in_documents(rule: Callable[..., Any], others: Any, i: Tensor) -> Ranges | 
     if not ((positions.diff() == 1) | (ids.diff() != 0)).all():
         return None
     own = positions.gather(1, i.expand(len(positions), -1))
-    # Positions needn't start at 0, and may be negative.
     found = ranges_of_rule(given["mask_function"], own) if (own >= 0).all() else None
     return found and (found[0] + (i - own), found[1] + (i - own))
 

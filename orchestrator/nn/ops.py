@@ -139,7 +139,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(*output, *tensors, *arrays)
     ctx.set_materialize_grads(False)
     form, numbers, *_ = ctx.settings
-    if form == "planned" and not torch.compiler.is_compiling():  # Checkpointing drops the tensors.
+    if form == "planned" and isinstance(numbers[0], int):  # Checkpointing drops what is saved.
         ctx.mask = PlannedMask.by_handle(numbers[0])
 
 

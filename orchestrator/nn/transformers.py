@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from orchestrator.masks.mask import Stack
-from orchestrator.nn.functional import attend
+from orchestrator.nn.functional import ScoreArguments, attend
 from orchestrator.nn.mask import Mask, for_one_call, kept_by
 from orchestrator.nn.model_masks import ModelMask, range_of_padding, ranges_of_rule
 
@@ -104,7 +104,7 @@ def _layer(
     """The output is (batch, queries, heads, head_dim)."""
     _refuse(dropout, position_bias, others)
     mask, bias, (batch, heads, q_len, _) = attention_mask, position_bias, query.shape
-    kv_len, parts = key.shape[2], list[ModelMask]()
+    kv_len, parts = key.shape[2], []
     if isinstance(mask, Tensor) and mask.is_floating_point():  # The caller's own, to be added.
         mask, bias, is_causal = None, mask if bias is None else mask + bias, False
     if not isinstance(mask, ModelMask):
@@ -121,11 +121,9 @@ def _layer(
     mask = mask.to(query.device)
     if parts:
         mask = functools.reduce(ModelMask.__and__, parts, mask).simplified(kv_len)
-    options = {"softcap": softcap, "bias": bias, "sinks": sinks if s_aux is None else s_aux}
+    options = ScoreArguments(softcap, None, bias, sinks if s_aux is None else s_aux)
     arrays = query, key, value
-    out, _ = attend(
-        *arrays, mask.for_attention(), scaling, **options, by_token=True, workdir=workdir
-    )
+    out, _ = attend(*arrays, mask.for_attention(), scaling, options, by_token=True, workdir=workdir)
     return out.transpose(1, 2), None
 
 
@@ -145,7 +143,7 @@ def _refuse(dropout: float, position_bias: Tensor | None, others: dict[str, Any]
 def _without_model_mask(
     mask: BlockMask | Tensor | None, q: Tensor, k: Tensor, is_causal: bool, window: int | None
 ) -> ModelMask:
-    """For a caller's own mask, or a layer that has none. As with `sdpa`, one query sees all keys."""
+    """For a caller's own mask, or a layer that has none. There, a single query is the last."""
     if isinstance(mask, BlockMask):
         shape = q.shape[2], k.shape[2]
         return ModelMask.of(

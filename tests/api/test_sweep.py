@@ -21,6 +21,7 @@ from orchestrator.cli import export
 from tests import packages
 from tests.e2e.project import QUICK, ROOT, Project
 from tests.export.test_folders import imported
+from tests.nn.reference import defined
 from tests.support import is_alive, wait_for
 
 SMALL = {"seq_len": 32, "head_dim": 8, "heads": 2, "device": "cpu", "overrides": QUICK[:3]}
@@ -83,6 +84,23 @@ def test_flex_attentions_masks_and_planning_in_the_call(project, sweep):
     assert (kernel.mask == kept.numpy()).all()
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, kept)
     torch.testing.assert_close(kernel(q, k, v), expected)
+
+
+def test_attentions_backward_pass_is_tuned_loaded_and_exported(project, sweep):
+    keys = {"op": "attention", "mask": "causal", "op.pass": "backward", "plan": "tiles"}
+    frame = sweep(**keys, tuning="full", **{"tuning.trials": 2})
+    assert frame[["name", "status", "trials"]].to_numpy().tolist() == [
+        ["attention_backward causal seq_len=32", "ok", 2]
+    ]
+    *qkv, weights = (torch.randn(1, 2, 32, 8, requires_grad=True) for _ in range(4))
+    out, lse = defined(*qkv, torch.ones(32, 32, dtype=torch.bool).tril())
+    inputs = [x.detach().float() for x in (*qkv, out, lse, weights)]
+    wanted = torch.autograd.grad(out, qkv, weights.double())
+    torch.testing.assert_close(orchestrator.load(frame.run_id[0], project.folder)(*inputs), wanted)
+    folder = project.folder / "it"
+    export.main([frame.run_id[0], f"--workdir={project.folder}", "--to=torch", f"-o{folder}"])
+    packages.run("make", "-j2", cwd=folder)
+    torch.testing.assert_close(imported(folder, "attention_backward").run(*inputs), wanted)
 
 
 def test_a_callable_is_checked_timed_and_cached_by_what_it_captures(project, sweep):

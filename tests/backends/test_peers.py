@@ -1,4 +1,4 @@
-"""NumPy, SciPy and torch as back ends."""
+"""NumPy, SciPy and torch as back ends. test_attention_peers.py has the backward pass."""
 
 import dataclasses
 

@@ -13,9 +13,11 @@ CASES = {
     "sddmm": Case((64, 64, 64), (16, 16, 64), o=SOME),
     "spmm": Case((64, 128, 64), (16, 16, 16), SOME, options={"static_w": True}),
     "attention": attentions.CASES["nothing"],
+    "backward": attentions.CASES["nothing"].having(attentions.BACKWARD),
 }
 BACKENDS = {"tvm": Tvm(), "triton": Triton(interpret=True), "torch": Torch()}
 UNSUPPORTED = {("tvm", "sm_90 float32", "attention"), ("torch", "cpu float32", "sddmm")}
+UNSUPPORTED |= {("tvm", "sm_90 float32", "backward"), ("torch", "cpu float32", "backward")}
 WITHOUT_PARAMETERS = {
     ("torch", "cpu float32", "spmm"),
     ("torch", "sm_90 float32", "sddmm"),

@@ -13,11 +13,54 @@ def arrays(place, q_len, kv_len, batch=2, heads=4, kv_heads=2, dtype=torch.float
     return [torch.randn(batch, *shape, head_dim, device=place).to(dtype) for shape in shapes]
 
 
-def expected(q, k, v, kept, scale=None):
+def defined(q, k, v, kept, scale=None, softcap=None, alibi=None, bias=None, sinks=None, first=None):
+    """The output and the log-sum-exp. `first` is the position of the first query."""
     q, k, v = (x.double().cpu() for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    return scores.masked_fill(~kept.cpu(), -torch.inf).softmax(-1).nan_to_num() @ v
+    scores, (m, n) = (
+        q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale),
+        (q.shape[2], k.shape[2]),
+    )
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    if alibi is not None:
+        distance = torch.arange(m)[:, None] + (n - m if first is None else first) - torch.arange(n)
+        scores = scores - alibi.double().cpu()[..., None, None] * distance.abs()
+    scores = scores if bias is None else scores + bias.double().cpu()
+    scores = scores.masked_fill(~kept.cpu(), -torch.inf)
+    # A last column of -1e300 keeps NaN from the gradient of a row without keys.
+    sink = torch.tensor([-1e300], dtype=torch.float64) if sinks is None else sinks.double().cpu()
+    logits = torch.cat([scores, sink[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    lse = logits.logsumexp(-1)
+    return logits.softmax(-1)[..., :-1] @ v, lse.masked_fill(lse < -1e299, -torch.inf)
+
+
+def expected(q, k, v, kept, scale=None):
+    return defined(q, k, v, kept, scale)[0]
+
+
+def assert_near(found, wanted, dtype):
+    """By the norm, as a sweep's check judges. Infinities must be equal."""
+    found, wanted = found.detach().double().cpu(), wanted.detach().double().cpu()
+    error = torch.where(found == wanted, 0, found - wanted).norm()
+    assert found.shape == wanted.shape
+    assert error <= LIMITS[dtype] / 2 * (wanted.nan_to_num(0, 0, 0).norm() + 1)
+
+
+def assert_trains(attend, qkv, kept, **options):
+    """`attend` gives the output, or that and the log-sum-exp. All their gradients are right."""
+    leaves = [x.detach().requires_grad_() for x in qkv]
+    found = attend(*leaves)
+    found = found if isinstance(found, tuple) else (found,)
+    wanted = defined(*leaves, kept, **options)[: len(found)]
+    weights = [torch.randn_like(x) for x in found]
+    leaves += [options["sinks"]] if "sinks" in options else []
+    exact = torch.autograd.grad(wanted, leaves, [x.double().cpu() for x in weights])
+    pairs = zip(
+        (*found, *torch.autograd.grad(found, leaves, weights)), (*wanted, *exact), strict=True
+    )
+    for own, right in pairs:
+        assert_near(own, right, qkv[0].dtype)
 
 
 def assert_right(out, q, k, v, kept, scale=None, slack=1):

@@ -90,8 +90,8 @@ def test_few_queries_on_many_keys(head_dim, q_len):
 @pytest.fixture
 def plans(monkeypatch):
     """The parameters of each run of the full planner."""
-    made, planned = [], writing.planned
-    monkeypatch.setattr(writing, "planned", lambda *a: made.append(a[-1]) or planned(*a))
+    made, planned = [], writing.Kernels.planned
+    monkeypatch.setattr(writing.Kernels, "planned", lambda *a: made.append(a[-1]) or planned(*a))
     return made
 
 
@@ -177,13 +177,6 @@ def test_another_process_compiles_nothing_and_needs_no_sweep(tmp_path):
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=variables)
     assert printed == b"set()\n"
     assert not list(tmp_path.iterdir())
-
-
-def test_a_gradient_is_refused_and_never_dropped():
-    q, k, v = arrays("cpu", 20, 20)
-    out = nn.attention(q.requires_grad_(), k, v)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        out.sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 
 from orchestrator import nn
 from orchestrator.backends.compiler import Compiler
-from tests.nn.reference import DTYPES, arrays, assert_right, of_blocks, of_documents, of_ranges
+from tests.nn.reference import (
+    DTYPES,
+    arrays,
+    assert_right,
+    assert_trains,
+    of_blocks,
+    of_documents,
+    of_ranges,
+)
 
 some = settings(max_examples=30, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 lengths = st.tuples(st.sampled_from([1, 2, 5, 16, 63, 130]), st.integers(1, 70) | st.just(1100))
@@ -20,6 +28,7 @@ def agrees(place, mask, kept, q_len, kv_len):
     for dtype in DTYPES[place]:
         qkv = arrays(place, q_len, kv_len, heads=6, dtype=dtype)
         assert_right(nn.attention(*qkv, mask), *qkv, kept)
+        assert_trains(lambda *x: nn.attention(*x, mask), qkv, kept)
 
 
 def spoilt(values, share):
@@ -112,7 +121,7 @@ INTS = torch.zeros(2, 4, 40, 40, dtype=torch.int64)
         (lambda: nn.Mask.blocks(INTS, 0), "block should be"),
         (lambda: INTS[:, :3].bool(), "doesn't broadcast"),
         (lambda: nn.Mask(INTS[:, :3].bool()), "doesn't broadcast"),
-        (lambda: INTS * 1.0, "nothing is added to the scores"),
+        (lambda: INTS * 1.0, "added to the scores as `bias`"),
         (lambda: "causal", "should be a boolean tensor"),
     ],
 )

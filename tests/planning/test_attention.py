@@ -3,6 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.kernels.attention import triton
+from orchestrator.kernels.attention.arguments import ScoreOptions
+from orchestrator.kernels.attention.call import KernelType
 from orchestrator.masks.compound import Union
 from orchestrator.masks.token_patterns import Causal, Dilated, Document, Prefix, Sliding
 from orchestrator.planning import forms
@@ -55,6 +58,30 @@ def test_each_query_is_in_one_job_which_meets_each_of_its_keys_once(
     assert plan.keys.max() < case.kv_len
     assert (met[..., : case.kv_len] == case.kept()[: len(met), : met.shape[1]]).all()
     assert not met[..., case.kv_len :].any()
+
+
+@given(attentions.cases, st.sampled_from([16, 64]))
+def test_by_key_the_heads_of_a_group_have_the_same_rows_and_meet_each_query_once(case, rows):
+    problem, run = case.problem("float16"), run_for(case.block[0])
+    kind, params = KernelType("float16", 32, ScoreOptions()), {"dkv_tile_rows": rows}
+    how = problem, support.gpu_model("sm_80"), Tiles(), params
+    ((variant, plan, jobs, tables),) = triton.KERNELS.planned(("dkv",), kind, *how).values()
+    step, met = variant.shape.step, np.zeros((jobs.heads, case.kv_len, case.q_len + 128), dtype=int)
+    keys = tables["dkv.queries"].reshape(jobs.total, jobs.members, -1)
+    assert (keys == keys[:, :1]).all()
+    assert (np.diff(tables["dkv.jobs"][:, 1].reshape(-1, jobs.members)) == 1).all()
+    for (_, head, start, whole, steps, first), own in zip(plan.jobs, plan.queries, strict=True):
+        x = np.arange(steps * step)
+        for y in np.flatnonzero(own >= 0):
+            words = plan.bits[
+                np.where(x < whole * step, 0, first + x // step - whole),
+                x % step // 32,
+                y // plan.grain,
+            ]
+            kept = (x < whole * step) | (words >> x % step % 32 & 1 == 1)
+            np.add.at(met[head, own[y]], (plan.keys[start + x // run] + x % run)[kept], 1)
+    assert (met[..., : case.q_len] == case.kept()[0, : jobs.heads].mT).all()
+    assert not met[..., case.q_len :].any()
 
 
 def test_only_the_diagonal_of_a_causal_mask_needs_bits_and_its_jobs_share_them():

@@ -153,3 +153,13 @@ def test_a_point_from_a_busy_device_is_neither_slower_nor_broken(busy):
     idle = [row | {"threads": 2} for row in noisy(1, 0, 0)]
     disturbed = [row | busy | {"disturbed": True} for row in idle]
     assert words(idle, disturbed) == words(disturbed, idle) == ["ambiguous"]
+
+
+def test_stored_attention_without_a_pass_pairs_only_with_a_forward_pass():
+    stored = [row | {"op": "attention"} for row in noisy(2, 0, 0)]
+    forward, backward = (
+        [row | {"op.pass": own} for row in stored] for own in ("forward", "backward")
+    )
+    assert all(pair.a and pair.b for pair in pairs(stored, forward))
+    with pytest.raises(UsageError, match=r"op\.pass is forward in A, and backward in B"):
+        pairs(stored, backward)

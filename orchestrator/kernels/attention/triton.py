@@ -1,7 +1,6 @@
 """Chooses the attention kernel's parameters, and writes its launch."""
 
 import math
-from collections.abc import Iterator
 
 from orchestrator.kernels.attention import arguments
 from orchestrator.kernels.attention.call import KernelType, Part, Variant
@@ -65,7 +64,9 @@ class _Triton(Kernels):
             and config["num_stages"] == (2 if config["tile_cols"] == 128 else 3)
         ]
 
-    def suggest(self, mask: Mask, device: Device, planner: Tiles, tiler: Tiler) -> Params:
+    def suggest(
+        self, part: Part, kind: KernelType, mask: Mask, device: Device, planner: Tiles, tiler: Tiler
+    ) -> Params:
         bm, bn, _ = tiler.work.block
 
         def cost(rows: int) -> float:
@@ -75,7 +76,8 @@ class _Triton(Kernels):
             blocks = sum(int(tiler.groups(at, height)[2].sum()) for at in layouts)
             return blocks * -(-min(height * bm, mask.shape[0]) // rows) * (rows + 32)
 
-        return {"tile_rows": min((64, 32, 16), key=cost)}
+        tallest = _completed(part, kind, device, {})["tile_rows"]
+        return {"tile_rows": min((rows for rows in (64, 32, 16) if rows <= tallest), key=cost)}
 
     def variant(
         self, part: Part, kind: KernelType, run: int, device: Device, params: Params
@@ -86,29 +88,29 @@ class _Triton(Kernels):
         dims: dict[str, Value] = {"DIM": head_dim, "PADDED_DIM": _padded(head_dim)}
         dims["OPTIONS"] = scores.softcap + 2 * scores.alibi + 4 * bool(scores.bias)
         tile = {"RUN": run, "ROWS": rows, "STEP": step, "ALIGN": alignment(dtype, head_dim)}
-        common = {"order": balance.for_queue, "longest_span": 2**32 * alignment(dtype, head_dim)}
+        shape, span = JobShape(rows, step, run), 2**32 * alignment(dtype, head_dim)
         if part != "attention":
             sides: Params = {"tile_rows": rows, "tile_cols": step}
             types = arguments.gradient_parameters(dtype, scores, by_key=part == "dkv")
             main = _kernel("triton_gradient", "gradient", types, dims | tile, sides, options)
-            sinks = _kernel("triton_gradient", "sink_gradient", arguments.sink_parameters())
-            has_sinks = scores.sinks and part == "dq"
-            return Variant(
-                sides, JobShape(rows, step, run), main, **common, sinks=sinks if has_sinks else None
-            )
+            return Variant(sides, shape, main, balance.for_queue, longest_span=span)
         types = arguments.forward_parameters(dtype, scores)
-        resident = shared_limit(device.arch) // _shared_bytes(part, kind, choice)
+        resident = shared_limit(device.arch) // _shared_bytes(part, kind, device, choice)
         is_plain = device.kind == "cuda" and dtype != "float32" and not scores.changes_scores
         if is_plain and _accumulators(part, kind, choice) <= 64:
             options["maxnreg"] = 128  # A few more would cost a multiprocessor one program in four.
         return Variant(
             dict(choice),
-            JobShape(rows, step, run),
+            shape,
             _kernel("triton", "attention", types, dims | tile, dict(choice), options),
-            **common,
+            balance.for_queue,
+            longest_span=span,
             slots=device.units * max(1, min(resident, 16 // choice["num_warps"])),
             combine=_kernel("triton", "combine", types, dims),
         )
+
+    def sink_gradient(self) -> Kernel:
+        return _kernel("triton_gradient", "sink_gradient", arguments.sink_parameters())
 
 
 KERNELS = _Triton()
@@ -121,22 +123,28 @@ def alignment(dtype: str, head_dim: int) -> int:
 
 
 def _completed(part: Part, kind: KernelType, device: Device, given: Choice) -> Choice:
-    """The first of ever smaller choices that fits into shared memory."""
+    """The first of ever smaller choices that fits into shared memory, or else the smallest."""
     is_wide = kind.dtype == "float32" or kind.head_dim > 128
-
-    def choices() -> Iterator[Choice]:
-        for rows in [given["tile_rows"]] if "tile_rows" in given else (64, 32, 16):
-            for cols in (64 if rows >= 64 and not is_wide else 32, 16):
-                for stages in (3, 2, 1):
-                    warps = min(8, rows // (8 if is_wide else 16))
-                    yield {
-                        "tile_rows": rows,
-                        "tile_cols": cols,
-                        "num_warps": warps,
-                        "num_stages": stages,
-                    } | given
-
-    return next((one for one in choices() if _fits(part, kind, device, one)), next(choices()))
+    # Without tensor cores, the operands of the backward pass's products crowd the registers.
+    most = 4096 // _padded(kind.head_dim) if kind.dtype == "float32" and part != "attention" else 64
+    heights = (
+        [given["tile_rows"]] if "tile_rows" in given else [r for r in (64, 32, 16) if r <= most]
+    )
+    # In the backward pass, a third stage of long rows would leave room for one program only.
+    deepest = 2 if part != "attention" and (is_wide or kind.head_dim > 64) else 3
+    choices = [
+        {
+            "tile_rows": rows,
+            "tile_cols": cols,
+            "num_warps": min(8, rows // (8 if is_wide else 16)),
+            "num_stages": stages,
+        }
+        | given
+        for rows in heights
+        for cols in (64 if rows >= 64 and not is_wide else 32, 16)
+        for stages in range(deepest, 0, -1)
+    ]
+    return next((choice for choice in choices if _fits(part, kind, device, choice)), choices[-1])
 
 
 def _kernel(
@@ -175,11 +183,16 @@ def _accumulators(part: Part, kind: KernelType, choice: Choice) -> int:
     return values // (32 * choice["num_warps"])
 
 
-def _shared_bytes(part: Part, kind: KernelType, choice: Choice) -> int:
+def _shared_bytes(part: Part, kind: KernelType, device: Device, choice: Choice) -> int:
     own = choice["tile_rows"] * (1 if part == "attention" else 2)
     lines = own + 2 * choice["num_stages"] * choice["tile_cols"]
-    return lines * _padded(kind.head_dim) * ITEM_BYTES[kind.dtype]
+    # The weights may pass through it on their way to a product, and the bias has stages too.
+    each = (0 if part == "attention" else 8) + 4 * choice["num_stages"] * bool(kind.options.bias)
+    scores = choice["tile_rows"] * choice["tile_cols"] * each
+    # Before sm_80, Triton multiplies without tensor cores, and in float32.
+    item = 4 if device.kind == "cuda" and device.capability < 80 else ITEM_BYTES[kind.dtype]
+    return lines * _padded(kind.head_dim) * item + scores
 
 
 def _fits(part: Part, kind: KernelType, device: Device, choice: Choice) -> bool:
-    return _shared_bytes(part, kind, choice) <= shared_limit(device.arch)
+    return _shared_bytes(part, kind, device, choice) <= shared_limit(device.arch)

@@ -6,7 +6,7 @@ from orchestrator.kernels.attention.tvm_cpu_job import Config
 from orchestrator.kernels.attention.tvm_sinks_kernel import sink_gradient
 from orchestrator.kernels.attention.writing import Kernels
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
-from orchestrator.kernels.common.program import for_any_size
+from orchestrator.kernels.common.program import Kernel, for_any_size
 from orchestrator.kernels.common.simd import registers, vector_lanes
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.common.vectors import TileShape
@@ -42,7 +42,9 @@ class _Cpu(Kernels):
     def shortlist_of(self, part: Part, space: Space) -> list[Params]:
         return [{"tile_cols": 16}, {"tile_cols": 64}, {"reg_strips": 1}, {"reg_strips": 2}]
 
-    def suggest(self, mask: Mask, device: Device, planner: Tiles, tiler: Tiler) -> Params:
+    def suggest(
+        self, part: Part, kind: KernelType, mask: Mask, device: Device, planner: Tiles, tiler: Tiler
+    ) -> Params:
         """A job has a vector of rows or more, and where it can no more than one block's."""
         return {"reg_strips": 2 if min(mask.block[0], mask.shape[0]) > vector_lanes(device) else 1}
 
@@ -68,15 +70,16 @@ class _Cpu(Kernels):
             kernel = tvm_cpu_gradient_kernel.gradient
             types = arguments.gradient_parameters(kind.dtype, kind.options, by_key=part == "dkv")
             del choice["reg_rows"]
-        sinks = for_any_size(sink_gradient, "dsinks", arguments.sink_parameters(), on_gpu=False)
         return Variant(
             dict(choice),
             config.shape,
             for_any_size(kernel, part, types, dict(choice), c=config),
             order=lambda steps: balance.for_shares(steps + 1, device.units),
             by_query=True,
-            sinks=sinks if kind.options.sinks and part == "dq" else None,
         )
+
+    def sink_gradient(self) -> Kernel:
+        return for_any_size(sink_gradient, "dsinks", arguments.sink_parameters(), on_gpu=False)
 
 
 KERNELS = _Cpu()

@@ -9,7 +9,7 @@ from orchestrator.kernels.attention.tvm_cuda_job import Config
 from orchestrator.kernels.attention.tvm_sinks_kernel import sink_gradient
 from orchestrator.kernels.attention.writing import Kernels
 from orchestrator.kernels.common import hopper
-from orchestrator.kernels.common.program import for_any_size
+from orchestrator.kernels.common.program import Kernel, for_any_size
 from orchestrator.kernels.common.space import Choice, Params, Space, ceil_div
 from orchestrator.ops.base import Problem
 from orchestrator.planning.attention import JobShape
@@ -35,54 +35,48 @@ def unsupported(problem: Problem, device: Device) -> str | None:
 class _Hopper(Kernels):
     def space_of(self, part: Part, kind: KernelType, rows: int, device: Device) -> Space:
         axes = {"tile_rows": (64, 128), "tile_cols": (64, 128), "stages": (2, 3, 4)}
-        return Space(axes, lambda choice: _residence(part, kind, choice)[0] > 0)
+        return Space(axes, lambda choice: _resident(part, kind, choice) > 0)
 
     def shortlist_of(self, part: Part, space: Space) -> list[Params]:
         if part != "attention":
-            return [{"stages": 2}, {"tile_rows": 128, "stages": 3}]
+            changes: list[Params] = [{"stages": 2}, {"tile_cols": 128, "stages": 2}]
+            return [change for change in changes if space.allows(_DEFAULT | change)]
         return [{"stages": 2}, {"tile_rows": 128}, {"tile_cols": 128, "stages": 2}]
 
     def variant(
         self, part: Part, kind: KernelType, run: int, device: Device, params: Params
     ) -> Variant:
         given = {name: int(value) for name, value in params.items()}
-        forced = {n: given.pop(n) for n in ("min_blocks", "keeps_rows_shared") if n in given}
         choice = _DEFAULT | given
-        if (
-            _residence(part, kind, choice | {"stages": 2} | given)[0]
-            > _residence(part, kind, choice)[0]
-            and part != "attention"
-        ):
-            choice["stages"] = 2
-        resident, is_shared = _residence(part, kind, choice)
-        config = Config(
-            kind.head_dim,
-            run,
-            kind.options,
-            **choice,
-            **({"min_blocks": max(1, resident), "keeps_rows_shared": is_shared} | forced),
-        )
+        if part != "attention":  # A third stage is worth less than another thread block.
+            choices = choice, choice | {"stages": 2} | given
+            choice = max(choices, key=lambda one: _resident(part, kind, one))
+        resident = max(1, _resident(part, kind, choice))
+        config = Config(kind.head_dim, run, kind.options, **choice, min_blocks=resident)
         shape = JobShape(choice["tile_rows"], choice["tile_cols"], run)
         if part != "attention":
             types = arguments.gradient_parameters(kind.dtype, kind.options, by_key=part == "dkv")
             main = for_any_size(
                 tvm_cuda_gradient_kernel.gradient, part, types, dict(choice), c=config
             )
-            sinks = for_any_size(sink_gradient, "dsinks", arguments.sink_parameters(), on_gpu=True)
-            has_sinks = kind.options.sinks and part == "dq"
-            return Variant(
-                dict(choice), shape, main, _longest_first, sinks=sinks if has_sinks else None
-            )
+            return Variant(dict(choice), shape, main, _longest_first)
         types = arguments.forward_parameters(kind.dtype, kind.options)
         own = {name: types[name] for name in _OF_COMBINE if name in types}
+        # With small heads, registers are scarcer than shared memory. A tile of Q is a warpgroup's.
+        has_room = _resident(part, kind, choice, keeps_q_shared=True) == resident
+        is_shared = kind.head_dim <= 64 and choice["tile_rows"] == 64 and has_room
+        constants = {"c": config, "keeps_q_shared": is_shared}
         return Variant(
             dict(choice),
             shape,
-            for_any_size(tvm_cuda_kernel.attention, part, types, dict(choice), c=config),
+            for_any_size(tvm_cuda_kernel.attention, part, types, dict(choice), **constants),
             _longest_first,
-            slots=device.units * config.min_blocks,
+            slots=device.units * resident,
             combine=for_any_size(combine, "combine", own, head_dim=kind.head_dim),
         )
+
+    def sink_gradient(self) -> Kernel:
+        return for_any_size(sink_gradient, "dsinks", arguments.sink_parameters(), on_gpu=True)
 
 
 KERNELS = _Hopper()
@@ -93,30 +87,17 @@ def _longest_first(steps: np.ndarray) -> Order:
     return np.argsort(-steps, kind="stable")
 
 
-def _residence(part: Part, kind: KernelType, choice: Choice) -> tuple[int, bool]:
-    """How many thread blocks a multiprocessor holds if none of them spills, and whether a job's own
-    operands stay in shared memory for that."""
+def _resident(part: Part, kind: KernelType, choice: Choice, keeps_q_shared: bool = False) -> int:
+    """How many thread blocks a multiprocessor holds, if none spills without the score options."""
     rows, step, padded = choice["tile_rows"], choice["tile_cols"], ceil_div(kind.head_dim, 64) * 64
-    own, sums = {"attention": (1, 1), "dq": (2, 1), "dkv": (2, 2)}[part]
-
-    def resident(is_shared: bool) -> int:
-        in_registers = 0 if is_shared and part != "attention" else ceil_div(kind.head_dim, 32) * 8
-        # The sums, the products and their weights, a job's own operands, and the rest.
-        registers = sums * padded // 2 + own * (step // 2 + in_registers) + step // 4 + 32
-        registers += 24 * kind.options.changes_scores
-        shared = (
-            2 * padded * (2 * step * choice["stages"] + own * rows * (is_shared or rows > step))
-        )
-        shared += 8 * step * choice["stages"] * (part == "dkv")
-        if registers > 256 + 24 * kind.options.changes_scores:
-            return 0
-        return min(
-            hopper.REGISTERS // (2 * rows * min(registers, 256)),
-            hopper.SHARED_BYTES // (shared + 1024),
-        )
-
-    if part == "attention":  # With small heads, registers are scarcer than shared memory.
-        return resident(False), kind.head_dim <= 64 and rows == 64 and resident(True) == resident(
-            False
-        )
-    return max(resident(False), resident(True)), resident(True) > resident(False)
+    if part == "attention":  # The sums, the products and their weights, the queries, and the rest.
+        registers = padded // 2 + step * 3 // 4 + ceil_div(kind.head_dim, 32) * 8 + 32
+        own_lines = rows * (keeps_q_shared or rows > step)
+    else:
+        registers, own_lines = (1 + (part == "dkv")) * padded // 2 + step * 5 // 4 + 32, 2 * rows
+    if registers > 256:
+        return 0
+    registers = min(256, registers + 24 * kind.options.changes_scores)
+    statistics = 8 * step * choice["stages"] * (part == "dkv")
+    shared = 2 * padded * (2 * step * choice["stages"] + own_lines) + statistics
+    return min(hopper.REGISTERS // (2 * rows * registers), hopper.SHARED_BYTES // (shared + 1024))

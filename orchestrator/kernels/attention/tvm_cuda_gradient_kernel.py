@@ -46,15 +46,13 @@ from orchestrator.planning.attention import STEPS
 def gradient(*, c: Config, **arguments: Any) -> None:
     a, dtype, last = GradientArguments(**arguments), arguments["Q"].dtype, c.stages - 1
     threads = cuda.launch(a.blocks, 2 * c.tile_rows, c.min_blocks)
-    # A job's own operands pass through the last stage on their way to registers, if they fit.
-    own_size = 2 * c.rows_size if c.keeps_rows_shared or c.tile_rows > c.tile_cols else 0
-    sizes = c.stages * 2 * c.tile_size, own_size, c.stages * c.tile_cols // 2 * a.by_key
+    # A job's own operands stay in shared memory. In registers they are no faster, and the ptxas of
+    # CUDA 13.0 then overwrites them with the weights of the later products.
+    sizes = c.stages * 2 * c.tile_size, 2 * c.rows_size, c.stages * c.tile_cols // 2 * a.by_key
     stages, own_room, statistics_room = shared_memory(threads, *sizes)
-    own_room = own_room if own_size else stages + last * 2 * c.tile_size
     own_tiles = [SwizzledTile(own_room + i * c.rows_size, c.tile_rows) for i in range(2)]
     top = cuda.warpgroup(threads) * (64 * 8) if c.tile_rows > 64 else 0
     of_warpgroup = [SwizzledTile(tile.region + top, c.tile_rows) for tile in own_tiles]
-    own = [allocate("uint32", 4 * c.squares) for _ in range(2)]
     job, repeat = scheduled(a, threads.block)
     first = a.locate(a.table_row(job, 0), repeat)
     rows = Rows(c, a, threads.thread, a.table_row(job, 0))
@@ -68,11 +66,7 @@ def gradient(*, c: Config, **arguments: Any) -> None:
 
     def multiply(acc: Buffer, which: int) -> None:
         for i in range(c.squares):
-            left = (
-                wgmma.by_lines(of_warpgroup[which], i)
-                if c.keeps_rows_shared
-                else own[which].slice(4 * i, 4)
-            )
+            left = wgmma.by_lines(of_warpgroup[which], i)
             right = wgmma.by_lines(ring.tile(stage, which), i)
             wgmma.multiply(dtype, acc.slice(0, len(acc)), left, right, add=i > 0)
         wgmma.commit()
@@ -87,7 +81,8 @@ def gradient(*, c: Config, **arguments: Any) -> None:
 
     def statistic(which: int, square: Value) -> Callable[[Value], Value]:
         if of_rows:
-            return lambda register: of_rows.of_fragments[which * 2 + register // 2 % 2]
+            values = of_rows.of_fragments
+            return lambda register: values[which * 2 + register // 2 % 2]
         return ring.statistics(let(stage), which, square)
 
     def exponentiate(step: Value) -> None:
@@ -131,13 +126,9 @@ def gradient(*, c: Config, **arguments: Any) -> None:
                 rows.load(tile, matrix.buffer, matrix.row(rows.entry), [*ring.runs, visit.kept])
         commit_copies()
         ring.start()
-        if of_rows or not c.keeps_rows_shared:
-            await_copies(last)
         if of_rows:
+            await_copies(last)
             of_rows.finish(own_tiles[1])
-        for registers, tile in () if c.keeps_rows_shared else zip(own, own_tiles, strict=True):
-            with when(member == 0):
-                rows.load_fragments(registers, tile)
 
         stage, previous = Variable("int32", 0), Variable("int32", last)
         kept = allocate("int32", len(visit.kept))

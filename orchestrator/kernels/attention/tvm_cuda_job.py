@@ -39,7 +39,6 @@ class Config:
     tile_cols: int
     stages: int
     min_blocks: int
-    keeps_rows_shared: bool  # Otherwise a job's own operands lie in registers.
 
     @property
     def pieces(self) -> int:
@@ -127,10 +126,6 @@ class Rows:
             for panel in unroll(self.c.panels):
                 source = (row + wide(self.piece_of(panel) * 16 + zero)).as_address()
                 self.copy_piece(tile.address(self.line(turn), self.lane % 8, panel), source, panel)
-
-    def load_fragments(self, registers: Buffer, tile: SwizzledTile) -> None:
-        for i in unroll(self.c.squares):
-            mma.load_fragment(registers, 4 * i, tile.fragment(self.warp_top, i, self.lane))
 
     def store(
         self, target: Buffer, own: Value, value: Callable[[Value], Value], tile: SwizzledTile

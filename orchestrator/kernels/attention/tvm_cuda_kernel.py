@@ -23,7 +23,7 @@ from orchestrator.kernels.attention.tvm_cuda_job import (
 )
 from orchestrator.kernels.attention.tvm_cuda_ring import ForwardRing
 from orchestrator.kernels.attention.tvm_scores import Scores
-from orchestrator.kernels.common import cuda, wgmma
+from orchestrator.kernels.common import cuda, mma, wgmma
 from orchestrator.kernels.common.ir import (
     Buffer,
     Int,
@@ -44,11 +44,11 @@ from orchestrator.kernels.common.softmax import GPU, FragmentSoftmax
 from orchestrator.planning.attention import STEPS
 
 
-def attention(*, c: Config, **arguments: Any) -> None:
+def attention(*, c: Config, keeps_q_shared: bool, **arguments: Any) -> None:
     a = ForwardArguments(**arguments)
     threads = cuda.launch(a.blocks, 2 * c.tile_rows, c.min_blocks)
     # Queries on their way to registers pass through the last stage's room for values, if they fit.
-    q_size = c.rows_size if c.keeps_rows_shared or c.tile_rows > c.tile_cols else 0
+    q_size = c.rows_size if keeps_q_shared or c.tile_rows > c.tile_cols else 0
     stages, q_room = shared_memory(threads, c.stages * 2 * c.tile_size, q_size)
     block, split = divide_by(threads.block, a.splits, a.splits_inverse)
     job, repeat = scheduled(a, block)
@@ -64,6 +64,8 @@ def attention(*, c: Config, **arguments: Any) -> None:
     q_tile = SwizzledTile(q_room if q_size else ring.values(last).region, c.tile_rows)
     q = allocate("uint32", 4 * c.squares)
     acc_s = allocate("float32", c.tile_cols // 2)
+    # Changed in place, the scores would make ptxas wait for each wgmma.
+    changed = allocate("float32", len(acc_s)) if c.options.changes_scores else acc_s
     acc_o = allocate("float32", c.panels * 32)
     query, head = a.unpacked(rows.entry)
     scores = Scores(a, c.options, GPU, by_key=False)
@@ -73,7 +75,7 @@ def attention(*, c: Config, **arguments: Any) -> None:
     def gemm_qk(stage: Int) -> None:
         wgmma.fence()
         for i in range(c.squares):
-            own = wgmma.by_lines(q_tile, i) if c.keeps_rows_shared else q.slice(4 * i, 4)
+            own = wgmma.by_lines(q_tile, i) if keeps_q_shared else q.slice(4 * i, 4)
             k = wgmma.by_lines(ring.keys(stage), i)
             wgmma.multiply(a.Q.dtype, acc_s.slice(0, len(acc_s)), own, k, add=i > 0)
 
@@ -115,10 +117,10 @@ def attention(*, c: Config, **arguments: Any) -> None:
     rows.load(q_tile, a.Q, a.q_start(queries, rows.entry), after=[*ring.runs, visit.kept])
     ring.start()
     acc_o.fill(0)
-    softmax = FragmentSoftmax(acc_s, acc_o, a.Q.dtype, scores.scale_log2)
+    softmax = FragmentSoftmax(changed, acc_o, a.Q.dtype, scores.scale_log2)
     await_copies(last, for_wgmma=True)
-    if not c.keeps_rows_shared:
-        rows.load_fragments(q, q_tile)
+    for i in () if keeps_q_shared else unroll(c.squares):
+        mma.load_fragment(q, 4 * i, q_tile.fragment(rows.warp_top, i, rows.lane))
     gemm_qk(last)
     wgmma.commit()
     wgmma.wait(0, acc_s)
@@ -128,7 +130,7 @@ def attention(*, c: Config, **arguments: Any) -> None:
     for step in serial(visit.steps, rolled=True):
         visit.apply_mask(acc_s, step, visit.kept)
         for i in unroll(len(acc_s)) if c.options.changes_scores else ():
-            acc_s[i] = options.changed(acc_s, step, i)[0]
+            changed[i] = options.changed(acc_s, step, i)[0]
         softmax.online_softmax(step)
         await_copies(c.stages - 2, for_wgmma=True)
         ring.look_ahead(step)

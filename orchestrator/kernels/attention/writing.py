@@ -1,5 +1,6 @@
 """From a problem and a planner to attention's tables and launches, for any of its back ends."""
 
+import dataclasses
 import functools
 import time
 from abc import ABC, abstractmethod
@@ -19,7 +20,7 @@ from orchestrator.kernels.attention.call import (
     table_name,
 )
 from orchestrator.kernels.attention.device_plan import add_planning
-from orchestrator.kernels.common.program import Program, Written
+from orchestrator.kernels.common.program import Kernel, Program, Written
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.masks.algebra import transposed
 from orchestrator.masks.mask import Mask
@@ -51,7 +52,9 @@ class Kernels(ABC):
     @abstractmethod
     def shortlist_of(self, part: Part, space: Space) -> list[Params]: ...
 
-    def suggest(self, mask: Mask, device: Device, planner: Tiles, tiler: Tiler) -> Params:
+    def suggest(
+        self, part: Part, kind: KernelType, mask: Mask, device: Device, planner: Tiles, tiler: Tiler
+    ) -> Params:
         """The parameters that it would choose by the mask, which is transposed for `dkv`."""
         return {}
 
@@ -60,6 +63,9 @@ class Kernels(ABC):
         self, part: Part, kind: KernelType, run: int, device: Device, params: Params
     ) -> Variant:
         """A heuristic chooses whatever `params` leaves open."""
+
+    @abstractmethod
+    def sink_gradient(self) -> Kernel: ...
 
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
         spaces = self._spaces(problem, device)
@@ -116,7 +122,9 @@ class Kernels(ABC):
     def for_any_mask(
         self, parts: tuple[Part, ...], kind: KernelType, device: Device, params: Params
     ) -> dict[Part, Variant]:
-        return {p: self.variant(p, kind, LONGEST_RUN, device, params_of(p, params)) for p in parts}
+        return {
+            p: self._complete(p, kind, LONGEST_RUN, device, params_of(p, params)) for p in parts
+        }
 
     def planned(
         self,
@@ -138,8 +146,8 @@ class Kernels(ABC):
                 mask, members = transposed(mask), group if mask.heads > 1 else 1
                 output = np.ascontiguousarray(work.output.swapaxes(1, 2))
                 tiler = Tiler(Work((*mask.block, work.block[2]), 1, output).coarser(heads=members))
-            own = self.suggest(mask, device, planner, tiler) | params_of(part, params)
-            variant = self.variant(part, kind, run_for(mask.block[1]), device, own)
+            own = self.suggest(part, kind, mask, device, planner, tiler) | params_of(part, params)
+            variant = self._complete(part, kind, run_for(mask.block[1]), device, own)
             heads = group if part == "attention" else 1
             plan = plan_attention(
                 mask, planner, tiler, variant.shape, heads, variant.by_query, members
@@ -148,6 +156,13 @@ class Kernels(ABC):
             named = {table_name(part, name): table for name, table in tables.items()}
             found[part] = Planned(variant, plan, Jobs.of(plan, mask), named)
         return found
+
+    def _complete(
+        self, part: Part, kind: KernelType, run: int, device: Device, params: Params
+    ) -> Variant:
+        variant = self.variant(part, kind, run, device, params)
+        has_sinks = kind.options.sinks and part == "dq"
+        return dataclasses.replace(variant, sinks=self.sink_gradient()) if has_sinks else variant
 
     def _spaces(self, problem: Problem, device: Device) -> dict[Part, Space]:
         op, kind = attention_of(problem), _kind_of(problem)

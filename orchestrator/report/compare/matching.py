@@ -12,6 +12,11 @@ from orchestrator.util.errors import UsageError
 _PROBLEM = "op", "seq_len", "batch", "heads", "head_dim", "block"
 _SETTING = "backend", "plan", "tuning", "dtype", "device", "device_model", "threads", "baseline"
 _CODE = "op.path", "op.text"  # Two versions of a user's kernel are what one compares.
+# Stored rows from before these keys existed mean their defaults.
+_DEFAULTS: dict[str, Row] = {
+    "attention": {"op.pass": "forward", "op.scale": None, "op.softcap": None}
+    | dict.fromkeys(("op.lse", "op.alibi", "op.bias", "op.sinks"), False)
+}
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ def _is_under(key: str, group: str) -> bool:
 def _completed(sweep: Sweep, keys: Sequence[str]) -> list[Row]:
     """A key that only the other one swept is among the parent run's params."""
     known = {key: typed(sweep.params[key]) for key in keys if key in sweep.params}
-    return [known | row for row in sweep.rows]
+    return [known | _DEFAULTS.get(row["op"], {}) | row for row in sweep.rows]
 
 
 def _mark(row: Row, keys: Sequence[str]) -> tuple[str, ...]:

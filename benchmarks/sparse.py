@@ -1,6 +1,6 @@
 """Measures our kernels beside their peers, for the first tables of docs/performance.md.
 
-    .venv/bin/python benchmarks/kernels.py [gpu] [others] [cpu] [cpu-tuning] [--masks FOLDER]
+    .venv/bin/python benchmarks/sparse.py [gpu] [others] [cpu] [cpu-tuning] [--masks FOLDER]
 
 By default it runs every suite that this machine can. It prints Markdown tables, and exits with 1 if
 a target is missed. Let nothing else run meanwhile.

@@ -1,0 +1,159 @@
+"""The backward pass and the score options of each back end, under the harness's check."""
+
+import dataclasses
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.masks.token_patterns import Causal
+from orchestrator.measure import harness
+from orchestrator.measure.workload import Workload
+from orchestrator.planning.planners import Dense, OnDevice, Tiles
+from orchestrator.util.errors import StageError, Status
+from tests import attentions, support
+from tests.attentions import BACKWARD, CASES, EVERYTHING, Case
+from tests.kernels.test_attention import FEW_EXAMPLES, LONGFORMER, ON_DEVICE, TRITON
+
+KEYS = pytest.mark.parametrize("keys", [BACKWARD, EVERYTHING], ids=["backward", "everything"])
+GROUPED, EMPTY_ROWS = CASES["a layout for each head, grouped"], CASES["rows before the first key"]
+OPTIONS = {"softcap": 3.0, "alibi": True, "bias": True, "sinks": True}
+
+
+def is_right(case, device, backend, dtype="float32", planner=None, **params):
+    problem = case.problem(dtype)
+    entry = support.runnable(problem, device, backend, planner, **params)
+    assert isinstance(error := support.checked(problem, device, entry), float), error
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_tvm_on_a_cpu(name):
+    is_right(CASES[name].having(BACKWARD, head_dim=32), support.cpu(), Tvm())
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.block == (16, 16)])
+def test_tvm_on_a_cpu_with_every_option_and_an_odd_head(name):
+    is_right(CASES[name].having(EVERYTHING, head_dim=20), support.cpu(), Tvm())
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_each_option_alone(option, device):
+    case = Case(20, 40, 16, (16, 16), Causal(offset=-3), 2, 1, keys={"pass": "both"})
+    case = case.having(case.keys | {option: OPTIONS[option], "q_offset": 5})
+    support.with_triton(device, is_right, case, device, TRITON)
+    if device.arch == "sm_90":
+        is_right(case, device, Tvm(), "float16")
+
+
+@pytest.mark.parametrize(("case", "keys"), [(GROUPED, BACKWARD), (EMPTY_ROWS, EVERYTHING)])
+def test_triton(case, keys, device):
+    support.with_triton(device, is_right, case.having(keys, batch=1), device, TRITON)
+
+
+@pytest.mark.gpu
+@KEYS
+@pytest.mark.parametrize("name", CASES)
+def test_triton_on_a_gpu(name, keys):
+    dtype = "bfloat16" if keys is BACKWARD else "float32"
+    is_right(CASES[name].having(keys, head_dim=40), support.gpu(), TRITON, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_heads_of_256_values_on_a_gpu(dtype):
+    is_right(GROUPED.having(EVERYTHING, head_dim=256), support.gpu(), TRITON, dtype)
+
+
+@pytest.mark.hopper
+@KEYS
+@pytest.mark.parametrize(("head_dim", "dtype"), [(64, "float16"), (104, "bfloat16")])
+@pytest.mark.parametrize("name", CASES)
+def test_tvm_on_hopper(name, head_dim, dtype, keys):
+    is_right(CASES[name].having(keys, head_dim=head_dim), support.gpu(), Tvm(), dtype)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("head_dim", [40, 128])
+@pytest.mark.parametrize("index", range(12))
+def test_on_hopper_the_space_is_right_for_long_and_short_jobs(index, head_dim):
+    case = Case(600, 600, head_dim, (16, 16), LONGFORMER, 4, 2, batch=2, keys=BACKWARD)
+    configs, params = list(Tvm().space(case.problem("float16"), support.gpu(), Tiles())), {}
+    for part in ("dq", "dkv"):
+        own = {tuple(item for item in c.items() if item[0].startswith(part)) for c in configs}
+        params |= sorted(own)[index % len(own)]
+    is_right(case, support.gpu(), Tvm(), "float16", **params)
+
+
+@pytest.mark.parametrize("form", ON_DEVICE)
+def test_a_call_that_plans_its_mask(form, device):
+    case = ON_DEVICE[form].having(BACKWARD, head_dim=32, kv_heads=1)
+    pairs = [(Tvm(), "float32")] if device.kind == "cpu" else [(TRITON, "float16")]
+    for backend, dtype in pairs + [(Tvm(), "bfloat16")] * (device.arch == "sm_90"):
+        is_right(case, device, backend, dtype, OnDevice())
+
+
+@FEW_EXAMPLES
+@given(attentions.cases, st.sampled_from([Tiles(), Dense()]))
+def test_any_attention(device, case, planner):
+    if device.kind == "cuda":
+        is_right(case.having(BACKWARD), device, TRITON, "float16", planner)
+    if device.kind == "cpu" or device.arch == "sm_90":
+        dtype = "float32" if device.kind == "cpu" else "float16"
+        is_right(case.having(BACKWARD, head_dim=32), device, Tvm(), dtype, planner)
+
+
+def test_the_largest_tiles_of_a_cpu():
+    params = {
+        f"{part}_{key}": size
+        for part in ("dq", "dkv")
+        for key, size in (("reg_strips", 4), ("tile_cols", 16))
+    }
+    case = ON_DEVICE["ranges"].having(BACKWARD)
+    is_right(case, support.cpu(), Tvm(), planner=OnDevice(), **params)
+
+
+@pytest.mark.parametrize(("head_dim", "keys"), [(64, BACKWARD), (128, BACKWARD), (64, OPTIONS)])
+def test_hoppers_kernels_compile_without_a_gpu(head_dim, keys):
+    problem = CASES["stride"].having(keys, head_dim=head_dim).problem("bfloat16")
+    support.assert_runs_wgmma_freely(support.runnable(problem, support.gpu_model("sm_90")).build)
+
+
+@pytest.mark.parametrize(("arch", "head_dim"), [("sm_86", 256), ("gfx90a", 64)])
+def test_tritons_kernels_fit_other_gpus(arch, head_dim):
+    problem = CASES["stride"].having(BACKWARD | OPTIONS, head_dim=head_dim).problem("float16")
+    build = support.runnable(problem, support.gpu_model(arch), TRITON).build
+    assert len(build.manifest.launches) == 3
+
+
+def test_an_option_that_is_off_is_no_parameter():
+    problem = CASES["stride"].having({"pass": "both"}).problem()
+    for backend in (Tvm(), TRITON):
+        for part in backend.generate(problem, support.cpu(), Tiles(), {}).assembly.parts.values():
+            names = (
+                part.recipe.buffers if backend == Tvm() else part.recipe.tensors | part.recipe.types
+            )
+            assert not [n for n in names if n.startswith(("bias", "slopes", "softcap", "sinks"))]
+
+
+@pytest.mark.parametrize("name", ["O", "LSE", "dQ", "dK", "dV", "dsinks"])
+def test_the_check_notices_a_fault_in_one_block_of_each_output(name):
+    problem, cpu = CASES["stride"].having(EVERYTHING, head_dim=20).problem(), support.cpu()
+    workload = Workload(harness.open_bench(cpu, support.QUICK), problem, cpu, support.QUICK, False)
+    loaded = workload.admit(support.runnable(problem, cpu))
+
+    def faulty():
+        loaded.call()
+        loaded.outputs[name].array.reshape(-1)[-16:] *= 1.01
+
+    with pytest.raises(StageError, match=f"^{name}: "):
+        workload.check(dataclasses.replace(loaded, call=faulty))
+
+
+def test_the_log_sum_exp_of_no_keys_must_be_minus_infinity():
+    right, wrong = (
+        Case(40, 40, 32, (16, 16), Causal(offset=n), keys={"lse": True}) for n in (-3, -2)
+    )
+    is_right(right, support.cpu(), Tvm())
+    entry = support.runnable(wrong.problem(), support.cpu())
+    assert support.checked(right.problem(), support.cpu(), entry).status is Status.WRONG_RESULT
