@@ -96,6 +96,8 @@ def _measured(pass_: str, all_checked: Any, turn: Any, case: str) -> dict[str, f
                 passed.append((entry, loaded.call))
             except Exception as error:
                 print(case, entry.column, entry.params, repr(error)[:300], file=sys.stderr)
+        assert passed, f"{case}: no candidate has passed the check"
+        workload.bench.warm_up([passed[0][1]])  # The profiler's first start takes seconds.
     finally:
         all_checked.wait()
     with turn:

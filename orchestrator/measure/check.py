@@ -199,6 +199,9 @@ class Check:
                 squares, has_infinities = expected**2, self._reference.has_infinities
                 if has_infinities:
                     squares[squares == math.inf] = 0
+                if (terms := self._reference.terms) is not None:
+                    own_terms = terms[some, rows[0] : rows[-1] + 1] * bench.host.upload(np.ones(n))
+                    squares += _blocks(bench, own_terms[:, :, columns[0] : columns[-1] + 1], *cut)
                 norms = squares.sum((2, 3)).clip(min=floor * areas)
                 yield _Piece(members, top + i, used[j], expected, norms, place, cut, has_infinities)
             slot += len(i)

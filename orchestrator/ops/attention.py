@@ -11,7 +11,7 @@ from orchestrator.masks.base import MaskSource
 from orchestrator.masks.formula import shifted
 from orchestrator.masks.mask import Mask, Pair, Stack
 from orchestrator.masks.values import refuse_a_row_for_each_sequence
-from orchestrator.ops.attention_reference import PlainAttention
+from orchestrator.ops.attention_reference import PlainAttention, Terms
 from orchestrator.ops.base import Array, BlockSide, DType, Op, Operand, Problem, Role, Shape, Size
 from orchestrator.ops.hard_inputs import Arrays, HardInputs
 from orchestrator.ops.reference import Lines, Reference, Upload, as_matrix, whole_reference
@@ -156,9 +156,7 @@ class Attention(Op):
             """All keys agree in their last element, so a query's last one shifts all its scores."""
             q, k = arrays["Q"].reshape(-1, self.head_dim), arrays["K"]
             k[..., -1], q[:, -1] = 16, 0
-            # With O in 16 bits, the gradient of a softmax that has one large term is mostly noise.
-            if problem.dtype == "float32" or not self.has_backward:
-                q[::4] *= min(32, 2 * self.head_dim)
+            q[::4] *= min(32, 2 * self.head_dim)
             q[1::4, -1] = min(2**15, _LARGE_SCORE / self.score_scale / 16)
             q[2::4, -1] = -min(2**15, _LARGE_SCORE / self.score_scale / 16)
             q[3::4] = 0
@@ -178,22 +176,22 @@ class Attention(Op):
             references["O"] = Reference(at, 1 / math.sqrt(self.kv_len), narrows_itself=True)
         if self.has_forward and self.lse:
             references["LSE"] = plain.outputs()["LSE"]
-        return references | (self._of_gradients(plain, upload) if self.has_backward else {})
+        if self.has_backward:
+            references |= self._of_gradients(plain, Terms(inputs, self.score_scale), upload)
+        return references
 
-    def _of_gradients(self, plain: PlainAttention, upload: Upload) -> dict[str, Reference]:
-        """Where a query has one key, dQ and dK are 0 by cancellation. dV shows their usual size."""
-        gradients, references = plain.gradients(), {}
-        usual = float((gradients["dV"] ** 2).sum()) * self.score_scale**2 * self.head_dim
-        for name, whole in gradients.items():
-            least = math.sqrt(usual / math.prod(whole.shape)) if name != "dV" else 0.0
-            if name == "dsinks":  # A sum errs as its terms do, however small it comes out.
-                least = 4 * math.sqrt(float((whole**2).sum()) / self.heads)
-                whole = whole.reshape(self.batch, self.heads, -1).sum((0, 2))
+    def _of_gradients(
+        self, plain: PlainAttention, terms: Terms, upload: Upload
+    ) -> dict[str, Reference]:
+        references = {}
+        for name, whole in plain.gradients(terms).items():
             is_first = name == "dQ" and not self.has_forward
-            own = whole_reference(
-                whole if is_first else whole.reshape(as_matrix(whole.shape)), upload
-            )
-            references[name] = own._replace(scale=max(own.scale, least), narrows_itself=True)
+            shape = whole.shape if is_first else as_matrix(whole.shape)
+            reference = whole_reference(whole.reshape(shape), upload)._replace(narrows_itself=True)
+            if name in terms.squares:
+                squares = terms.squares[name].reshape(*shape[:2], -1)
+                reference = reference._replace(terms=squares)
+            references[name] = reference
         return references
 
     def flops(self, problem: Problem) -> float:

@@ -66,29 +66,37 @@ class PlainAttention:
             out[at], lse[at] = self.output(matrices, 0, self._op.q_len)
         return {"O": out, "LSE": lse}
 
-    def gradients(self) -> dict[str, Array]:
-        """With a sink, `dsinks` has each query's share of that gradient."""
+    def gradients(self, terms: "Terms | None" = None) -> dict[str, Array]:
+        """It also adds up the `terms`."""
+        op, do = self._op, _stacked(self._inputs["dO"])
         dq, dk, dv, dsinks = map(self._library.zeros_like, (self.q, self.k, self.v, self.q[..., 0]))
-        do, members = _stacked(self._inputs["dO"]), self._op.group if self._mask.heads == 1 else 1
+        members = op.group if self._mask.heads == 1 else 1
         for layout, member in np.ndindex(self._problem.layouts, members):
             # No two of these share a key head, so no place of dK is added to twice at once.
             matrices = self._problem.matrices_of(layout)[member::members]
-            for part in self._softmaxes(matrices, 0, self._op.q_len):
+            for part in self._softmaxes(matrices, 0, op.q_len):
                 queries, keys, p = part.queries, part.keys, part.weights
                 p /= (divisor := part.total + (part.total == 0))
                 dv[keys] += p.swapaxes(1, 2) @ do[queries]
+                if terms:
+                    terms.add(p, queries, keys)
                 ds = do[queries] @ self.v[keys].swapaxes(1, 2)
                 ds *= p
                 p *= (delta := ds.sum(2)[..., None])
                 ds -= p
                 if part.derivative is not None:
                     ds *= part.derivative
-                dq[queries] = ds @ self.k[keys] * self._op.score_scale
-                dk[keys] += ds.swapaxes(1, 2) @ self.q[queries] * self._op.score_scale
-                if self._op.sinks:
+                dq[queries] = ds @ self.k[keys] * op.score_scale
+                dk[keys] += ds.swapaxes(1, 2) @ self.q[queries] * op.score_scale
+                if op.sinks:
                     sink = self._library.exp(self._of_heads("sinks", queries[0]) - part.shift)
                     dsinks[queries] = (-sink / divisor * delta)[..., 0]
-        return {"dQ": dq, "dK": dk, "dV": dv} | ({"dsinks": dsinks} if self._op.sinks else {})
+        if not op.sinks:
+            return {"dQ": dq, "dK": dk, "dV": dv}
+        dsinks = dsinks.reshape(op.batch, op.heads, -1)
+        if terms:
+            terms.squares["dsinks"] = (dsinks**2).sum((0, 2))
+        return {"dQ": dq, "dK": dk, "dV": dv, "dsinks": dsinks.sum((0, 2))}
 
     def _softmaxes(self, matrices: range, top: int, bottom: int) -> Iterator[_Softmax]:
         op, mask = self._op, self._mask
@@ -143,6 +151,27 @@ class PlainAttention:
     def _of_heads(self, name: str, matrices: slice) -> Array:
         heads = np.arange(matrices.start, matrices.stop, matrices.step) % self._op.heads
         return self._inputs[name][self._upload(heads)][:, None, None]
+
+
+class Terms:
+    """How large the terms are that cancel in a gradient. Its error goes by those, not by itself.
+
+    dS = P (dP - delta) is near 0 where a query has one large weight, and a kernel has delta only
+    from the rounded O. `squares` has the mean square that P delta alone gives a row of dQ or dK.
+    """
+
+    def __init__(self, inputs: dict[str, Array], scale: float) -> None:
+        self._q, self._k, do = (
+            (_stacked(inputs[n]) ** 2).mean(2)[..., None] for n in ("Q", "K", "dO")
+        )
+        self._do = do * inputs["Q"].shape[-1] * scale**2
+        self.squares = {"dQ": self._q * 0, "dK": self._k * 0}
+
+    def add(self, p: Array, queries: Any, keys: Any) -> None:
+        square = p**2
+        deltas = square.sum(2)[..., None] * self._do[queries]
+        self.squares["dQ"][queries] = deltas * (square @ self._k[keys])
+        self.squares["dK"][keys] += square.swapaxes(1, 2) @ (deltas * self._q[queries])
 
 
 def _stacked(array: Array) -> Array:

@@ -25,6 +25,9 @@ class Reference(NamedTuple):
     scale: float  # The typical magnitude of an output element, for inputs of unit variance.
     narrows_itself: bool = False  # To what the mask keeps, however many rows it is asked for.
     has_infinities: bool = False  # As the log-sum-exp of no scores is. A kernel must have them too.
+    # Where elements are differences: the squares of what cancels, as a stack of matrices or of
+    # columns. They count toward the norm that an error is held against.
+    terms: Any = None
 
 
 def whole_reference(whole: Any, upload: Upload) -> Reference:

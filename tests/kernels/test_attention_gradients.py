@@ -3,14 +3,16 @@
 import dataclasses
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.backends.tvm.backend import Tvm
-from orchestrator.masks.token_patterns import Causal
+from orchestrator.masks.token_patterns import Causal, Document, Sliding
 from orchestrator.measure import harness
+from orchestrator.measure.check import checks_of
 from orchestrator.measure.workload import Workload
-from orchestrator.planning.planners import Dense, OnDevice, Tiles
+from orchestrator.planning.planners import Dense, Layout, OnDevice, Tiles
 from orchestrator.util.errors import StageError, Status
 from tests import attentions, support
 from tests.attentions import BACKWARD, CASES, EVERYTHING, Case
@@ -157,3 +159,48 @@ def test_the_log_sum_exp_of_no_keys_must_be_minus_infinity():
     is_right(right, support.cpu(), Tvm())
     entry = support.runnable(wrong.problem(), support.cpu())
     assert support.checked(right.problem(), support.cpu(), entry).status is Status.WRONG_RESULT
+
+
+def like_flash_attention(kept, q, k, v, do):
+    """It sums in float32, and rounds O, P and dS to 16 bits, as any such kernel must."""
+    dtype, (q, k, v, do) = q.dtype, (x.float() for x in (q, k, v, do))
+    scale = q.shape[-1] ** -0.5
+    p = (q @ k.mT * scale).masked_fill(~kept, -torch.inf).softmax(-1).nan_to_num()
+    out = (p.to(dtype).float() @ v).to(dtype).float()
+    ds = (p * (do @ v.mT - (do * out).sum(-1, keepdim=True))).to(dtype).float()
+    found = ds @ k * scale, ds.mT @ q * scale, p.to(dtype).float().mT @ do
+    return [x.to(dtype).double().numpy() for x in found]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(
+            1024,
+            1024,
+            128,
+            (16, 16),
+            Document(lengths=[254] + [2] * 385, count=1, seed=0, causal=True),
+            4,
+        ),
+        Case(512, 512, 64, (16, 16), Document(lengths=[510, 2], count=1, seed=0, causal=True), 32),
+        Case(2, 1500, 128, (16, 16), Causal(offset=1500), 16),
+        Case(64, 64, 32, (16, 16), Sliding(window=1, sinks=0, causal=True), 2),
+    ],
+)
+def test_the_check_allows_for_what_cancels_and_for_no_more(case, dtype):
+    problem, kind = case.having(BACKWARD).problem(dtype), getattr(torch, dtype)
+    bench, _ = harness.open_bench(support.cpu(), support.QUICK), torch.manual_seed(0)
+    given = {n: torch.randn(problem.operands[n].shape).to(kind) for n in ("Q", "K", "V", "dO")}
+    for tolerance in (None, 0.05):
+        inputs = {name: x.double().numpy() for name, x in given.items()}
+        checks = checks_of(bench, problem, Layout.MATRIX, inputs).values()
+        found = like_flash_attention(torch.tensor(case.kept()), *given.values())
+        for check, gradient in zip(checks, found, strict=True):
+            check.relative_error(gradient, tolerance)
+            if not tolerance and case.q_len > 64:
+                gradient[0, 0, 16:32] *= 1.05
+                with pytest.raises(StageError, match=r"block \(1, "):
+                    check.relative_error(gradient)
+        problem.op.hard_inputs(problem)[0].make(given)

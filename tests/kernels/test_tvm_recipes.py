@@ -26,6 +26,7 @@ def jobs():
         problems = [dense.CASES[name].problem(Absent(), dtype) for name in names]
         cases = (products.CASES[name] for name in ("empty output", "weight, 16", "no mask"))
         cases = *cases, products.WEIGHTS["odd, exact"], attentions.CASES["stride"]
+        cases = *cases, attentions.CASES["nothing"].having(attentions.EVERYTHING)
         for problem in problems + [case.problem(dtype) for case in cases]:
             if not Tvm().unsupported(problem, device):
                 yield problem, device, Tiles(), {}

@@ -30,8 +30,6 @@ def test_it_agrees_with_autograd(case, keys, batch, upload):
     out, lse = defined(*arrays, kept, *options, leaves.get("sinks"), first=0)
     gradients = torch.autograd.grad(out, list(leaves.values()), given["dO"])
     wanted = {"O": out, "LSE": lse} | {f"d{n}": x for n, x in zip(leaves, gradients, strict=True)}
-    if "dsinks" in found:
-        found["dsinks"] = found["dsinks"].reshape(batch, case.heads, -1).sum((0, 2))
     assert found.keys() == wanted.keys()
     for name, right in wanted.items():
         np.testing.assert_allclose(found[name].reshape(right.shape), right.detach(), atol=1e-10)

@@ -89,10 +89,7 @@ def _by_definition(problem: Problem, buffers: dict[str, Array]) -> Call:
 
     def call() -> Results:
         results = plain.outputs() if op.has_forward else {}
-        results |= plain.gradients() if op.has_backward else {}
-        if "dsinks" in results:
-            results["dsinks"] = results["dsinks"].reshape(op.batch, op.heads, -1).sum((0, 2))
-        return results
+        return results | (plain.gradients() if op.has_backward else {})
 
     return Returning(call)
 

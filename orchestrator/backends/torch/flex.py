@@ -69,13 +69,16 @@ def space(problem: Problem, device: Device) -> Space:
 
 
 def shortlist(problem: Problem, device: Device) -> list[Params]:
-    """Blocks under both the mask's and 64 skip no more, and only make the tiles small."""
+    """Blocks under both the mask's and 64 skip no more, and only make the tiles small.
+
+    For the backward pass, only blocks of 64 come near its default.
+    """
     return [
         {"tile_rows": rows, "tile_cols": cols}
         | ({"num_warps": warps, "num_stages": 3} if device.kind == "cuda" else {})
         for rows, cols, warps in _SHORT
         if rows >= min(64, problem.block["m"]) and cols >= min(64, problem.block["n"])
-        if min(rows, cols) in _sides(problem)
+        if (rows, cols) == (64, 64) or not attention_of(problem).has_backward
     ]
 
 
