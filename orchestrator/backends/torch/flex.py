@@ -96,7 +96,7 @@ def write(problem: Problem, planner: Tiles, params: Params) -> tuple[Plan, Param
     tables |= blocks.lists()
     kernel = {name: int(value) for name, value in params.items() if name.startswith("num_")}
     if kernel:  # A CPU has none.
-        kernel |= {"fwd_BLOCK_M": block[0], "fwd_BLOCK_N": block[1]}
+        kernel |= {"BLOCK_M": block[0], "BLOCK_N": block[1]}
         kernel |= _backward_tiles(*block) if op.has_backward else {}
     # torch compiles a function a few times only, so each problem gets a source of its own.
     sizes = {name: table.shape for name, table in tables.items()}
