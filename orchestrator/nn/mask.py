@@ -144,7 +144,9 @@ def kept_by(
     if form == "blocks":
         starts = rows(arrays[0].long().clamp(-1, shape[1]), numbers[0]) * numbers[1]
         return starts, starts + numbers[1]
-    starts, ends = (rows(x[:, None] if x.ndim == 1 else x).long() for x in arrays)
+    starts, ends = (
+        rows(x[:, None] if x.ndim == 1 else x).long().clamp(0, shape[1]) for x in arrays
+    )
     return starts, ends
 
 

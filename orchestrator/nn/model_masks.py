@@ -5,7 +5,7 @@ import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from orchestrator.nn.mask import Mask
 
 Ranges = tuple[Tensor, Tensor]  # Starts and ends that broadcast to (batch, heads, queries, ranges).
 _FAR = 2**40
+_OWN_ATTENTION = "this model works on its mask by itself"
+_ADVICE = 'kernelsweep cannot run it, so use attn_implementation="eager"'
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class ModelMask:
         """With its ranges taken into its array, if it has one, so that no layer must do that."""
         if self.array is None:
             return self
-        j, (starts, ends) = torch.arange(kv_len, device=self.array.device), self._bounds()
+        j = torch.arange(kv_len, device=self.array.device)
+        starts, ends = torch.broadcast_tensors(self.starts, self.ends)
         inside = (
             (starts[..., r, None] <= j) & (j < ends[..., r, None]) for r in range(starts.shape[-1])
         )
@@ -66,12 +69,16 @@ class ModelMask:
         """`generate` asks for this."""
         return self
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_OWN_ATTENTION}, and asks the mask for {name}: {_ADVICE}")
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(f"{_OWN_ATTENTION}: {_ADVICE}")
+
     def for_attention(self) -> Mask | Tensor:
         """It has been simplified."""
         return Mask.ranges(self.starts, self.ends) if self.array is None else self.array
-
-    def _bounds(self) -> list[Tensor]:
-        return list(torch.broadcast_tensors(self.starts, self.ends))
 
 
 def ranges_of_rule(rule: Callable[..., Any], i: Tensor) -> Ranges | None:

@@ -83,6 +83,10 @@ def test_packed_sequences_stay_apart_also_under_checkpointing(kind, place):
     agree(*(trained(model, how, **inputs) for how in ("kernelsweep", "sdpa")))
 
 
+def test_a_decoder_that_is_told_not_to_be_causal():
+    agree(*(trained(model_of("mistral"), how, is_causal=False) for how in ("kernelsweep", "sdpa")))
+
+
 def test_the_bounds_of_packed_sequences_are_honoured():
     model, bounds = model_of("llama"), torch.tensor([0, 15, 40], dtype=torch.int32)
     inputs = {"input_ids": TOKENS[:1], "position_ids": POSITIONS[:1]}
@@ -222,6 +226,13 @@ def test_the_ranges_of_transformers_own_masks_are_exact(
 def test_what_would_change_the_result_is_refused_by_name(keys, inputs, cause):
     with pytest.raises(ValueError, match=cause):
         model_of("llama", **keys).train()(TOKENS, **inputs)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "xglm"])
+def test_a_model_with_attention_of_its_own_is_refused(kind):
+    config = transformers.AutoConfig.for_model(kind, **SIZES)
+    with pytest.raises((ValueError, AttributeError), match="works on its mask by itself"):
+        transformers.AutoModel.from_config(config, attn_implementation="kernelsweep")(TOKENS)
 
 
 @pytest.mark.parametrize("name", [name for name in GIVEN if name != "rule"])
