@@ -37,6 +37,8 @@ _PACKAGES = {
     "cuda-bindings": ("TVM's CUDA kernels", ".[cuda]"),
     "torch": ("backend=torch, and any GPU", ".[triton]"),
     "triton": ("backend=triton", ".[triton]"),
+    "flash-attn-4": ("backend=flash", ".[peers]"),
+    "nvidia-cudnn-frontend": ("backend=cudnn", ".[peers]"),
 }
 _Line = tuple[str, str, str]  # A name, its state, and a remark.
 _NEEDS = {"tvm": ["cuda-bindings"], "triton": ["torch", "triton"], "torch": ["torch"]}
@@ -55,7 +57,7 @@ def main(arguments: list[str]) -> None:
     ):
         print(f"\n{title}")
         for name, state, remark in lines:
-            print(f"  {name:<18}{state:<13}{remark}".rstrip(), flush=True)
+            print(f"  {name:<23}{state:<13}{remark}".rstrip(), flush=True)
 
 
 def _devices(machine: Machine) -> Iterator[_Line]:

@@ -88,13 +88,15 @@ def test_the_doctor_tries_the_back_ends_and_says_what_to_install(tmp_path):
         from orchestrator.util import devices
         from orchestrator.cli import main
         known = devices.version
-        devices.version = lambda name: "absent" if name in ("triton", "torch") else known(name)
+        absent = "triton", "torch", "flash-attn-4"
+        devices.version = lambda name: "absent" if name in absent else known(name)
         sys.argv[1:] = ["doctor"]
         main()
     """
     bare = {"PATH": str(tmp_path), "PYTHONPATH": ":".join([str(ROOT), *sys.path])}
     text = subprocess.check_output([sys.executable, "-c", code], env=bare, text=True)
-    lines = {line[2:20].strip(): line[20:].split(None, 1) for line in text.splitlines()}
+    lines = {line[2:25].strip(): line[25:].split(None, 1) for line in text.splitlines()}
     assert lines["tvm on cpu"] == lines["numpy on cpu"] == ["works"]
     assert lines["template on cpu"] == ["missing", "g++ was not found: install g++"]
+    assert lines["flash-attn-4"] == ["missing", "for backend=flash: pip install '.[peers]'"]
     assert lines["triton on cuda"] == ["missing", "pip install '.[triton]'"]
