@@ -148,7 +148,7 @@ def test_a_given_mask_follows_generation_through_a_cache_that_drops_keys(name):
     model = model_of("mistral")
     nn.register_transformers(GIVEN[name][0]())
     cache = model(TOKENS[:, :30], use_cache=True).past_key_values
-    steps = [model(TOKENS[:, at : at + 5], past_key_values=cache)[0] for at in (30, 35)]
+    steps = [model(TOKENS[:, at : at + 5], cache=cache)[0] for at in (30, 35)]
     agree([torch.cat(steps, 1)], [model(TOKENS)[0][:, 30:]])
 
 
