@@ -65,7 +65,7 @@ def planning_on_device(target: Target, sizes: Sizes, form: Form) -> Call:
     place = Winner(labels, {**known, "matrices": sizes.batch * sizes.heads})
     backend, kernels, params = builds.choose(model, target.parts, place, target.workdir)
     how: Any = backend, kernels, tuple(params.items())
-    variants, starts = _for_any_mask(*how, target, _kind(target, sizes), form.name)
+    variants, starts = _for_any_mask(*how, target, sizes.kernel_type(target.dtype), form.name)
     shapes = {part: variant.shape for part, variant in variants.items()}
     jobs = device_plan.add_planning(program, form, shapes, sizes, model.kind != "cpu")
     for part, variant in variants.items():
@@ -89,10 +89,6 @@ def _for_any_mask(
     return variants, _loaded(backend, variants, planners, device)
 
 
-def _kind(target: Target, sizes: Sizes) -> KernelType:
-    return KernelType(target.dtype, sizes.head_dim, sizes.scoring.options)
-
-
 def _loaded(
     backend: Compiler,
     variants: Mapping[Part, Variant],
@@ -114,7 +110,7 @@ class Planned:
         fields: dict[str, Any] = dict(zip(Sizes._fields[:6], sizes, strict=False))
         op = Attention(**fields, block_m=mask.block[0], block_n=mask.block[1])
         problem, model = op.problem_with(mask, target.dtype), builds.model_of(target.device)
-        place, kind = Winner.place_of(problem, model), _kind(target, sizes)
+        place, kind = Winner.place_of(problem, model), sizes.kernel_type(target.dtype)
         backend, kernels, params = builds.choose(model, target.parts, place, target.workdir)
         planned = kernels.planned(target.parts, kind, problem, model, Tiles(), params)
         self._variants = {part: one.variant for part, one in planned.items()}

@@ -13,7 +13,7 @@ from torch import Tensor
 from orchestrator.nn.mask import Mask
 
 Ranges = tuple[Tensor, Tensor]  # Starts and ends that broadcast to (batch, heads, queries, ranges).
-_FAR = 2**40
+FAR = 2**40  # Past any key.
 _OWN_ATTENTION = "this model works on its mask by itself"
 _ADVICE = 'kernelsweep cannot run it, so use attn_implementation="eager"'
 
@@ -35,7 +35,7 @@ class ModelMask:
         if not isinstance(kept, Tensor):
             return ModelMask(*kept)
         zero = kept.new_zeros((1, 1, 1, 1), dtype=torch.int64)
-        return ModelMask(zero, zero + _FAR, kept)
+        return ModelMask(zero, zero + FAR, kept)
 
     def __and__(self, other: "ModelMask") -> "ModelMask":
         """At most one of the two has several ranges for a query."""
@@ -87,7 +87,7 @@ def ranges_of_rule(rule: Callable[..., Any], i: Tensor) -> Ranges | None:
     `i` is (batch or 1, queries), as the results are.
     """
     name, given = _known(rule)
-    nowhere, everywhere = torch.zeros_like(i), torch.full_like(i, _FAR)
+    nowhere, everywhere = torch.zeros_like(i), torch.full_like(i, FAR)
     if name in ("causal_mask_function", "bidirectional_mask_function"):
         return nowhere, i + 1 if name.startswith("causal") else everywhere
     if name == "sliding_window_overlay":

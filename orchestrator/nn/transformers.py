@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from orchestrator.masks.mask import Stack
 from orchestrator.nn.functional import ScoreArguments, attend
 from orchestrator.nn.mask import Mask, for_one_call, kept_by
-from orchestrator.nn.model_masks import ModelMask, range_of_padding, ranges_of_rule
+from orchestrator.nn.model_masks import FAR, ModelMask, range_of_padding, ranges_of_rule
 
 _NAME = "kernelsweep"
 # Models pass on whatever they were called with. These are for others, or are in the mask already.
@@ -156,7 +156,7 @@ def _without_model_mask(
                 f"attention_mask should have four axes and booleans or floats, and is {found}"
             )
         return ModelMask.of(mask)
-    first, reach = k.shape[2] - 1 if q.shape[2] == 1 else 0, window or 2**40
+    first, reach = k.shape[2] - 1 if q.shape[2] == 1 else 0, window or FAR
     i = torch.arange(first, first + q.shape[2], device=q.device).view(1, 1, -1, 1)
     return ModelMask(i + 1 - reach, i + (1 if is_causal else reach))
 

@@ -85,8 +85,8 @@ class AttentionPlan:
         ordered = {"jobs": self.jobs[order], "queries": self.queries[order]}
         return ordered | {"keys": self.keys, "bits": self.bits}
 
-    def plan(self, problem: Problem, planner: Tiles, tables: Tables, split_ms: float) -> Plan:
-        tiling = self.tiler.tiling(*self.tile)
+    def plan(self, problem: Problem, planner: Tiles, tables: Tables) -> Plan:
+        split_ms, tiling = self.tiler.elapsed_ms, self.tiler.tiling(*self.tile)
         return planner.plan(problem, tiling, tables, split_ms, Layout.MATRIX)
 
 

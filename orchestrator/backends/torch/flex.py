@@ -49,13 +49,11 @@ _SHORT = (16, 16, 1), (32, 32, 2), (64, 16, 4), (64, 64, 4), (128, 64, 8)
 def unsupported(problem: Problem, device: Device) -> str | None:
     if device.kind == "cuda" and problem.sizes["k"] < 16:
         return "FlexAttention needs heads of at least 16 values"
-    if device.kind == "cpu" and attention_of(problem).has_backward:
+    if device.kind != "cpu":
+        return None
+    if attention_of(problem).has_backward:
         return "FlexAttention has no backward pass on a CPU"
-    return (
-        refusal(problem, "on a CPU, FlexAttention", "sinks", "lse")
-        if device.kind == "cpu"
-        else None
-    )
+    return refusal(problem, "on a CPU, FlexAttention", "sinks", "lse")
 
 
 def space(problem: Problem, device: Device) -> Space:

@@ -110,6 +110,9 @@ class Sizes(NamedTuple):
         """Of O."""
         return self.batch * self.heads * self.q_len
 
+    def kernel_type(self, dtype: str) -> KernelType:
+        return KernelType(dtype, self.head_dim, self.scoring.options)
+
 
 class Jobs(NamedTuple):
     """What a launch must know of a plan's tables."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -95,7 +94,8 @@ class Kernels(ABC):
 
     def write(self, problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
         op, mask, program = attention_of(problem), problem.masks["output"], Program()
-        sizes, kind, parts = Sizes.of(op, problem.dtype), _kind_of(problem), _parts_of(op)
+        sizes, parts = Sizes.of(op, problem.dtype), _parts_of(op)
+        kind = sizes.kernel_type(problem.dtype)
         if op.pass_ == "both" and not op.lse:
             program.reserve("LSE", sizes.rows, 4, [])
         if isinstance(planner, OnDevice):
@@ -106,13 +106,11 @@ class Kernels(ABC):
             plan = Plan(planner.name, Layout.MATRIX, tables)
         else:
             assert isinstance(planner, Tiles)
-            started = time.perf_counter()
             planned = self.planned(parts, kind, problem, device, planner, params)
-            split_ms = (time.perf_counter() - started) * 1e3
             variants = {part: one.variant for part, one in planned.items()}
             jobs = {part: one.jobs for part, one in planned.items()}
             tables = {name: t for one in planned.values() for name, t in one.tables.items()}
-            plan = planned[parts[0]].plan.plan(problem, planner, tables, split_ms)
+            plan = planned[parts[0]].plan.plan(problem, planner, tables)
         chosen: Params = {}
         for part, variant in variants.items():
             add_part(program, part, variant, sizes, jobs[part])
@@ -165,7 +163,8 @@ class Kernels(ABC):
         return dataclasses.replace(variant, sinks=self.sink_gradient()) if has_sinks else variant
 
     def _spaces(self, problem: Problem, device: Device) -> dict[Part, Space]:
-        op, kind = attention_of(problem), _kind_of(problem)
+        op = attention_of(problem)
+        kind = Sizes.of(op, problem.dtype).kernel_type(problem.dtype)
         return {
             part: self.space_of(part, kind, op.kv_len if part == "dkv" else op.q_len, device)
             for part in _parts_of(op)
@@ -181,11 +180,6 @@ def params_of(part: Part, params: Params) -> Params:
 
 def _named(part: Part, params: Params) -> Params:
     return {name if part == "attention" else f"{part}_{name}": v for name, v in params.items()}
-
-
-def _kind_of(problem: Problem) -> KernelType:
-    sizes = Sizes.of(attention_of(problem), problem.dtype)
-    return KernelType(problem.dtype, sizes.head_dim, sizes.scoring.options)
 
 
 def _parts_of(op: Attention) -> tuple[Part, ...]:
