@@ -2,21 +2,20 @@
 
     .venv/bin/python benchmarks/attention_peers.py forward | backward
 
-It needs a Hopper GPU and the peers extra. The sweep gives the same figures, but compiles the peers
-one after the other. Here each mask has a process that compiles and checks its candidates. When all
-are done, the harness times one mask at a time, with all of its candidates in turns.
+It needs a Hopper GPU and the peers extra. The experiment's own sweep compiles the peers one after
+the other. Here each mask has a process that compiles and checks its candidates. When all are done,
+the harness times one mask at a time, with all of its candidates in turns.
 """
 
-import contextlib
 import multiprocessing
-import pkgutil
+import os
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
-import yaml
+from hydra.types import RunMode
 from sweeps import RUN, microseconds, run_suite, table
 
 from orchestrator.backends.base import Backend
@@ -26,26 +25,23 @@ from orchestrator.backends.flash.backend import Flash
 from orchestrator.backends.torch.backend import Torch
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
+from orchestrator.config.compose import Composer
+from orchestrator.config.job import whole_sweep
+from orchestrator.config.launch import space_of
+from orchestrator.config.loader import config_loader
+from orchestrator.config.validate import Validator, space_settings
+from orchestrator.engine.point import Request
 from orchestrator.kernels.common.space import Params
 from orchestrator.measure.harness import open_bench
-from orchestrator.measure.records import MeasureSettings, Runnable, Timing
+from orchestrator.measure.records import Runnable, Timing
 from orchestrator.measure.sampling import time_in_turns
 from orchestrator.measure.workload import Workload
-from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Dense, Planner, Tiles
 from orchestrator.util import devices
 
 _PEERS = {"FlexAttention": Torch(), "FlashAttention-4": Flash(), "cuDNN": Cudnn(), "SDPA": Torch()}
 _LEAST, _MEAN = 0.75, 1.15  # The backward pass's targets, against the best peer.
-
-
-def _read(path: str) -> Any:
-    return yaml.safe_load((RUN.parent / f"{path}.yaml").read_text())
-
-
-_CONFIG, _EXPERIMENT = _read("conf/config"), _read("experiments/attention")
-CASES = {grid["+case"]: grid for grid in _EXPERIMENT["hydra"]["sweeper"]["grids"]}
 
 
 class Entry(NamedTuple):
@@ -57,16 +53,21 @@ class Entry(NamedTuple):
     params: Params
 
 
-def problem_of(case: str, pass_: str) -> Problem:
-    keys = _CONFIG | _EXPERIMENT | CASES[case]
-    own = {k[5:]: yaml.safe_load(str(v)) for k, v in keys.items() if k.startswith("mask.")}
-    mask = _read(f"conf/mask/{keys['mask']}") | own
-    sizes = dict.fromkeys(("q_len", "kv_len"), keys["seq_len"]) | {"batch": 1, "pass": pass_}
-    sizes |= dict.fromkeys(("block_m", "block_n"), keys["block"])
-    op = Attention.model_validate(sizes | {name: keys[name] for name in ("heads", "head_dim")})
-    with contextlib.chdir(RUN.parent):
-        source = pkgutil.resolve_name(mask.pop("_target_")).model_validate(mask)
-        return op.problem(source, keys["dtype"])
+def _requests(pass_: str) -> dict[str, Request]:
+    """The experiment's points for one back end, by case."""
+    arguments = ["+experiment=attention", "backend=tvm", f"op.pass={pass_}"]
+    loader = config_loader([])
+    master = loader.load_configuration("config", arguments, RunMode.MULTIRUN, from_shell=False)
+    space = space_of(loader, master, arguments)
+    with whole_sweep(master):
+        validator = Validator(Composer(loader, master, space, {}), space_settings(master))
+        requests = filter(None, map(validator.request, space))
+        return {request.config["case"]: request for request in requests}
+
+
+def _problem(request: Request) -> Problem:
+    assert request.options.dtype != "auto"
+    return request.op.problem(request.masks["mask"], request.options.dtype)
 
 
 def _entries(case: str, problem: Problem, device: devices.Device) -> list[Entry]:
@@ -84,7 +85,8 @@ def _measured(pass_: str, all_checked: Any, turn: Any, case: str) -> dict[str, f
     """Each column's best time."""
     try:
         device = next(iter(devices.probe().gpus.values()))
-        problem, settings = problem_of(case, pass_), MeasureSettings(**_CONFIG["measure"])
+        request = _requests(pass_)[case]
+        problem, settings = _problem(request), request.options.measure
         workload = Workload(open_bench(device, settings), problem, device, settings, long=True)
         passed = []
         for entry in _entries(case, problem, device):
@@ -112,10 +114,11 @@ def _measured(pass_: str, all_checked: Any, turn: Any, case: str) -> dict[str, f
 
 
 def _suite(pass_: str) -> dict[str, bool]:
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(CASES), context) as pool:
-        work = partial(_measured, pass_, manager.Barrier(len(CASES)), manager.Lock())
-        rows = dict(zip(CASES, pool.map(work, CASES), strict=True))
+    os.chdir(RUN.parent)  # The experiment names its rules from there.
+    context, cases = multiprocessing.get_context("spawn"), list(_requests(pass_))
+    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
+        work = partial(_measured, pass_, manager.Barrier(len(cases)), manager.Lock())
+        rows = dict(zip(cases, pool.map(work, cases), strict=True))
     columns = ["ours", "ours, tuned", "our Triton", *_PEERS]
     ratios = [min(row[p] for p in _PEERS if p in row) / row["ours"] for row in rows.values()]
     lines = (
