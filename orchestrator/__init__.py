@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from orchestrator.api.expressions import KernelLaunch, TunedKernel, tune_expression
     from orchestrator.api.frame import results
     from orchestrator.api.loading import load
+    from orchestrator.api.portfolio import Portfolio, portfolio
     from orchestrator.api.sweeping import sweep
+    from orchestrator.api.tuning import tune
+    from orchestrator.api.tuning_result import Tuning
     from orchestrator.runtime.kernel import Kernel
 
 _HOMES = {
@@ -21,7 +24,10 @@ _HOMES = {
     "api.expressions": ("KernelLaunch", "TunedKernel", "tune_expression"),
     "api.frame": ("results",),
     "api.loading": ("load",),
+    "api.portfolio": ("Portfolio", "portfolio"),
     "api.sweeping": ("sweep",),
+    "api.tuning": ("tune",),
+    "api.tuning_result": ("Tuning",),
     "runtime.kernel": ("Kernel",),
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)

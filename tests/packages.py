@@ -21,7 +21,7 @@ from orchestrator.masks.token_patterns import Prefix
 from orchestrator.measure import harness
 from orchestrator.measure.buffers import Inputs
 from orchestrator.measure.check import checks_of
-from orchestrator.ops.user import Custom
+from orchestrator.ops.custom.op import Custom
 from orchestrator.runtime.kernel import Kernel
 from orchestrator.runtime.package import build_files, package_files, read_package
 from orchestrator.util import archive

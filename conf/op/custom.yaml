@@ -4,9 +4,10 @@ defaults:
   - override /backend: triton
 
 op:
-  _target_: orchestrator.ops.user.Custom
+  _target_: orchestrator.ops.custom.op.Custom
   path: ???
   seq_len: ${seq_len}
   batch: ${batch}
   heads: ${heads}
   head_dim: ${head_dim}
+  mask_block: ${block}

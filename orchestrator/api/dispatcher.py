@@ -16,9 +16,10 @@ from orchestrator.api.call import SweepCall, overrides_of
 from orchestrator.api.sweeping import command_line, one_kernel
 from orchestrator.ops.base import DType, Shape
 from orchestrator.planning.planners import Layout
-from orchestrator.runtime.hosts import CpuHost, device_name, device_of, dtype_name
+from orchestrator.runtime.hosts import CpuHost, device_name, device_of
 from orchestrator.runtime.kernel import Kernel
 from orchestrator.runtime.package import SIGNATURE_FILE, Package, package_in
+from orchestrator.util.arrays import dtype_name
 from orchestrator.util.errors import as_value_error
 from orchestrator.util.keys import digest
 

@@ -21,7 +21,8 @@ from orchestrator.config.compose import PythonValue, PythonValues
 from orchestrator.engine.result import Row
 from orchestrator.masks.function import is_block_mask
 from orchestrator.masks.groups import MASK_KEYS
-from orchestrator.sweeps.run import Finished
+from orchestrator.ops.user import UserOp
+from orchestrator.sweeps.run import Finished, Invocation
 from orchestrator.util import archive
 from orchestrator.util.errors import UsageError, as_value_error
 from orchestrator.util.files import writable_folder, write_atomically
@@ -43,6 +44,16 @@ def sweep(
     """
     from orchestrator.api.frame import frame_of
 
+    finished = _run(sweep_call(keys, overrides, workdir, "sweep"))
+    return frame_of(finished.rows, finished.name, finished.run_id)
+
+
+def sweep_call(
+    keys: dict[str, Any],
+    overrides: Sequence[str],
+    workdir: "str | os.PathLike[str]",
+    how: Invocation,
+) -> SweepCall:
     if isinstance(overrides, str):
         raise TypeError("overrides should be a list of texts")
     cluster, ray = keys.pop("cluster", None), sys.modules.get("ray")
@@ -56,8 +67,23 @@ def sweep(
     folder = Path(workdir).expanduser().absolute()
     with as_value_error():
         arguments, values = command_line(keys, folder)
-    finished = _run(SweepCall([*arguments, *overrides], folder, "sweep", values))
-    return frame_of(finished.rows, finished.name, finished.run_id)
+    return SweepCall([*arguments, *overrides], folder, how, values)
+
+
+def size_key(name: str) -> str:
+    """The config key of one of a user's sizes."""
+    return name if name in UserOp.model_fields else f"+op.{name}"
+
+
+@contextmanager
+def with_kernels(call: SweepCall, in_child: bool = False) -> Iterator[tuple[Finished, Path]]:
+    """With the temporary folder that has each point's kernel. Raises ValueError for bad input."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = [*call.arguments, *overrides_of({"hydra.sweep.dir": folder})]
+        yield (
+            _run(dataclasses.replace(call, arguments=arguments), in_child),
+            Path(folder, "kernels"),
+        )
 
 
 @contextmanager
@@ -66,14 +92,12 @@ def one_kernel(call: SweepCall, in_child: bool = False) -> Iterator[tuple[Row, P
 
     Raises ValueError for bad input, and RuntimeError where no kernel ran and passed the check.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = [*call.arguments, *overrides_of({"hydra.sweep.dir": folder})]
-        rows = _run(dataclasses.replace(call, arguments=arguments), in_child).rows
-        if len(rows) != 1:
+    with with_kernels(call, in_child) as (finished, folder):
+        if len(rows := finished.rows) != 1:
             raise ValueError(f"the keys should give one point, and give {len(rows)}")
         if rows[0]["status"] != "ok":
             raise RuntimeError("{status}: {error}".format(**rows[0]))
-        yield rows[0], Path(folder, "kernels", "0")
+        yield rows[0], folder / "0"
 
 
 def _run(call: SweepCall, in_child: bool = False) -> Finished:

@@ -2,6 +2,7 @@
 
 import functools
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -90,6 +91,12 @@ class Backend(Component):
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
         """Plan and write a kernel. A heuristic chooses whatever `params` leaves open."""
+
+    def generator(
+        self, problem: Problem, device: Device, planner: Planner, params: Params
+    ) -> Callable[[], Candidate]:
+        """What a builder calls to generate it. It is made on the driver, with the user's data."""
+        return functools.partial(self.generate, problem, device, planner, params)
 
     @abstractmethod
     def compile(self, candidate: Candidate) -> Build:

@@ -38,6 +38,11 @@ class Compiler(Backend):
         reason = f"backend {type(self).__name__.lower()} has no plan of boxes: use plan=tiles"
         return None if isinstance(planner, Tiles | OnDevice) else reason
 
+    def linked(self, candidate: Candidate, builds: Mapping[str, Build]) -> Build:
+        """An assembly's build, from those of its parts. This runs on the driver."""
+        assert candidate.assembly
+        return link(candidate.assembly, builds)
+
     def import_compiler(self, arch: str) -> None:
         """Do the slow imports of `compile`, so that they don't count as a kernel's build."""
 
@@ -62,8 +67,9 @@ def compiled(candidate: Candidate) -> Build:
     """Builds it in this process and without the cache, whether it is one kernel or an assembly."""
     if not candidate.assembly:
         return candidate.backend.compile(candidate)
+    assert isinstance(candidate.backend, Compiler)
     parts = candidate.assembly.parts
-    return link(candidate.assembly, {name: compiled(part) for name, part in parts.items()})
+    return candidate.backend.linked(candidate, {name: compiled(one) for name, one in parts.items()})
 
 
 # With more parts than this, each brings only its binary and its source.

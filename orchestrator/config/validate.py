@@ -12,6 +12,8 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from orchestrator.backends.base import Backend
+from orchestrator.backends.custom.choice import own_backend
+from orchestrator.backends.custom.native import Native
 from orchestrator.config.compose import Composed, Composer, Single, value_at
 from orchestrator.engine.point import Options, Request
 from orchestrator.masks.base import MaskSource
@@ -28,6 +30,7 @@ from orchestrator.util.errors import UsageError
 
 S = TypeVar("S", bound=Settings)
 _components: Callable[[], dict[tuple[str, str], Component]] = per_sweep(dict)
+_own_backend = per_sweep(own_backend)
 
 
 class Validator:
@@ -121,16 +124,21 @@ def _request(job: Composed) -> Request:
     options, op = _pick(Options, config), _component((Op,), "op", config.get("op"))
     groups = ["mask", *(group for group in MASK_KEYS if group in config)]
     masks = {group: _component((MaskSource,), group, config.get(group)) for group in groups}
-    fitted = op.fitted(masks)
+    fitted, choices = op.fitted(masks), job.choices
+    backend = _component((Backend,), "backend", config.get("backend"))
+    if own := _own_backend(op, backend):
+        choices, backend = choices | {"backend": own[0]}, own[1]
+    if isinstance(backend, Native) and options.device == "auto":
+        options = options.model_copy(update={"device": backend.device_kind})
     return Request(
         options=options,
         op=op.model_copy(update=fitted) if fitted else op,
         fitted=fitted,
         masks=masks,
-        backend=_component((Backend,), "backend", config.get("backend")),
+        backend=backend,
         plan=_component((Planner, Strategy), "plan", config.get("plan")),
         tuning=_component((Tuner,), "tuning", config.get("tuning")),
-        choices=job.choices,
+        choices=choices,
         swept=job.swept,
         config=job.config,
     )

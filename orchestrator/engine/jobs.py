@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from orchestrator.util.attachments import Attachment
 from orchestrator.util.errors import Crash, Status
 
 CPU_LOCK = "cpu"  # A GPU's lock is named by its UUID.
@@ -18,6 +19,7 @@ class Job:
     prelude: bytes = b""  # Another, which a new process runs first. Its time isn't the work's.
     most_bytes: int | None = None
     directory: str = ""  # Where it runs, if not where its process started.
+    attachment: Attachment | None = None
 
 
 def error_status(stage: str) -> Status:

@@ -8,11 +8,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from orchestrator.backends.base import Backend
+from orchestrator.backends.custom.function import Baseline
 from orchestrator.backends.library.backend import Library
 from orchestrator.masks.base import MaskSource
 from orchestrator.measure.harness import conditions_key
 from orchestrator.measure.records import MeasureSettings
 from orchestrator.ops.base import BlockSide, DType, Op, Problem, Size
+from orchestrator.ops.custom.given import Given
 from orchestrator.ops.strict import check_masks
 from orchestrator.ops.user import UserOp
 from orchestrator.planning.planners import Planner
@@ -95,7 +97,7 @@ class Point:
         words = [choices[group] for group in ("op", "mask") if group not in request.swept]
         swept = {key: value for key, value in request.swept.items() if value is not None}
         shown = swept or request.fitted or {"seq_len": request.options.seq_len}
-        if not request.op.roles:  # It has no mask, and may have sizes of its own.
+        if not op.roles or isinstance(op, UserOp):  # It may have sizes of its own.
             words, shown = [] if "op" in swept else [request.op.kind], swept
         return " ".join([*words, *(f"{key}={value}" for key, value in shown.items())])
 
@@ -108,8 +110,9 @@ class Point:
 
     @property
     def dtype_used(self) -> DType:
-        """An expression may have its own. A problem with masks has none, and is costly to make."""
-        return self.dtype if self.request.op.roles else self.problem.dtype
+        """A user's code may have its own. Our problems with masks don't, and are costly to make."""
+        op = self.request.op
+        return self.dtype if op.roles and not isinstance(op, UserOp) else self.problem.dtype
 
     @property
     def problem(self) -> Problem:
@@ -120,6 +123,8 @@ class Point:
         """Its dense plan is what the point's kernel is compared with."""
         if self.request.options.baseline == "own":
             return self.request.backend
+        if isinstance(self.problem.op, Given):
+            return Baseline() if self.problem.op.has_library else None
         return Library() if self.problem.op.has_library and not self.lacks_torch else None
 
     @functools.cached_property
@@ -133,7 +138,8 @@ class Point:
     def lacks_torch(self) -> bool:
         """For the baseline in a user's code."""
         op = self.problem.op
-        return isinstance(op, UserOp) and op.has_library and not self.device.has("torch")
+        needs_torch = isinstance(op, UserOp) and not isinstance(op, Given) and op.has_library
+        return needs_torch and not self.device.has("torch")
 
     @property
     def has_roofline(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.backends.custom.function import OwnFunction
 from orchestrator.backends.library.backend import Library
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.engine.point import Point
@@ -146,13 +147,16 @@ class Result:
             sizes = " ".join(f"op.{axis}={size}" for axis, size in request.fitted.items())
             yield f"the mask sets {sizes}"
         problem, device, baseline = self.point.problem, self.point.device, self.point.baseline
-        interprets = isinstance(request.backend, Triton) and request.backend.interpret
+        interprets = isinstance(request.backend, Triton | OwnFunction) and request.backend.interpret
         if interprets and device.kind == "cpu":
             yield "the times are those of Triton's interpreter, and say nothing about a GPU"
         if isinstance(baseline, Library) and (note := baseline.note(problem, device)):
             yield note
         if self.point.lacks_torch and not self.point.baseline:
             yield "torch is not installed, so the code's baseline is left out"
+        if (params := self.verdict.stand_in) is not None:
+            shown = ", ".join(f"{name}={value}" for name, value in params.items()) or "the kernel"
+            yield f"there is no reference, so the outputs of {shown} stand in for one"
         if note := self.point.problem.op.note():
             yield note
         if isinstance(self.verdict.roofline, Failure):

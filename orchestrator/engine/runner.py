@@ -9,12 +9,19 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from orchestrator.backends.base import Backend, Candidate
-from orchestrator.backends.compiler import Compiler, link
+from orchestrator.backends.compiler import Compiler
 from orchestrator.engine import stages
 from orchestrator.engine.point import Point
 from orchestrator.engine.scheduler import Scheduler
 from orchestrator.measure import harness, records, roofline
-from orchestrator.measure.records import Measurement, MeasureSettings, Outcome, Timing, Untimed
+from orchestrator.measure.records import (
+    Measurement,
+    MeasureSettings,
+    Outcome,
+    StandIn,
+    Timing,
+    Untimed,
+)
 from orchestrator.measure.roofline import Roofline
 from orchestrator.measure.sampling import longest_s
 from orchestrator.ops.base import DType, Problem
@@ -22,7 +29,7 @@ from orchestrator.runtime.build import Build
 from orchestrator.search.steps import Proposal, Trial
 from orchestrator.store.store import Store
 from orchestrator.util.devices import Device
-from orchestrator.util.errors import Crash, Failure, Status
+from orchestrator.util.errors import Crash, Failure, StageError, Status, UsageError, failure_of
 from orchestrator.util.keys import digest
 
 T = TypeVar("T")
@@ -42,6 +49,7 @@ class Conditions:
     problem: Problem  # The point's own, or that of one box of its plan.
     settings: MeasureSettings
     kind: CacheKind = "measurements"
+    stand_in: StandIn | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,8 @@ class Compiled:
 
     def timed(self, by: Measurement, place: int) -> Trial:
         trial = self.trial(by.outcomes[place])
-        return dataclasses.replace(trial, measurement_id=by.id, host=by.host, taken_at=by.taken_at)
+        origin: dict[str, Any] = {"measurement_id": by.id, "host": by.host, "taken_at": by.taken_at}
+        return dataclasses.replace(trial, **origin, updates=by.updates)
 
     @property
     def runnable(self) -> records.Runnable:
@@ -90,7 +99,12 @@ class Runner:
     async def compile(
         self, point: Point, problem: Problem, backend: Backend, what: Proposal, draw: bool = False
     ) -> Compiled | Trial:
-        work = partial(stages.generate, backend, problem, point.device, what, draw)
+        try:
+            generator = backend.generator(problem, point.device, what.planner, what.params)
+        except UsageError as error:  # A user's function refuses these parameters.
+            failure = failure_of(error, Status.COMPILE_ERROR)
+            return Trial(failure, params=what.params, plan=what.planner.name)
+        work = partial(stages.generate, generator, problem if draw else None)
         generated = await self._job(point, backend, "generate", work)
         if isinstance(generated, Failure):
             return Trial(generated, params=what.params, plan=what.planner.name)
@@ -104,12 +118,21 @@ class Runner:
             return _trial(candidate, generate_ms, build)
         return Compiled(candidate, build, generate_ms)
 
-    async def screen(self, point: Point, entry: Compiled, best_us: BestSoFar) -> Measurement:
+    async def screen(
+        self, point: Point, entry: Compiled, best_us: BestSoFar, stand_in: StandIn | None
+    ) -> Measurement:
         asked = point.request.options.measure
         longest = min(asked.max_time, _LONGEST_SCREENING_S)
         settings = asked.model_copy(update=_SCREENING | {"max_time": longest})
-        conditions = Conditions(point, point.problem, settings, "screenings")
+        conditions = Conditions(point, point.problem, settings, "screenings", stand_in)
         return await self.measure(conditions, [entry], best_us)
+
+    def remember(self, point: Point, candidate: Candidate, failure: Failure) -> None:
+        """It has failed on the device, and gets no further try in this sweep."""
+        self._overruns[_mark(point, point.problem, candidate)] = failure
+
+    def remembered(self, point: Point, candidate: Candidate) -> Failure | None:
+        return self._overruns.get(_mark(point, point.problem, candidate))
 
     async def roofline(self, point: Point, fewer_threads: int | None) -> Roofline | Failure:
         """On the threads that the point was timed on. A busy CPU's is kept for this sweep alone."""
@@ -144,13 +167,13 @@ class Runner:
         # The time that the user grants for sampling doesn't count against the limit.
         timeout = point.request.options.timeout.measure + longest_s(settings)
 
-        def mark(candidate: Candidate) -> str:
-            return digest(problem, device, candidate, point.request.options.timeout.measure)
+        mark, stand_in = partial(_mark, point, problem), conditions.stand_in
 
         def order(timed_on: Device, runnables: list[records.Runnable]) -> Callable[[], Measurement]:
             if best_us:
-                return partial(harness.screen, problem, timed_on, settings, runnables[0], best_us())
-            return partial(harness.measure, problem, timed_on, settings, runnables)
+                one = runnables[0], best_us(), stand_in
+                return partial(harness.screen, problem, timed_on, settings, *one)
+            return partial(harness.measure, problem, timed_on, settings, runnables, stand_in)
 
         async def take_on(timed_on: Device) -> Measurement:
             """A kernel that takes its process down fails alone. The rest start again."""
@@ -158,7 +181,9 @@ class Runner:
             found, seconds = _unmeasured([]), 0.0
             while left := [place for place, failure in enumerate(known) if not failure]:
                 work = partial(order, timed_on, [entries[place].runnable for place in left])
-                reply = await self._scheduler.measure(timed_on, work, timeout, problem.key)
+                reply = await self._scheduler.measure(
+                    timed_on, work, timeout, problem.key, problem.op.attachment
+                )
                 if isinstance(reply, Measurement):
                     found = reply
                     break
@@ -181,7 +206,7 @@ class Runner:
                 found = _on_fewer_threads(again, threads, found.seconds)
             return found
 
-        key = harness.measurement_key(problem, device, settings, candidates)
+        key = harness.measurement_key(problem, device, settings, candidates, stand_in)
         may_lower = device.kind == "cpu" and not settings.threads
         return await self._cached(key, conditions.kind, take, may_lower)
 
@@ -238,7 +263,11 @@ class Runner:
                 if isinstance(outcome, Failure):
                     return dataclasses.replace(outcome, message=f"{name}: {outcome.message}")
                 builds[name] = outcome
-            return link(candidate.assembly, builds)
+            assert isinstance(candidate.backend, Compiler)
+            try:
+                return candidate.backend.linked(candidate, builds)
+            except (StageError, UsageError) as error:
+                return failure_of(error, Status.COMPILE_ERROR)
         work = partial(stages.build, candidate)
         return await self._job(point, candidate.backend, "compile", work)
 
@@ -266,6 +295,10 @@ class Runner:
             self._running[key] = asyncio.create_task(run())
         value: T = await self._running[key]
         return value
+
+
+def _mark(point: Point, problem: Problem, candidate: Candidate) -> str:
+    return digest(problem, point.device, candidate, point.request.options.timeout.measure)
 
 
 def _unmeasured(failures: list[Failure]) -> Measurement:

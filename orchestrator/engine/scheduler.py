@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from orchestrator.engine.profile import DeviceTime, SweepProfile
 from orchestrator.engine.slots import JobQueues, Need, NodeSlots, PendingJob, Run, Slot
 from orchestrator.measure import cpu
 from orchestrator.measure.records import Measurement
+from orchestrator.util.attachments import Attachment
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import Crash, Failure, Status
 from orchestrator.util.threads import in_thread
@@ -75,11 +77,12 @@ class Scheduler:
         order: Callable[[], Callable[[], Measurement]],
         timeout: float,
         affinity: str,
+        attachment: Attachment | None = None,
     ) -> Measurement | Crash:
         """`order` gives the work once the device is free. Work of one affinity runs in a row."""
 
         def job() -> Job:
-            return self._job("measure", order(), timeout, device)
+            return replace(self._job("measure", order(), timeout, device), attachment=attachment)
 
         pending = PendingJob(Need(device), "measure", job, affinity)
         value: Measurement | Crash = await self._run(pending)

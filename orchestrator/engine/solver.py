@@ -11,9 +11,11 @@ from orchestrator.engine.point import Point
 from orchestrator.engine.result import Result
 from orchestrator.engine.runner import CacheKind, Compiled, Conditions, Runner
 from orchestrator.engine.scheduler import Scheduler
+from orchestrator.engine.stand_in import Found, find_stand_in
 from orchestrator.masks.patterns import Absent
 from orchestrator.measure.buffers import least_bytes
 from orchestrator.measure.records import Outcome, Timing, is_disturbed
+from orchestrator.ops.custom.given import Given
 from orchestrator.planning.planners import Dense, OnDevice, Plan
 from orchestrator.search import steps
 from orchestrator.search.base import SearchContext, Strategy, Verdict
@@ -56,6 +58,8 @@ def _unsupported(point: Point) -> str | None:
     for group, source in point.request.masks.items():
         if group not in problem.op.roles and not isinstance(source, Absent):
             return f"op={problem.op.name} takes no {group}: use {group}=none"
+    if isinstance(problem.op, Given) and problem.masks and point.baseline is backend:
+        return "baseline=own has no dense form of your kernel: define the function baseline"
     context = SearchContext(problem, device, backend, point.request.tuning)
     if reason := backend.unsupported(problem, device) or context.tuner.unsupported(context):
         return reason
@@ -91,6 +95,7 @@ class Solver:
         if point.baseline:
             entry = self._runner.compile(point, problem, point.baseline, Proposal(Dense(), {}))
             baseline = asyncio.create_task(entry)
+        found = asyncio.create_task(find_stand_in(self._runner, point))
         usual = Conditions(point, problem, request.options.measure)
         trials: list[Trial] = []
         plans: dict[str, Plan] = {}  # Of the candidates that may win.
@@ -110,19 +115,19 @@ class Solver:
                     nearest = self._history.nearest(point, step.planners)
                     reply = steps.PastSearches(earlier, nearest, self._runner.builders)
                 elif isinstance(step, steps.Screening):
-                    reply = attempts = await self._screener.screen(point, step, trials)
+                    reply = attempts = await self._screener.screen(point, step, trials, found)
                     trials += [attempt.trial for attempt in attempts]
                 elif isinstance(step, steps.CostQuery):
                     reply = timed = await self._costs(point, step)
                     costs += timed
                     trials += [trial for trial in timed if not trial.passed]
                 else:
-                    runs = (self._compare(usual, one, baseline, plans) for one in step)
+                    runs = (self._compare(usual, one, baseline, plans, found) for one in step)
                     reply = batch = [trial for run in await asyncio.gather(*runs) for trial in run]
                     trials += batch
         except StopIteration as end:
             disturbed = any(is_disturbed(trial.outcome) for trial in (*trials, *costs))
-            verdict = Verdict(end.value, tuple(trials), disturbed=disturbed)
+            verdict = Verdict(end.value, tuple(trials), None, disturbed, (await found).params)
         if baseline:
             await baseline
         is_timed = not verdict.failure and isinstance(verdict.winner.outcome, Timing)
@@ -144,7 +149,9 @@ class Solver:
         settings = point.request.options.measure.model_copy(update=_BRIEF if query.brief else {})
         kind: CacheKind = "costs" if query.database else None
         runs = (
-            self._compare(Conditions(point, part, settings, kind), one, None, {}, not query.brief)
+            self._compare(
+                Conditions(point, part, settings, kind), one, None, {}, None, not query.brief
+            )
             for part, one in query.comparisons
         )
         return [trial for run in await asyncio.gather(*runs) for trial in run]
@@ -155,6 +162,7 @@ class Solver:
         comparison: Comparison,
         baseline: Awaitable[Compiled | Trial] | None,
         plans: dict[str, Plan],
+        found: Awaitable[Found] | None,
         draw: bool = True,
     ) -> list[Trial]:
         point, problem = conditions.point, conditions.problem
@@ -163,7 +171,12 @@ class Solver:
         built = [entry for entry in entries if isinstance(entry, Compiled)]
         plans |= {entry.candidate.key: entry.candidate.plan for entry in built}
         dense = await baseline if baseline and built else None
-        timed = await self._time(conditions, built, dense) if built else []
+        basis = await found if found else Found()
+        conditions = dataclasses.replace(conditions, stand_in=basis.stand_in)
+        if basis.failure:
+            timed = [entry.trial(basis.failure) for entry in built]
+        else:
+            timed = await self._time(conditions, built, dense) if built else []
         trials = [timed.pop(0) if isinstance(entry, Compiled) else entry for entry in entries]
         for trial in trials:
             self._on_trial(point, trial)
@@ -205,7 +218,7 @@ class Screener:
         self._under_way: dict[Point, list[asyncio.Task[Attempt]]] = {}
 
     async def screen(
-        self, point: Point, step: steps.Screening, earlier: list[Trial]
+        self, point: Point, step: steps.Screening, earlier: list[Trial], found: asyncio.Task[Found]
     ) -> list[Attempt]:
         """`earlier` are the point's trials so far, whose best a candidate must come near."""
         proposals = step.proposals
@@ -220,7 +233,7 @@ class Screener:
             if trial is None:
                 self._widen()
                 async with self._room:
-                    trial = await self._try(point, proposal, lambda: best_us)
+                    trial = await self._try(point, proposal, lambda: best_us, found)
                     self._widen()
                 best_us = min(best_us, trial.us)
             return Attempt(proposal, trial)
@@ -243,14 +256,24 @@ class Screener:
             self._places += 1
             self._room.release()
 
-    async def _try(self, point: Point, proposal: Proposal, best_us: Callable[[], float]) -> Trial:
+    async def _try(
+        self,
+        point: Point,
+        proposal: Proposal,
+        best_us: Callable[[], float],
+        found: asyncio.Task[Found],
+    ) -> Trial:
         runner, backend = self._runner, point.request.backend
-        entry = await runner.compile(point, point.problem, backend, proposal)
-        if isinstance(entry, Compiled):
-            measurement = await runner.screen(point, entry, best_us)
-            trial, seconds = entry.timed(measurement, 0), measurement.seconds
+        if found.done() and (failure := found.result().failure) and failure.is_usage:
+            return Trial(failure, params=proposal.params, plan=proposal.planner.name, screened=True)
+        entry, seconds = await runner.compile(point, point.problem, backend, proposal), 0.0
+        if not isinstance(entry, Compiled):
+            trial = entry
+        elif failure := (await found).failure:
+            trial = entry.trial(runner.remembered(point, entry.candidate) or failure)
         else:
-            trial, seconds = entry, 0.0
+            measurement = await runner.screen(point, entry, best_us, found.result().stand_in)
+            trial, seconds = entry.timed(measurement, 0), measurement.seconds
         seconds += (trial.generate_ms + trial.plan_stats.get("build_ms", 0)) / 1e3 / runner.builders
         trial = dataclasses.replace(trial, screened=True, seconds=seconds)
         self._on_trial(point, trial)

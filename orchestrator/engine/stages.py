@@ -6,13 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from orchestrator.backends.base import Backend, Candidate
+from orchestrator.backends.base import Candidate
 from orchestrator.backends.compiler import Compiler
 from orchestrator.ops.base import Problem
 from orchestrator.planning.picture import plan_png
 from orchestrator.runtime.build import Build
-from orchestrator.search.steps import Proposal
-from orchestrator.util.devices import Device
 
 T = TypeVar("T")
 
@@ -24,12 +22,11 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
 
 
 def generate(
-    backend: Backend, problem: Problem, device: Device, proposal: Proposal, draw: bool
+    work: Callable[[], Candidate], drawn: Problem | None
 ) -> tuple[Candidate, float, bytes]:
-    """With the milliseconds that it took, and its plan's picture if there is one to `draw`."""
-    work = partial(backend.generate, problem, device, proposal.planner, proposal.params)
+    """With the milliseconds that it took, and its plan's picture if a problem is `drawn`."""
     candidate, generate_ms = timed(work)
-    picture = plan_png(problem, candidate.plan) if draw and candidate.plan.projections else b""
+    picture = plan_png(drawn, candidate.plan) if drawn and candidate.plan.projections else b""
     plan = dataclasses.replace(candidate.plan, projections={})
     return dataclasses.replace(candidate, plan=plan), generate_ms, picture
 

@@ -26,6 +26,7 @@ import psutil
 
 from orchestrator.engine.jobs import Job, Reply, error_status
 from orchestrator.util import memory
+from orchestrator.util.attachments import Attachment
 from orchestrator.util.environment import copy_of_environment
 from orchestrator.util.errors import Crash, Failure, Status, failure_of, part_listeners
 from orchestrator.util.imports import freeze_objects
@@ -66,6 +67,10 @@ class Sandbox:
         if self._child:
             job = dataclasses.replace(job, prelude=b"")
         self._child = child = self._child or _Child(job.environment, job.stage != "measure")
+        if job.attachment and job.attachment == child.attachment:
+            job = dataclasses.replace(job, attachment=None)
+        elif job.attachment:
+            child.attachment = Attachment(job.attachment.id)
         child.log.truncate(0)
         started, part = time.monotonic(), None
         reply: Reply | Failure | None = None
@@ -110,6 +115,7 @@ class Sandbox:
 class _Child:
     def __init__(self, environment: dict[str, str], yielding: bool) -> None:
         self.environment = environment
+        self.attachment: Attachment | None = None  # The one that it holds.
         self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed in kill)
         ours, theirs = socket.socketpair()
         base = {
@@ -207,6 +213,8 @@ def serve(descriptor: int) -> None:
 
 def _done(job: Job) -> Reply | Failure:
     gc.set_threshold(100_000)  # Collecting finds little in imports, and slows them down.
+    if job.attachment:
+        job.attachment.hold()
     if job.prelude:
         with contextlib.suppress(Exception):  # The work will meet the same fault, and report it.
             pickle.loads(job.prelude)()

@@ -14,6 +14,7 @@ from orchestrator.export.interface import functions_of
 from orchestrator.export.rendering import rendered
 from orchestrator.kernels.common import hopper
 from orchestrator.runtime import buffers as bases
+from orchestrator.runtime.library import ASSEMBLY_FILE, ENTRY
 from orchestrator.runtime.package import Package
 from orchestrator.runtime.template import CALL_FILE
 from orchestrator.util.errors import UsageError
@@ -42,13 +43,19 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
     kind, manifest = signature.runtime.kind, build.manifest
     if kind == "interpreter":
         raise UsageError("this run used Triton's interpreter, and has no binary: run it on a GPU")
+    if kind == "function":
+        raise UsageError("this run's kernel is a Python callable, which only load takes")
+    if target != "c" and not signature.inputs:
+        raise UsageError(f"the kernel has no input array, which an op of {target} needs: use c")
+    if target == "tensorflow" and (strided := [o for o in signature.operands if o.strides]):
+        raise UsageError(f"{strided[0].name} has strides, and TensorFlow's tensors have none")
     if target == "tensorflow" and (updated := set(signature.inputs) & set(signature.outputs)):
         raise UsageError(
             f"the kernel updates {updated.pop().name}, and TensorFlow's tensors can't be"
         )
     launches = *manifest.setup, *manifest.launches
     binaries = list(dict.fromkeys(launch.binary or manifest.binary for launch in launches))
-    sources = (text.decode() for path, text in build.files.items() if path.endswith(".cu"))
+    sources = (text.decode("latin-1") for path, text in build.files.items() if path.endswith(".cu"))
     values: dict[str, Any] = {
         "format": FORMAT,
         "name": name,
@@ -82,6 +89,11 @@ def export_files(package: Package, target: str, name: str) -> dict[str, bytes]:
         for number, binary in enumerate(binaries):
             assembly = build.files[str(Path(binary).with_suffix(".s"))].decode()
             files[f"kernel{number}.s"] = standalone(assembly, name, f"{name}_{number}").encode()
+    if kind == "library":
+        files["kernel0.s"] = build.files[ASSEMBLY_FILE].replace(
+            ENTRY.encode(), f"{name}_kernel".encode()
+        )
+        values["command"] = _command(package)
     if kind == "template":
         files |= _headers(signature.runtime.includes)
         values |= {"call": json.loads(build.files[CALL_FILE]), "command": _command(package)}
@@ -118,7 +130,7 @@ def _headers(includes: tuple[str, ...]) -> dict[str, bytes]:
 
 
 def _command(package: Package) -> tuple[str, str]:
-    """The template's compiler and its arguments, as make wants them."""
+    """The compiler and its arguments, as make wants them."""
     runtime = package.signature.runtime
     compiler, *words = (re.sub(r"^(?=profiler\.c)", "kernel/", word) for word in runtime.command)
     words += [f"-Iinclude{number}" for number in range(len(runtime.includes))]

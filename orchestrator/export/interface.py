@@ -1,15 +1,15 @@
 """The functions of an export, which each target wraps."""
 
 import dataclasses
-import math
 import re
 from dataclasses import dataclass
 
-from orchestrator.ops.base import ITEM_BYTES, Shape
+from orchestrator.ops.base import ITEM_BYTES, Shape, span_of
 from orchestrator.runtime.buffers import OPERANDS, PREPARED, BufferLayout
 from orchestrator.runtime.package import Package
 
 _C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t"}
+_C_TYPES |= dict.fromkeys(("bool", "float8_e4m3fn", "float8_e5m2"), "uint8_t")
 _TF_TYPES = {"float32": "float", "float64": "double", "float16": "half"}
 
 
@@ -23,10 +23,12 @@ class Argument:
     dtype: str
     base: int
     is_written: bool = False
+    strides: Shape | None = None
 
     @property
     def count(self) -> int:
-        return math.prod(self.shape)
+        """With the gaps between strided elements."""
+        return span_of(self.shape, self.strides)
 
     @property
     def size(self) -> int:
@@ -66,7 +68,7 @@ def functions_of(package: Package, buffers: BufferLayout) -> list[Function]:
         while any(identifier == other.identifier for other in arguments):
             identifier += str(index)
         described = operand.shape, operand.dtype, OPERANDS + index, operand in signature.outputs
-        arguments.append(Argument(identifier, label, *described))
+        arguments.append(Argument(identifier, label, *described, operand.strides))
     count = len(signature.inputs)
     inputs, outputs = tuple(arguments[:count]), tuple(arguments[count:])
     functions = [Function("run", inputs, outputs)]

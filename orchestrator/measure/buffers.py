@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from orchestrator.measure.bench import Bench
-from orchestrator.ops.base import ITEM_BYTES, Array, Problem, Shape
+from orchestrator.ops.base import ITEM_BYTES, Array, Problem, Shape, span_of
 from orchestrator.ops.hard_inputs import HardInputs
 from orchestrator.ops.unmasked import Declared
 from orchestrator.planning.planners import Layout
@@ -14,28 +15,38 @@ from orchestrator.runtime.build import Span
 from orchestrator.util.errors import StageError, Status, UsageError
 
 _GUARD_ELEMENTS = 1024
-_GUARD_VALUE = -12288.0  # Exact in every type of float.
+_GUARD_VALUE = -384.0  # Exact in every type of float.
 _INTEGER_POISON, _INTEGER_GUARD = 113, 117  # In place of NaN and of that.
 _CHECK_BYTES = 2**28  # Room for the check's temporaries.
 
 
-class _Guarded:
-    """An array between two guard zones."""
+class Guarded:
+    """An array between two guard zones. The gaps that its strides leave are guarded too."""
 
-    def __init__(self, bench: Bench, shape: Shape, dtype: str, guard: float) -> None:
-        self._guard = _INTEGER_GUARD if "int" in dtype else guard
-        memory = bench.full(math.prod(shape) + 2 * _GUARD_ELEMENTS, self._guard, dtype)
-        self._zones = memory[:_GUARD_ELEMENTS], memory[-_GUARD_ELEMENTS:]
-        self.array = memory[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].reshape(shape)
+    def __init__(
+        self, bench: Bench, shape: Shape, dtype: str, guard: float, strides: Shape | None = None
+    ) -> None:
+        host, size = bench.host, span_of(shape, strides) + 2 * _GUARD_ELEMENTS
+        self._guard = guard if "float" in dtype else _INTEGER_GUARD
+        self._memory = bench.full(size, self._guard, "uint8" if dtype == "bool" else dtype)
+        self.bytes = self._memory.view(host.dtype("uint8"))
+        inner = self._memory[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view(host.dtype(dtype))
+        self.array = host.strided(inner, shape, strides) if strides else inner.reshape(shape)
+        self._zones: list[Any] = [slice(_GUARD_ELEMENTS), slice(-_GUARD_ELEMENTS, None)]
+        if strides and size > math.prod(shape) + 2 * _GUARD_ELEMENTS:
+            outside = np.ones(size, bool)
+            np.ndarray(shape, bool, outside, _GUARD_ELEMENTS, strides)[...] = False
+            self._zones = [host.upload(outside)]
 
     def is_breached(self) -> bool:
+        zones = (self._memory[zone] for zone in self._zones)
         if math.isnan(self._guard):
-            return any((zone == zone).any() for zone in self._zones)
-        return any((zone != self._guard).any() for zone in self._zones)
+            return any((zone == zone).any() for zone in zones)
+        return any((zone != self._guard).any() for zone in zones)
 
     def reset_guards(self) -> None:
         for zone in self._zones:
-            zone[...] = self._guard
+            self._memory[zone] = self._guard
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +74,7 @@ class Inputs:
         self.bytes = _input_bytes(problem) + copied * 12
         require_memory(bench, "the inputs", self.bytes)
         self._guarded = {
-            name: _Guarded(bench, operand.shape, operand.dtype, math.nan)
+            name: Guarded(bench, operand.shape, operand.dtype, math.nan)
             for name, operand in self._operands.items()
         }
         self.arrays = {name: guarded.array for name, guarded in self._guarded.items()}
@@ -111,7 +122,7 @@ class Inputs:
         for name in made.keys() & names:
             self.arrays[name][...] = bench.host.upload(made[name])
         exact = {
-            name: array + 0 if "int" in self._dtype(name) else bench.float64(array)
+            name: array + 0 if "float" not in self._dtype(name) else bench.float64(array)
             for name, array in self.arrays.items()
         }
         derived = self._problem.op.derived_inputs(self._problem, exact, bench.host.upload)
@@ -126,7 +137,9 @@ class Inputs:
         for name in (name for name in made if np.shape(made[name]) != shapes.get(name)):
             given = f"make_inputs gave {name} as {np.shape(made[name])}"
             raise UsageError(f"{given}, and the inputs are {shapes}")
-        for name in (name for name in shapes if "int" in self._dtype(name) and name not in made):
+        for name in (
+            name for name in shapes if "float" not in self._dtype(name) and name not in made
+        ):
             raise UsageError(f"{name} holds integers, so make_inputs must give its values")
         return {name: np.asarray(values) for name, values in made.items()}
 
@@ -134,13 +147,20 @@ class Inputs:
         return self._operands[name].dtype
 
 
-class Output(_Guarded):
+class Output(Guarded):
     """It is poisoned with NaN, so that what isn't written shows."""
 
-    def __init__(self, bench: Bench, shape: Shape, dtype: str, what: str = "output") -> None:
-        require_memory(bench, f"the {what}", math.prod(shape) * ITEM_BYTES[dtype])
-        super().__init__(bench, shape, dtype, _GUARD_VALUE)
-        self._what, self._poison = what, _INTEGER_POISON if "int" in dtype else math.nan
+    def __init__(
+        self,
+        bench: Bench,
+        shape: Shape,
+        dtype: str,
+        what: str = "output",
+        strides: Shape | None = None,
+    ) -> None:
+        require_memory(bench, f"the {what}", span_of(shape, strides) * ITEM_BYTES[dtype])
+        super().__init__(bench, shape, dtype, _GUARD_VALUE, strides)
+        self._what, self._poison = what, math.nan if "float" in dtype else _INTEGER_POISON
         self.poison()
 
     def poison(self) -> None:
@@ -168,7 +188,10 @@ def outputs_of(bench: Bench, problem: Problem, layout: Layout) -> dict[str, Outp
     shapes = {name: operand.shape for name, operand in problem.outputs.items()}
     if not isinstance(problem.op, Declared):
         shapes[next(iter(shapes))] = layout.shape(problem)
-    return {name: Output(bench, shapes[name], problem.operands[name].dtype) for name in shapes}
+    return {
+        name: Output(bench, shapes[name], one.dtype, "output", one.strides)
+        for name, one in problem.outputs.items()
+    }
 
 
 def least_bytes(problem: Problem) -> int:

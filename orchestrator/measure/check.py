@@ -85,7 +85,8 @@ class Check:
         self._prefix = f"{name}: " if len(problem.outputs) > 1 else ""
         self._layout, self._layouts = layout, problem.layouts
         self._shape, self._block = op.output_shape(), op.output_block(problem)
-        if name != next(iter(problem.outputs)):  # Neither a mask nor a plan reaches it.
+        # Neither a mask nor a plan reaches a further output, or one of a user's kernel.
+        if name != next(iter(problem.outputs)) or op.family == "custom":
             self._layout, self._layouts, self._shape = Layout.MATRIX, 1, as_matrix(operand.shape)
             self._block = unmasked_block(self._shape[1])
         if not isinstance(reference, Reference):

@@ -15,11 +15,14 @@ from datetime import UTC, datetime
 from orchestrator.backends.base import Backend, Candidate
 from orchestrator.measure.bench import Bench
 from orchestrator.measure.cpu import CpuBench
-from orchestrator.measure.records import Measurement, MeasureSettings, Outcome, Runnable
+from orchestrator.measure.given_workload import GivenWorkload, forget_values
+from orchestrator.measure.records import Measurement, MeasureSettings, Outcome, Runnable, StandIn
 from orchestrator.measure.sampling import time_in_turns
 from orchestrator.measure.workload import LoadedKernel, Workload, import_runtime
 from orchestrator.ops.base import Problem
+from orchestrator.ops.custom.given import Given
 from orchestrator.ops.hard_inputs import HardInputs
+from orchestrator.util import attachments, caches
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import Failure, StageError, Status, failure_of, running_part
 from orchestrator.util.keys import PACKAGE, code_digest, digest
@@ -41,33 +44,61 @@ def conditions_key(problem: Problem, device: Device, settings: MeasureSettings) 
 
 
 def measurement_key(
-    problem: Problem, device: Device, settings: MeasureSettings, candidates: Sequence[Candidate]
+    problem: Problem,
+    device: Device,
+    settings: MeasureSettings,
+    candidates: Sequence[Candidate],
+    stand_in: StandIn | None = None,
 ) -> str:
-    return digest(conditions_key(problem, device, settings), list(candidates))
+    return digest(conditions_key(problem, device, settings), list(candidates), stand_in)
 
 
 def measure(
-    problem: Problem, device: Device, settings: MeasureSettings, runnables: Sequence[Runnable]
+    problem: Problem,
+    device: Device,
+    settings: MeasureSettings,
+    runnables: Sequence[Runnable],
+    stand_in: StandIn | None = None,
 ) -> Measurement:
     started = time.perf_counter()
     _OPEN.clear()
-    workload = Workload(open_bench(device, settings), problem, device, settings, long=False)
+    workload = _workload(problem, device, settings, runnables[0], stand_in, long=False)
     outcomes = _outcomes(workload, settings, runnables, problem.op.hard_inputs(problem))
-    return record(outcomes, started)
+    return record(outcomes, started, workload.updates)
 
 
 def screen(
-    problem: Problem, device: Device, settings: MeasureSettings, runnable: Runnable, best_us: float
+    problem: Problem,
+    device: Device,
+    settings: MeasureSettings,
+    runnable: Runnable,
+    best_us: float,
+    stand_in: StandIn | None = None,
 ) -> Measurement:
     """One candidate of a search, whose fastest so far took `best_us`. It gets no hard inputs."""
-    started, key = time.perf_counter(), conditions_key(problem, device, settings)
-    if key not in _OPEN:
+    started, key = time.perf_counter(), digest(conditions_key(problem, device, settings), stand_in)
+    if key not in _OPEN or (isinstance(problem.op, Given) and not stand_in):
         _OPEN.clear()
-        _OPEN[key] = Workload(open_bench(device, settings), problem, device, settings, long=True)
+        _OPEN[key] = _workload(problem, device, settings, runnable, stand_in, long=True)
     try:
-        return record(_outcomes(_OPEN[key], settings, [runnable], [], best_us), started)
+        outcomes = _outcomes(_OPEN[key], settings, [runnable], [], best_us)
     except Exception as error:
-        return record([failure_of(error, Status.RUNTIME_ERROR)], started)
+        outcomes = [failure_of(error, Status.RUNTIME_ERROR)]
+    return record(outcomes, started, _OPEN[key].updates)
+
+
+def _workload(
+    problem: Problem,
+    device: Device,
+    settings: MeasureSettings,
+    first: Runnable,
+    stand_in: StandIn | None,
+    long: bool,
+) -> Workload:
+    bench = open_bench(device, settings)
+    if isinstance(problem.op, Given):
+        return GivenWorkload(bench, problem, device, settings, stand_in or StandIn("", first))
+    return Workload(bench, problem, device, settings, long)
 
 
 def _outcomes(
@@ -139,6 +170,9 @@ def preload(backend: Backend, device: Device) -> None:
 def release() -> None:
     """Give the memory back to a caller that goes on using the device."""
     _OPEN.clear()
+    forget_values()
+    attachments.release()
+    caches.forget()
     if "orchestrator.measure.cuda" in sys.modules:
         gc.collect()
         sys.modules["torch"].cuda.empty_cache()
@@ -152,11 +186,14 @@ def open_bench(device: Device, settings: MeasureSettings) -> Bench:
     return CpuBench(device, settings)
 
 
-def record(outcomes: Sequence[Outcome], started: float) -> Measurement:
+def record(
+    outcomes: Sequence[Outcome], started: float, updates: tuple[str, ...] | None = None
+) -> Measurement:
     return Measurement(
         id=uuid.uuid4().hex,
         host=platform.node(),
         taken_at=datetime.now(UTC).isoformat(timespec="seconds"),
         outcomes=tuple(outcomes),
         seconds=time.perf_counter() - started,
+        updates=updates or (),
     )

@@ -37,6 +37,15 @@ class Runnable:
 
 
 @dataclass(frozen=True)
+class StandIn:
+    """The configuration of a user's kernel that shows what a call of it does."""
+
+    key: str  # The candidate's.
+    runnable: Runnable | None  # None where there is a reference, once `updates` are known.
+    updates: tuple[str, ...] | None = None  # The outputs that it has been found to read.
+
+
+@dataclass(frozen=True)
 class Timing:
     """The samples of a kernel that has passed the check."""
 
@@ -91,6 +100,7 @@ class Measurement:
     taken_at: str
     outcomes: tuple[Outcome, ...]
     seconds: float = 0.0  # That all of it took.
+    updates: tuple[str, ...] = ()  # As in `StandIn`.
 
     @property
     def taints(self) -> bool:

@@ -17,7 +17,14 @@ from orchestrator.measure.records import MeasureSettings, Runnable
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.hard_inputs import LOWEST, HardInputs
 from orchestrator.planning.planners import Layout
-from orchestrator.runtime.launcher import Call, OwnWorkspace, Restoring, Returning, launcher_class
+from orchestrator.runtime.launcher import (
+    Call,
+    OwnWorkspace,
+    Restoring,
+    Returning,
+    Storing,
+    launcher_class,
+)
 from orchestrator.util.devices import Device
 from orchestrator.util.errors import StageError, Status, UsageError
 
@@ -41,6 +48,8 @@ class LoadedKernel:
 class Workload:
     """Holds the inputs that all kernels of one measurement are checked and timed on."""
 
+    updates: tuple[str, ...] | None = ()  # As in `StandIn`.
+
     def __init__(
         self, bench: Bench, problem: Problem, device: Device, settings: MeasureSettings, long: bool
     ) -> None:
@@ -53,6 +62,11 @@ class Workload:
 
     def admit(self, runnable: Runnable) -> LoadedKernel:
         """Load and check it."""
+        loaded = self.load(runnable)
+        loaded.rel_error = self.check(loaded)
+        return loaded
+
+    def load(self, runnable: Runnable) -> LoadedKernel:
         bench, backend, plan = self.bench, runnable.backend, runnable.plan
         problem = self._problem
         if isinstance(backend, Library):
@@ -68,11 +82,9 @@ class Workload:
         prepare_ms = (time.perf_counter() - started) * 1e3
         workspace = call if isinstance(call, OwnWorkspace) else spans
         call = call.call if isinstance(call, OwnWorkspace) else call
-        loaded = LoadedKernel(
+        return LoadedKernel(
             call, problem, plan.layout, outputs, workspace, prepare_ms, runnable.is_baseline
         )
-        loaded.rel_error = self.check(loaded)
-        return loaded
 
     def renew_inputs(self, hard: HardInputs | None = None) -> None:
         """Other values in the same arrays. A long workload alternates between two sets."""
@@ -118,16 +130,22 @@ class Workload:
 
     def _call(self, loaded: LoadedKernel) -> dict[str, Array]:
         """The outputs of one call."""
-        call, arrays = loaded.call, {name: out.array for name, out in loaded.outputs.items()}
         for output in loaded.outputs.values():
             output.poison()
         self._restore(loaded)
-        fresh = {name: array for name, array in arrays.items() if name not in self.inputs.arrays}
-        self.bench.run(call.copied_into(fresh) if isinstance(call, Returning) else call)
+        self._run(loaded)
         self.inputs.verify_unchanged()
         for guarded in (*loaded.outputs.values(), loaded.workspace):
             guarded.verify_guards()
-        return arrays
+        return {name: output.array for name, output in loaded.outputs.items()}
+
+    def _run(self, loaded: LoadedKernel) -> None:
+        call, updated = loaded.call, self.inputs.arrays
+        if isinstance(call, Returning):
+            call = call.copied_into(
+                {n: o.array for n, o in loaded.outputs.items() if n not in updated}
+            )
+        self.bench.run(call.whole if isinstance(call, Storing) else call)
 
 
 def import_runtime(backend: Backend, device: Device) -> None:

@@ -12,7 +12,7 @@ from orchestrator.kernels.attention.call import BACKWARD, FORWARD, Part, Scoring
 from orchestrator.kernels.attention.triton import alignment
 from orchestrator.nn import calls, forms
 from orchestrator.nn.planned import PlannedMask
-from orchestrator.runtime.hosts import dtype_name
+from orchestrator.util.arrays import dtype_name
 from orchestrator.util.errors import as_value_error
 
 _LONGEST = 2**30  # Of a sequence, and of the stride from token to token.

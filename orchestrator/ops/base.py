@@ -16,6 +16,7 @@ from orchestrator.masks.mask import Mask, Pair
 from orchestrator.masks.patterns import Absent
 from orchestrator.ops.hard_inputs import HardInputs, scaled_and_shifted
 from orchestrator.ops.reference import FLOAT64_TOLERANCE, TOLERANCE, Reference, Upload
+from orchestrator.util.attachments import Attachment
 from orchestrator.util.component import Component
 from orchestrator.util.errors import UsageError
 from orchestrator.util.keys import digest
@@ -25,6 +26,9 @@ Shape = tuple[int, ...]
 DType = Literal["float32", "float16", "bfloat16"]
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float64": 8}
 ITEM_BYTES |= {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8}
+COMPUTED_DTYPES = tuple(ITEM_BYTES)  # A user's own kernel may take the others too.
+ITEM_BYTES |= {"bool": 1, "uint16": 2, "uint32": 4, "uint64": 8}
+ITEM_BYTES |= {"float8_e4m3fn": 1, "float8_e5m2": 1}
 
 
 Role = Literal["weight", "input", "output"]
@@ -32,6 +36,13 @@ AXES: dict[Role, str] = {"weight": "mk", "input": "kn", "output": "mn"}
 
 Size = Annotated[int, Field(gt=0, le=2**30)]
 BlockSide = Annotated[int, Field(gt=0, le=4096)]
+
+
+def span_of(shape: Shape, strides: Shape | None) -> int:
+    """The elements from an array's first to its last, with the gaps between them."""
+    if strides is None or 0 in shape:
+        return math.prod(shape)
+    return 1 + sum((side - 1) * step for side, step in zip(shape, strides, strict=True))
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,7 @@ class Operand:
     dtype: str
     role: Literal["input", "static", "output", "inout"] = "input"
     label: str = ""  # What a caller calls it, where that is not its name among the buffers.
+    strides: Shape | None = None  # In elements, unless it is contiguous.
 
     def __post_init__(self) -> None:
         if self.dtype not in ITEM_BYTES:
@@ -166,6 +178,11 @@ class Op(Component):
         """Whether its times are held against the device's measured peaks."""
         return not self.roles
 
+    @property
+    def attachment(self) -> Attachment | None:
+        """What a process that measures it needs, and is too large to travel with each job."""
+        return None
+
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
         """The values that masks of a fixed size demand of its fields."""
         return {}
@@ -248,7 +265,7 @@ class Op(Component):
 
     def tolerance(self, dtype: str) -> float:
         """The relative error that an output of this type may have. Integers must be exact."""
-        return 0 if "int" in dtype else TOLERANCE.get(dtype, FLOAT64_TOLERANCE)
+        return 0 if "float" not in dtype else TOLERANCE.get(dtype, FLOAT64_TOLERANCE)
 
     @abstractmethod
     def reference(

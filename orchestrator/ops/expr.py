@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import Field, PrivateAttr, field_validator
 
 from orchestrator.masks.base import MaskSource
-from orchestrator.ops.base import ITEM_BYTES, Array, DType, Operand, Problem, Shape
+from orchestrator.ops.base import COMPUTED_DTYPES, Array, DType, Operand, Problem, Shape
 from orchestrator.ops.reference import Reference, Upload, whole_reference
 from orchestrator.ops.user import KernelFile, UserOp, is_shape
 from orchestrator.util.caches import per_sweep
@@ -232,8 +232,8 @@ class Expr(UserOp):
         if shape is not None and not is_shape(shape):
             known = ", ".join(self.sizes)
             raise UsageError(f"{key}.shape={keys.shape}: should have positive sizes, or {known}")
-        if (keys.dtype or dtype) not in ITEM_BYTES:
-            raise UsageError(f"{key}.dtype={keys.dtype}: choose from {', '.join(ITEM_BYTES)}")
+        if (keys.dtype or dtype) not in COMPUTED_DTYPES:
+            raise UsageError(f"{key}.dtype={keys.dtype}: choose from {', '.join(COMPUTED_DTYPES)}")
         if keys.dtype and shape is None:
             raise UsageError(f"{key} has a dtype, and needs a shape")
         if keys.range and keys.range[0] >= keys.range[1]:

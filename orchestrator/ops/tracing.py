@@ -15,7 +15,7 @@ import tvm_ffi
 from tvm import te, topi
 
 from orchestrator.ops import functions
-from orchestrator.ops.base import ITEM_BYTES, Operand
+from orchestrator.ops.base import COMPUTED_DTYPES, Operand
 from orchestrator.ops.expr import Expression, Input, Script, input_name, run
 from orchestrator.ops.reference import FLOAT64_TOLERANCE, TOLERANCE
 from orchestrator.util.caches import per_sweep
@@ -133,8 +133,10 @@ def _graph(output: te.Tensor) -> list[te.Tensor]:
 
 def _require_plain(script: Script, tensor: te.Tensor, is_operand: bool, line: int | None) -> None:
     name = _name(script, tensor) or "an input"
-    if is_operand and str(tensor.dtype) not in ITEM_BYTES:
-        raise script.error(f"{name} is {tensor.dtype}: choose from {', '.join(ITEM_BYTES)}", line)
+    if is_operand and str(tensor.dtype) not in COMPUTED_DTYPES:
+        raise script.error(
+            f"{name} is {tensor.dtype}: choose from {', '.join(COMPUTED_DTYPES)}", line
+        )
     body = tensor.op.body[0] if isinstance(tensor.op, te.ComputeOp) else None
     # The reference would lose them too, and so the check would pass.
     if isinstance(body, tvm.tirx.Reduce) and (body.init or not getattr(body.condition, "value", 0)):

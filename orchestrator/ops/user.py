@@ -1,10 +1,9 @@
-"""Ops that a user's Python file defines: what they share, and `op=custom`.
+"""Ops that a user's Python file defines: what `op=custom` and `op=expr` share.
 
 docs/own-kernels.md and docs/expressions.md say what the file holds.
 """
 
 import functools
-import importlib
 import inspect
 import math
 import numbers
@@ -17,10 +16,8 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, PrivateAttr
 
-from orchestrator.masks.base import MaskSource
-from orchestrator.masks.patterns import Absent
-from orchestrator.ops.base import Array, DType, Operand, Problem, Shape, Size
-from orchestrator.ops.reference import Reference, Upload, whole_reference
+from orchestrator.ops.base import Array, Problem, Role, Size
+from orchestrator.ops.custom.mask_arrays import FORMS
 from orchestrator.ops.unmasked import Declared
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.errors import UsageError
@@ -85,13 +82,15 @@ class KernelFile:
         """The function with those of the known values that it names."""
         takes = self.takes(function)
         for name, parameter in takes.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                return functools.partial(self.get(function), **known)
             if name not in known and parameter.default is parameter.empty:
                 raise self.error(f"{function} takes {name}, and there is only {', '.join(known)}")
         return functools.partial(self.get(function), **{n: known[n] for n in takes if n in known})
 
     def call(self, function: str, known: Mapping[str, Any]) -> Any:
         call = self.bound(function, known)
-        with self.running():
+        with self.running(function):
             return call()
 
     def table(self, what: str, value: object, fits: Callable[[Any], bool], expected: str) -> Any:
@@ -110,7 +109,7 @@ class KernelFile:
         return limit
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, function: str = "") -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:  # The code is the user's, and may raise anything.
@@ -118,7 +117,9 @@ class KernelFile:
             message = f"{type(error).__name__}: {text}"
             if place := place_in_module(error, self.source):
                 message = f"{place}: {message}"
-            raise self.error(message, line_of(error, self.source)) from error
+            if (line := line_of(error, self.source)) is None and function:
+                message = f"{function} raised {message}"
+            raise self.error(message, line) from error
 
 
 def is_value(value: object) -> bool:
@@ -172,20 +173,24 @@ class UserOp(Declared):
         self.__pydantic_extra__.update(own | self.__pydantic_extra__)
 
 
-class Custom(UserOp):
-    """Whatever a user's file with a Triton kernel says."""
+class OwnKernel(UserOp):
+    """An op whose code has its kernel too."""
 
     name = "custom"
     family = "custom"
 
     path: str
 
-    def model_post_init(self, context: object) -> None:
-        self._file = KernelFile.read(self.path).with_modules()
-        self._take_sizes(self._file.get("SIZES", {}))
-
     def key_fields(self) -> dict[str, object]:
         return super().key_fields() | {"path": self._file.source}  # Where it lies doesn't count.
+
+    @property
+    def roles(self) -> dict[str, Role]:  # type: ignore[override]
+        """It has a mask if `args` asks for one. Like a weight's, that packs no output."""
+        file = self._file
+        has_args = callable(file.get("args")) and file.get("shapes") is None
+        takes = file.takes("args").keys() - self.sizes.keys() if has_args else set()
+        return {"mask": "weight"} if takes & FORMS.keys() else {}
 
     @property
     def kind(self) -> str:
@@ -199,57 +204,15 @@ class Custom(UserOp):
     def has_roofline(self) -> bool:
         return False  # What it computes with is not known.
 
-    def shapes(self) -> dict[str, Shape]:
-        found = self._file.call("shapes", self.sizes)
-        found = self._file.table("shapes(...)", found, is_shape, "a tuple of positive sizes")
-        return {name: tuple(map(int, shape)) for name, shape in found.items()}
-
-    @property
-    def output(self) -> str:
-        """The name of the one tensor that the reference doesn't take."""
-        left = [name for name in self.shapes() if name not in self._file.takes("reference")]
-        if len(left) != 1:
-            raise self._file.error(
-                "reference should take all tensors but the output, and it leaves out "
-                + (", ".join(left) or "none")
-            )
-        if left != ["O"] and "O" in self.shapes():
-            raise self._file.error("only the output may be named O")
-        return left[0]
-
-    def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
-        for group, source in sources.items():
-            if not isinstance(source, Absent):
-                raise UsageError(f"op=custom has no {group}: use {group}=none")
-        known = self.sizes | self.input_shapes()
-        for function in ("reference", *(["baseline"] if self.has_library else [])):
-            self._file.bound(function, known)
-        self.tolerance("float32")
-        self.flops(self.problem(Absent(), "float32"))
-        return {}
-
-    def operands(self, dtype: DType) -> dict[str, Operand]:
-        inputs = {name: Operand(shape, dtype) for name, shape in self.shapes().items()}
-        output = Operand(inputs.pop(self.output).shape, dtype, "output")
-        return inputs | {"O": output}
-
-    def tolerance(self, dtype: str) -> float:
-        return self._file.tolerance() or super().tolerance(dtype)
-
-    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
-        torch = importlib.import_module("torch")
-        copies = {name: torch.asarray(array, copy=True) for name, array in inputs.items()}
-        whole, shape = self._file.call("reference", self.sizes | copies), self.result_shape()
-        if not torch.is_tensor(whole) or whole.shape != shape:
-            gave = tuple(whole.shape) if torch.is_tensor(whole) else type(whole).__name__
-            raise self._file.error(f"reference should give a tensor of {shape}, and gave {gave}")
-        whole = whole.double().reshape(self.output_shape())
-        return whole_reference(whole.numpy() if whole.is_cpu else whole, upload)
-
     def flops(self, problem: Problem) -> float | None:
-        if self._file.get("flops") is None:
+        if (flops := self._file.get("flops")) is None:
             return None
-        flops = self._file.call("flops", self.sizes)
-        if not isinstance(flops, int | float) or not 0 <= flops < math.inf:
+        if callable(flops):
+            flops = self._file.call("flops", {"density": problem.density} | self.launch_values())
+        if not isinstance(flops, numbers.Real) or not 0 <= float(flops) < math.inf:
             raise self._file.error(f"flops should give a number, and gave {flops!r}")
-        return flops
+        return float(flops)
+
+    def launch_values(self, as_tensors: bool = False) -> dict[str, Any]:
+        """What the functions that need no array's values may name, beside the parameters."""
+        return self.sizes

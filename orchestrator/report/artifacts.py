@@ -48,7 +48,8 @@ class Artifacts:
         plan = verdict.winner.passed and self._store.tables(verdict.winner.candidate_key)
         if plan and isinstance(backend, Compiler):
             runtime = backend.runtime(point.device)
-            files |= package_files(point.problem, point.device, runtime, *plan)
+            updates = verdict.winner.updates
+            files |= package_files(point.problem, point.device, runtime, *plan, updates)
         return files
 
     def _build_of(self, trial: Trial) -> Build | None:

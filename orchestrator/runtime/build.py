@@ -106,6 +106,6 @@ class Build:
 class Runtime:
     """How a build is called without its back end, by `orchestrator.load` and in an export."""
 
-    kind: Literal["cubin", "tvm", "template", "interpreter"]
-    command: tuple[str, ...] = ()  # A template's compiler and arguments.
+    kind: Literal["cubin", "tvm", "template", "interpreter", "library", "function"]
+    command: tuple[str, ...] = ()  # A template's compiler and arguments, or a library's linker.
     includes: tuple[str, ...] = ()  # The folders of its headers.

@@ -5,11 +5,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from cuda.bindings import driver
 
 from orchestrator.ops.base import Array, Shape
 from orchestrator.runtime.hosts import ALIGNMENT, NO_CONTEXT, Host, like, refuse_gradients
+from orchestrator.util.arrays import as_torch
 
 
 def checked(reply: tuple[Any, ...]) -> Any:
@@ -53,7 +55,12 @@ class CudaHost(Host):
     def empty(self, shape: Shape, dtype: Any) -> Array:
         return torch.empty(shape, dtype=dtype, device=self._place)
 
+    def strided(self, flat: Array, shape: Shape, strides: Shape) -> Array:
+        return flat.as_strided(shape, strides)
+
     def upload(self, array: Any) -> Array:
+        if isinstance(array, np.ndarray) and array.dtype.isbuiltin == 2:  # Such as bfloat16.
+            return as_torch(array.copy()).to(self._place)
         return torch.tensor(array, device=self._place)
 
     def address(self, array: Array) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.ops.base import Array, Shape
+from orchestrator.util.arrays import as_numpy, as_torch, numpy_dtype
 from orchestrator.util.devices import usable_cpus
 
 _DLPACK_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 13: "cuda"}
@@ -32,12 +33,6 @@ def device_of(array: Any, name: str) -> tuple[str, int]:
 
 def device_name(device: tuple[str, int]) -> str:
     return "the CPU" if device[0] == "cpu" else f"{device[0]}:{device[1]}"
-
-
-def dtype_name(array: Any) -> str:
-    dtype = array.dtype
-    name = dtype if isinstance(dtype, np.dtype) else getattr(dtype, "name", dtype)
-    return str(name).removeprefix("torch.")
 
 
 def refuse_gradients(tensor: Any, name: str) -> None:
@@ -73,6 +68,10 @@ class Host(ABC):
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: Any) -> Array: ...
+
+    @abstractmethod
+    def strided(self, flat: Array, shape: Shape, strides: Shape) -> Array:
+        """A view from its first element on. The strides count elements."""
 
     @abstractmethod
     def upload(self, array: Any) -> Array: ...
@@ -119,7 +118,7 @@ class CpuHost(Host):
         self._scratch = self.empty((0,), np.uint8)
 
     def dtype(self, name: str) -> object:
-        return np.dtype(name)
+        return numpy_dtype(name)
 
     def adopt(self, array: Any, name: str) -> Array:
         if type(array) is np.ndarray:
@@ -130,7 +129,7 @@ class CpuHost(Host):
             if getattr(array, "is_cpu", False):  # torch's own way is faster.
                 if array.requires_grad:
                     refuse_gradients(array, name)
-                return array.numpy(force=True)
+                return as_numpy(array)
             self._require_here(array, name)
             return np.from_dlpack(array)
         except (TypeError, BufferError, RuntimeError) as error:
@@ -141,12 +140,16 @@ class CpuHost(Host):
         if isinstance(model, np.ndarray):
             return result
         if hasattr(model, "is_cpu"):
-            return sys.modules["torch"].from_numpy(result)
+            return as_torch(result)
         return like(model, result)
 
     def empty(self, shape: Shape, dtype: Any) -> Array:
         raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
         return np.ndarray(shape, dtype, raw, -self.address(raw) % ALIGNMENT)
+
+    def strided(self, flat: Array, shape: Shape, strides: Shape) -> Array:
+        steps = [step * flat.itemsize for step in strides]
+        return np.ndarray(shape, flat.dtype, flat.view(np.uint8), 0, steps)
 
     def upload(self, array: Any) -> Array:
         return self.copy(array)

@@ -15,7 +15,9 @@ from triton.runtime import interpreter
 from orchestrator.runtime import scalars
 from orchestrator.runtime.build import Launch
 from orchestrator.runtime.launcher import Bases, Bind, Call, Launcher, in_order
+from orchestrator.util.arrays import as_torch
 from orchestrator.util.sources import module_of
+from orchestrator.util.sources.triton_kernels import layers
 
 
 class InterpreterLauncher(Launcher):
@@ -28,7 +30,8 @@ class InterpreterLauncher(Launcher):
                 "starts with TRITON_INTERPRET=1"
             )
         whole = json.loads(self._build.files[file])
-        return getattr(module_of(whole["source"]), whole["recipe"]["kernel"]), whole["recipe"]
+        kernel = getattr(module_of(whole["source"]), whole["recipe"]["kernel"])
+        return layers(kernel)[-1], whole["recipe"]
 
     def _binder(self, launches: Sequence[Launch]) -> Bind:
         steps = [(launch, self._binary(launch.binary)) for launch in launches]
@@ -41,8 +44,10 @@ class InterpreterLauncher(Launcher):
         for (name, dtype), buffer in zip(recipe["tensors"].items(), launch.buffers, strict=True):
             base, offset, _ = self._places[buffer]
             array = bases[base][offset:] if offset else bases[base]
-            arguments[name] = torch.from_numpy(array).view(getattr(torch, dtype))
-        arguments |= recipe["scalars"] | recipe["constants"]
+            arguments[name] = as_torch(array).view(getattr(torch, dtype))
+        arguments |= recipe["scalars"] | {
+            k: scalars.decoded(v) for k, v in recipe["constants"].items()
+        }
         arguments |= {name: value for name, (_, value) in launch.numbers.items()}
         arguments |= {n: _typed(kind, arguments[n]) for n, kind in recipe.get("types", {}).items()}
         return functools.partial(kernel[launch.grid], **arguments)

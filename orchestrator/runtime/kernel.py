@@ -9,20 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.ops.base import Array
+from orchestrator.ops.base import ITEM_BYTES, Array, span_of
 from orchestrator.runtime.buffers import OPERANDS, PREPARED, SCRATCH, TABLES, buffer_layout
 from orchestrator.runtime.hosts import (
+    ALIGNMENT,
     CpuHost,
     Host,
     device_name,
     device_of,
-    dtype_name,
     host_of,
     limit_tvm_threads,
 )
-from orchestrator.runtime.launcher import Bind, launcher_class
+from orchestrator.runtime.launcher import Bind, Storing, launcher_class
+from orchestrator.runtime.own_arguments import operands_among
 from orchestrator.runtime.package import Package, Parameter, Signature
 from orchestrator.util import devices
+from orchestrator.util.arrays import assign, dtype_name, element_strides
 
 
 class Kernel:
@@ -70,8 +72,12 @@ class Kernel:
         """The head, block row and block column of each block of a packed output."""
         return self._package.blocks
 
-    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+    def __call__(self, *arrays: Any, out: Any = None, **named: Any) -> Any:
         operands = self._signature.inputs
+        if (named or len(arrays) != len(operands)) and self._signature.arguments:
+            arrays, out = operands_among(self._signature, arrays, named, out)
+        elif named:
+            raise TypeError(f"it takes its arrays by place, and got {', '.join(named)} by name")
         caller = self._caller(operands, arrays)
         outs = self._outs(operands, arrays, out)
         with caller.host.stream_of(model := arrays[0] if arrays else outs[0]):
@@ -179,6 +185,8 @@ class _OnDevice:
         self._dtypes = {o.dtype: host.dtype(o.dtype) for o in signature.operands}
         self._bytes, self._lock = host.dtype("uint8"), threading.Lock()
         self._outputs = [(o, buffers.places[o.buffer].base) for o in signature.outputs]
+        spans = (span_of(o.shape, o.strides) * ITEM_BYTES[o.dtype] for o in signature.operands)
+        self._sizes = dict(enumerate(spans, OPERANDS))
         fixed = {TABLES: host.upload(np.frombuffer(buffers.tables, np.uint8))}
         if signature.runtime.kind == "tvm":  # A CPU's scratch stays where it is.
             fixed[SCRATCH] = host.scratch(buffers.scratch_bytes)
@@ -199,7 +207,15 @@ class _OnDevice:
 
     def ready(self, operand: Parameter, given: Any) -> Array:
         array = self.checked(operand, given)
-        return array if self.host.is_ready(array) else self.host.copy(array)
+        if operand.strides is None:
+            return array if self.host.is_ready(array) else self.host.copy(array)
+        if self._is_ready(operand, array):
+            return array
+        steps = zip(element_strides(array), operand.strides, strict=True)
+        if any(step and not wanted for step, wanted in steps):
+            raise ValueError(f"{operand.name} should be a broadcast view, as when it was tuned")
+        assign(copy := self._empty(operand), array)
+        return copy
 
     def prepared(self, inputs: Sequence[Array]) -> Array:
         """What the set-up makes of the static inputs. The others may be None."""
@@ -215,8 +231,10 @@ class _OnDevice:
         for (output, base), out in zip(self._outputs, outs, strict=True):
             current = bases.pop(base, None)  # An output that is an input too has values.
             target = array = None if out is None else self._target(output, out, current is None)
-            if target is None or not (host.is_ready(target) and self._apart(target, bases)):
-                array = host.empty(output.shape, self._dtypes[output.dtype])
+            if target is None or not (
+                self._is_ready(output, target) and self._apart(base, target, bases)
+            ):
+                array = self._empty(output)
                 if current is not None:
                     array[...] = current
                 copies += [] if target is None else [(target, array)]
@@ -234,17 +252,31 @@ class _OnDevice:
             raise ValueError(f"{name} is read-only")
         return target
 
-    def _apart(self, target: Array, others: dict[int, Array]) -> bool:
-        address = self.host.address
+    def _is_ready(self, operand: Parameter, array: Array) -> bool:
+        if operand.strides is None:
+            return self.host.is_ready(array)
+        return (
+            element_strides(array) == operand.strides and not self.host.address(array) % ALIGNMENT
+        )
+
+    def _empty(self, operand: Parameter) -> Array:
+        shape, strides, dtype = operand.shape, operand.strides, self._dtypes[operand.dtype]
+        if strides is None:
+            return self.host.empty(shape, dtype)
+        return self.host.strided(self.host.empty((span_of(shape, strides),), dtype), shape, strides)
+
+    def _apart(self, base: int, target: Array, others: dict[int, Array]) -> bool:
+        address, sizes = self.host.address, self._sizes
         start = address(target)
-        return all(not -target.nbytes < start - address(x) < x.nbytes for x in others.values())
+        return all(not -sizes[base] < start - address(x) < sizes[b] for b, x in others.items())
 
     def _launch(self, bind: Bind, prepared: Array, bases: dict[int, Array]) -> None:
         host, bases[PREPARED] = self.host, prepared
         with self._lock:
             if self._takes_scratch:
                 bases[SCRATCH] = host.scratch(self._scratch_bytes)
-            host.run(bind(bases))
+            call = bind(bases)
+            host.run(call.whole if type(call) is Storing else call)
 
 
 def _host(signature: Signature, index: int) -> Host:

@@ -15,7 +15,8 @@ from typing import Any
 from orchestrator.ops.base import Array
 from orchestrator.runtime.buffers import ALIGNMENT, OPERANDS, SCRATCH, Place
 from orchestrator.runtime.build import Build, Launch
-from orchestrator.runtime.hosts import Host, dtype_name, host_of
+from orchestrator.runtime.hosts import Host, host_of
+from orchestrator.util.arrays import dtype_name
 from orchestrator.util.errors import StageError, Status
 from orchestrator.util.imports import with_tvm
 
@@ -71,6 +72,16 @@ def _copy(given: Any, target: Array, name: str) -> None:
         message = f"it returned {what} for {name}, which has {math.prod(target.shape)} elements"
         raise StageError(Status.WRONG_RESULT, message)
     target[...] = (given.detach() if hasattr(given, "detach") else given).reshape(target.shape)
+
+
+@dataclass(frozen=True)
+class Storing(_Wrapped):
+    """A call that may write its outputs, or return them. Storing them is not its work."""
+
+    store: Callable[[Any], None]
+
+    def whole(self) -> None:
+        self.store(self.call())
 
 
 @dataclass(frozen=True)

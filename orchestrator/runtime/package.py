@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from orchestrator.masks.mask import Mask, Pair
 from orchestrator.masks.normal import normal
 from orchestrator.ops.base import Problem, Shape
+from orchestrator.ops.custom.given import Given
 from orchestrator.planning.planners import Layout, Tables
 from orchestrator.runtime.build import Build, Manifest, Runtime
 from orchestrator.util import archive
@@ -22,7 +23,7 @@ from orchestrator.util.devices import Device
 from orchestrator.util.errors import UsageError
 from orchestrator.util.files import read_folder
 
-FORMAT = 2
+FORMAT = 3
 SIGNATURE_FILE, MANIFEST_FILE = "signature.json", "launch.json"
 _TABLES_FILE, _MASKS_FILE = "tables.npz", "masks.npz"
 
@@ -36,6 +37,16 @@ class Parameter:
     shape: Shape
     dtype: str
     static: bool = False
+    strides: Shape | None = None  # In elements, unless it is contiguous.
+
+
+@dataclass(frozen=True)
+class Argument:
+    """What a user's own kernel takes at one place: an operand, or a constant that is built in."""
+
+    name: str
+    operand: str | None
+    constant: str = ""  # As Python shows it.
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,7 @@ class Signature:
     dense_shape: Shape
     masks: dict[str, MaskShape]  # By config group.
     further_outputs: tuple[Parameter, ...] = ()
+    arguments: tuple[Argument, ...] = ()
     format_version: int = FORMAT
 
     @property
@@ -96,14 +108,28 @@ class Package:
 
 
 def package_files(
-    problem: Problem, device: Device, runtime: Runtime, layout: Layout, tables: bytes
+    problem: Problem,
+    device: Device,
+    runtime: Runtime,
+    layout: Layout,
+    tables: bytes,
+    updates: Collection[str] = (),
 ) -> dict[str, bytes]:
-    """What a build's files and manifest need beside them."""
-    op = problem.op
-    inputs, (output, *further) = (
-        [Parameter(o.label or n, n, tuple(o.shape), o.dtype, o.role == "static") for n, o in some]
-        for some in (problem.inputs.items(), problem.outputs.items())
-    )
+    """What a build's files and manifest need beside them. It also reads the outputs `updates`."""
+    op, arguments = problem.op, tuple[Argument, ...]()
+    operands = {
+        name: Parameter(
+            o.label or name, name, tuple(o.shape), o.dtype, o.role == "static", o.strides
+        )
+        for name, o in problem.operands.items()
+    }
+    if isinstance(op, Given):
+        own, shown = op.arguments, op.arguments.described()
+        buffers = {name: own.buffer_of(name) for name in own.passed}
+        arguments = tuple(Argument(n, b, "" if b else shown[n]) for n, b in buffers.items())
+        operands = {name: one for name, one in operands.items() if name in own.passed}
+    inputs = [one for name, one in operands.items() if name in (*problem.inputs, *updates)]
+    output, *further = map(operands.__getitem__, problem.outputs)
     if layout is not Layout.MATRIX:
         output = dataclasses.replace(output, shape=layout.shape(problem))
     masks = {group: role for group, role in op.roles.items() if role in problem.masks}
@@ -117,6 +143,7 @@ def package_files(
         op.result_shape(),
         {g: MaskShape(r, problem.masks[r].shape, problem.masks[r].block) for g, r in masks.items()},
         tuple(further),
+        arguments,
     )
     arrays = {
         f"{group}.{name}": array

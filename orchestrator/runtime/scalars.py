@@ -1,6 +1,8 @@
 """The types of a kernel's scalar arguments, by Triton's names for them."""
 
+import importlib
 import struct
+from typing import Any
 
 import numpy as np
 
@@ -49,3 +51,23 @@ def unannotated_type(value: float) -> str:
     if isinstance(value, float):
         return "fp32"
     return "i32" if -(2**31) <= value < 2**31 else "i64" if value < 2**63 else "u64"
+
+
+def encoded(constant: Any) -> Any:
+    """A Triton kernel's constant as JSON can hold it."""
+    constant = constant.item() if isinstance(constant, np.generic) else constant
+    if type(constant).__name__ == "constexpr":
+        return encoded(constant.value)
+    if isinstance(constant, tuple):
+        return list(map(encoded, constant))
+    if type(constant).__module__.startswith("triton.") and type(constant).__name__ == "dtype":
+        return {"dtype": constant.name}
+    if not isinstance(constant, int | float | str | None):
+        raise TypeError("a constant should be a number, a text, None, or a dtype of Triton's")
+    return constant
+
+
+def decoded(constant: Any) -> Any:
+    if isinstance(constant, dict):
+        return importlib.import_module("triton.language").dtype(constant["dtype"])
+    return tuple(map(decoded, constant)) if isinstance(constant, list) else constant

@@ -2,14 +2,13 @@
 
 import ctypes
 import json
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from orchestrator.runtime.buffers import SCRATCH
 from orchestrator.runtime.build import Launch
 from orchestrator.runtime.launcher import Bases, Bind, Call, Launcher
+from orchestrator.runtime.library import loaded_library
 from orchestrator.util.errors import StageError, Status
 
 CALL_FILE = "call.json"  # Its dimensions, and its buffers in order.
@@ -20,10 +19,7 @@ class TemplateLauncher(Launcher):
     """The library launches its own kernels, so its manifest lists none."""
 
     def _load(self, file: str) -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "kernel.so")
-            path.write_bytes(self._build.files[file])
-            return ctypes.CDLL(str(path))
+        return loaded_library(self._build.files[file])
 
     def _binder(self, launches: Sequence[Launch]) -> Bind:
         library, host, fixed = self._binary(""), self._host, self._fixed

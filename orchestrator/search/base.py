@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from orchestrator.backends.base import Backend
 from orchestrator.backends.compiler import Compiler
+from orchestrator.kernels.common.space import Params
 from orchestrator.measure.records import Timing, Untimed, is_lasting
 from orchestrator.measure.roofline import Roofline
 from orchestrator.ops.base import Problem
@@ -100,6 +101,7 @@ class Verdict:
     trials: tuple[Trial, ...] = ()
     roofline: Roofline | Failure | None = None
     disturbed: bool = False  # A busy device left one of its timings fewer threads, or no time.
+    stand_in: Params | None = None  # The configuration that stood in for a reference.
 
     @property
     def id(self) -> str:

@@ -152,7 +152,8 @@ class Auto(Strategy):
     max_boxes: MostBoxes
 
     def planners(self, problem: Problem) -> list[Planner]:
-        return [Tiles(), Dense()] if _fits(problem) and problem.masks else [Tiles()]
+        has_dense = problem.masks and problem.op.family != "custom" and _fits(problem)
+        return [Tiles(), Dense()] if has_dense else [Tiles()]
 
     def search(self, context: SearchContext) -> Search:
         problem, planners = context.problem, self.planners(context.problem)

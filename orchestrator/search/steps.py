@@ -41,6 +41,7 @@ class Trial:
     screened: bool = False  # Its time is a short one, taken alone, that only guides a search.
     seconds: float = 0.0  # Its share of a search's time.
     dependencies_key: str = ""  # Of the files that its compiler read, where they are known.
+    updates: tuple[str, ...] = ()  # The outputs that a user's kernel has been found to read.
 
     @property
     def us(self) -> float:

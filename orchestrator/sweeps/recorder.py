@@ -12,6 +12,7 @@ from orchestrator.engine.profile import SweepProfile
 from orchestrator.engine.result import Result, Row
 from orchestrator.report.artifacts import Artifacts
 from orchestrator.report.trials import improvements, progress
+from orchestrator.search.base import Verdict
 from orchestrator.store.store import Store
 from orchestrator.sweeps.result_files import ResultFiles
 from orchestrator.tracking.closing import SweepSummary, closing_record
@@ -32,10 +33,13 @@ class Recorder(AbstractContextManager["Recorder"]):
         store: Store,
         profile: SweepProfile,
         warn: Callable[[str], None],
+        keeps_verdicts: bool,
     ) -> None:
         self.writer, self._files, self._store = writer, files, store
         self._profile, self._warn = profile, warn
         self.rows: list[Row] = []
+        self.verdicts: dict[int, Verdict] = {}
+        self._keeps_verdicts = keeps_verdicts
         self._progress: dict[int, list[tuple[int, float]]] = {}
         self._steps: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._given = self._done = 0
@@ -56,6 +60,8 @@ class Recorder(AbstractContextManager["Recorder"]):
 
     def record(self, result: Result, row: Row, logged: bool = True) -> None:
         self.rows.append(row)
+        if self._keeps_verdicts:
+            self.verdicts[result.point.index] = result.verdict
         self._give(partial(self._record, Artifacts(result, self._store), row, logged))
 
     async def room(self, most: int = _MOST_WAITING) -> None:

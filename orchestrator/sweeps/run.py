@@ -13,6 +13,7 @@ from orchestrator.engine.result import Row, succeeded
 from orchestrator.engine.solver import settled
 from orchestrator.executors.local import end_workers
 from orchestrator.masks.function import cache_masks_in
+from orchestrator.search.base import Verdict
 from orchestrator.store import epochs
 from orchestrator.store.store import FOLDER, Store
 from orchestrator.sweeps.loop import SweepLoop
@@ -30,7 +31,8 @@ from orchestrator.util.files import writable_folder
 from orchestrator.util.threads import run_to_end
 
 # Who runs it. `tuned` wants one kernel soon, so it prints little and leaves MLflow for later.
-Invocation = Literal["command", "sweep", "tuned"]
+# `tune` prints as little, and waits for MLflow only if it has something to measure.
+Invocation = Literal["command", "sweep", "tune", "tuned"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Finished:
     rows: list[Row] = field(default_factory=list)
     name: str = ""
     run_id: str | None = None  # Of its parent run.
+    key: str = ""  # By which that run is found later.
+    verdicts: dict[int, Verdict] = field(default_factory=dict)  # By point, for `tune`.
 
 
 def run_sweep(
@@ -57,7 +61,7 @@ def run_sweep(
     settings = sampler.factory.settings
     workdir = Path(settings.workdir).expanduser().absolute()
     with ExitStack() as stack:
-        terminal = stack.enter_context(TuningTerminal() if how == "tuned" else Terminal())
+        terminal = stack.enter_context(TuningTerminal() if how in ("tune", "tuned") else Terminal())
         warn, executor = terminal.warn, stack.enter_context(ExitStack())
         store = Store(workdir / FOLDER, warn)
         if workdir.is_dir() or not sampler.settings.dry_run:
@@ -80,9 +84,11 @@ def run_sweep(
             stack.callback(end_processes)
         store.epoch = epochs.begin(store.root, key, settings.cache, dry=False)
         journal = outbox.journal(settings.mlflow_experiment, _opening(points, store, arguments))
-        writer = RunWriter(workdir, outbox, journal, store, warn, postponed=how == "tuned")
+        is_cached = how == "tune" and all(store.verdict(point.key) for point in points.head)
+        postponed, logs_cached = how == "tuned" or is_cached, how != "tuned"
+        writer = RunWriter(workdir, outbox, journal, store, warn, postponed, logs_cached)
         files = ResultFiles(folder, warn, kernels)
-        with Recorder(writer, files, store, profile, warn) as recorder, executor:
+        with Recorder(writer, files, store, profile, warn, how == "tune") as recorder, executor:
             loop = SweepLoop(points, settings.cluster, store, recorder, terminal, profile)
             run_to_end(loop.run(sampler.settings.seconds))
             summary = SweepSummary(
@@ -100,7 +106,7 @@ def run_sweep(
             raise UsageError(f"{files.failure}. Once there is room, the same command writes them")
         terminal.pointers(profile.record(), folder, writer.parent_id, writer.how_to_view)
     is_good = summary.best is not None if sampler.adapts else succeeded(recorder.rows)
-    return Finished(is_good, recorder.rows, summary.name, writer.parent_id)
+    return Finished(is_good, recorder.rows, summary.name, writer.parent_id, key, recorder.verdicts)
 
 
 def end_processes() -> None:

@@ -123,6 +123,8 @@ class Terminal(AbstractContextManager["Terminal"]):
             return  # A search space may well reach past what a device can run.
         params = " ".join(f"{name}={value}" for name, value in trial.params.items())
         line = f"{point.name}: {trial.outcome.status}: {trial.outcome.message}"
+        if trial.outcome.is_usage and line in self._said:
+            return
         self._said.add(line)
         self._out.print(f"failed: {line}" + (f" ({params})" if params else ""), style="red")
 
@@ -178,7 +180,7 @@ class Terminal(AbstractContextManager["Terminal"]):
 
 
 class TuningTerminal(Terminal):
-    """What `tuned` prints: its progress on stderr, and nothing for a kernel from the cache."""
+    """What `tune` and `tuned` print: progress on stderr, and nothing for a cached kernel."""
 
     def __init__(self) -> None:
         super().__init__(stderr=True)
@@ -191,12 +193,16 @@ class TuningTerminal(Terminal):
 
     def trial(self, point: Point, trial: Trial) -> None:
         super().trial(point, trial)
-        if trial.screened and trial.us < self._best_us:
+        if trial.screened and trial.us < self._best_us and self._total == 1:
             self._best_us = trial.us
             self._out.print(f"trial {self._trials}: {shown_time(trial.us)} µs, the best so far")
 
     def result(self, row: Row) -> None:
-        super().result(row | {"name": row["op"]})  # Its sizes are the arrays', and not `seq_len`.
+        is_named = row["op"] == "custom"  # The others' sizes are the arrays', and not `seq_len`.
+        super().result(row if is_named else row | {"name": row["op"]})
+        if is_named and row["note"] and row["note"] not in self._said:
+            self._said.add(row["note"])
+            self._out.print(f"note: {row['note']}")
 
     def summary(self, rows: list[Row], end: SweepSummary, figure: str) -> None:
         self._stop()

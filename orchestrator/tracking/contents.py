@@ -38,6 +38,7 @@ _MOST_NAMED_VALUES = 5
 _SPEAKING = "op", "mask", "backend", "dtype"  # Their values need no key.
 _SOURCE = re.compile(
     r"(^|/)(kernel(\.tvm)?\.py|kernel\.c(pp)?|call\.py|profiler\.\w+|(recipe|settings)\.json)$"
+    r"|^source/|^function\.json$"
 )
 _UNSHOWN = ".c", ".cu", ".cpp", ".hip", ".ptx", ".s"
 _MOST_PREVIEWS = 8

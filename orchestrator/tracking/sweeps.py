@@ -50,6 +50,14 @@ def find_sweep(name: str, workdir: Path) -> Sweep:
         return _from_mlflow(reader, parent_named(reader, name))
 
 
+def sweep_with_key(key: str, workdir: Path) -> Sweep | None:
+    """The last one that has run. None where MLflow can't be read."""
+    with contextlib.suppress(UsageError), open_reader(workdir) as reader:
+        for parent in (run for run in reader.sweeps() if run.data.tags[records.SWEEP] == key):
+            return _from_mlflow(reader, parent)
+    return None
+
+
 def listing(parents: "list[Run]") -> str:
     lines = []
     for info in (run.info for run in parents):

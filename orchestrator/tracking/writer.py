@@ -50,8 +50,10 @@ class RunWriter:
         store: Store,
         warn: Callable[[str], None],
         postponed: bool,
+        logs_cached: bool = True,
     ) -> None:
-        """If it is `postponed`, new results only go into the outbox, and cached ones nowhere."""
+        """If it is `postponed`, results only go into the outbox."""
+        self._logs_cached = logs_cached
         self._workdir, self._outbox, self._journal = workdir, outbox, journal
         self._store, self._warn, self.is_postponed = store, warn, postponed
         self.run_ids: dict[int, str] = {}
@@ -79,7 +81,7 @@ class RunWriter:
         result = artifacts.result
         if not result.cached:
             self._keep(result.point.index, contents.point_record(artifacts, row, self._store))
-        elif not self.is_postponed:
+        elif self._logs_cached:
             verdict = zlib.compress(pickle.dumps(result.verdict), 1)
             self._cached.append(_Cached(result.point, verdict, row))
         with self._state:

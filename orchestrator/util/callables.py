@@ -4,6 +4,8 @@ import dis
 import functools
 import hashlib
 import inspect
+import io
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ from orchestrator.util import devices, user_modules
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.errors import UsageError, cause_of
 from orchestrator.util.keys import code_digest, digest
+from orchestrator.util.sources import triton_kernels
 from orchestrator.util.user_modules import UserModule
 
 # What Python keeps in a class or module by itself.
@@ -37,27 +40,46 @@ class Pickled:
     imports: tuple[UserModule, ...] = field(repr=False)  # Those that it imports as it runs.
 
 
-def pickled(function: Callable[..., Any], name: str) -> Pickled:
-    """The user's own functions and classes go by value, and those of libraries by name."""
-    content, source = Content(), ""
-    with suppress(OSError, TypeError):
-        source = inspect.getsource(function)
+@dataclass(frozen=True)
+class Unkeyed:
+    """A value that travels with a callable, and is no part of its key."""
+
+    value: Any
+
+
+def pickled(function: Callable[..., Any] | dict[str, Any], name: str) -> Pickled:
+    """The user's own functions and classes go by value, and those of libraries by name.
+
+    Some compilers' decorators make objects that can't be pickled. A worker then imports the user's
+    modules itself.
+    """
     try:
-        key = digest(content.of(function))
-        with ExitStack() as registered:
-            by_value = cloudpickle.list_registry_pickle_by_value()
-            for module in (content.own & sys.modules.keys()) - by_value - {"__main__"}:
-                cloudpickle.register_pickle_by_value(sys.modules[module])
-                registered.callback(cloudpickle.unregister_pickle_by_value, sys.modules[module])
-            return Pickled(cloudpickle.dumps(function), key, source, tuple(content.imports))
+        with suppress(Exception):
+            return _pickled(function, Content())
+        return _pickled(function, Content(by_name=True))
     except Exception as error:  # What it captures is the user's, and may raise anything.
         raise UsageError(f"{name} cannot be sent to a worker process: {cause_of(error)}") from error
+
+
+def _pickled(function: Any, content: "Content") -> Pickled:
+    key, source, payload = digest(content.of(function)), "", io.BytesIO()
+    with suppress(OSError, TypeError):
+        source = inspect.getsource(function)
+    with ExitStack() as registered:
+        by_value = cloudpickle.list_registry_pickle_by_value()
+        for module in (content.own & sys.modules.keys()) - by_value - {"__main__"}:
+            cloudpickle.register_pickle_by_value(sys.modules[module])
+            registered.callback(cloudpickle.unregister_pickle_by_value, sys.modules[module])
+        _Pickler(payload, content).dump(function)
+    return Pickled(payload.getvalue(), key, source, tuple(content.imports))
 
 
 class Content:
     """Describes an object by plain values. Addresses, file names and line numbers don't count."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_name: bool = False) -> None:
+        """With `by_name`, what the user's modules define counts by their files."""
+        self._by_name = by_name
         self.own: set[str] = set()  # The user's modules that it has met.
         self.imports: list[UserModule] = []
         self._open: list[object] = []  # The objects that it is inside of.
@@ -74,7 +96,19 @@ class Content:
         finally:
             self._open.pop()
 
+    def reduced(self, value: Any) -> tuple[Any, ...] | None:
+        """Where pickle's own way won't do."""
+        if triton_kernels.is_kernel(value):
+            return triton_kernels.reduced(value)
+        if self._by_name and callable(value) and not isinstance(value, type):
+            for module in filter(_is_users, sys.modules.keys() - {"__main__"}):
+                for name in (k for k, v in vars(sys.modules[module]).items() if v is value):
+                    return pkgutil.resolve_name, (f"{module}:{name}",)
+        return None
+
     def _parts(self, value: Any) -> object:
+        if isinstance(value, Unkeyed):
+            return None
         if type(value) in (bytes, bytearray):
             return hashlib.sha256(value).hexdigest()
         if type(value) in (list, tuple):
@@ -96,6 +130,8 @@ class Content:
             return self.of(parts)
         if isinstance(value, ModuleType):
             return self._module(value.__name__)
+        if self._by_name and (named := self.reduced(value)) and named[0] is pkgutil.resolve_name:
+            return named[1], self._imported(named[1][0].partition(":")[0])
         if isinstance(value, FunctionType | type):
             return self._definition(value)
         if isinstance(value, staticmethod | classmethod):
@@ -103,7 +139,7 @@ class Content:
         if isinstance(value, property):
             return self.of((value.fget, value.fset))
         reducers: Any = cloudpickle.Pickler.dispatch_table
-        reduced = reducers.get(type(value), lambda _: value.__reduce_ex__(4))(value)
+        reduced = self.reduced(value) or reducers.get(type(value), _reduced_as_usual)(value)
         if isinstance(reduced, str):  # A global, such as a built-in function.
             return reduced, _versions(getattr(value, "__module__", None) or "")
         return [self.of(list(part) if isinstance(part, Iterator) else part) for part in reduced]
@@ -111,7 +147,7 @@ class Content:
     def _definition(self, value: Any) -> object:
         module, name = value.__module__ or "", value.__qualname__
         if not self._is_own(module) and "<" not in name:
-            return module, name, _versions(module)
+            return module, name, self._imported(module) if self._by_name else _versions(module)
         if isinstance(value, type):
             members = {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}
             return self.of((value.__bases__, members))
@@ -125,7 +161,7 @@ class Content:
 
     def _module(self, name: str) -> object:
         if not self._is_own(name):
-            return name, _versions(name)
+            return name, self._imported(name) if self._by_name else _versions(name)
         members = vars(sys.modules[name]).items()
         return self.of({key: member for key, member in members if not key.startswith("__")})
 
@@ -136,9 +172,23 @@ class Content:
         return code_digest(m.file for m in modules if m.file) if modules else _versions(name)
 
     def _is_own(self, module: str) -> bool:
-        is_own = module not in sys.modules or module == "__main__" or _is_users(module)
+        is_own = module not in sys.modules or module == "__main__"
+        is_own = is_own or (not self._by_name and _is_users(module))
         self.own |= {module} if is_own else set()
         return is_own
+
+
+def _reduced_as_usual(value: Any) -> Any:
+    return value.__reduce_ex__(4)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, content: Content) -> None:
+        super().__init__(file)
+        self._content = content
+
+    def reducer_override(self, value: Any) -> Any:
+        return self._content.reduced(value) or super().reducer_override(value)
 
 
 @per_sweep

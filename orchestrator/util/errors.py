@@ -46,6 +46,7 @@ class Failure:
     log: str = ""
     # The machine's state caused it, not the kernel: it may pass, so it is never cached.
     transient: bool = False
+    is_usage: bool = False  # Bad input caused it, so other parameters would hardly help.
 
 
 class StageError(RuntimeError):
@@ -67,7 +68,7 @@ def failure_of(error: Exception, status: Status) -> Failure:
     if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
         return Failure(Status.OUT_OF_MEMORY, summary, log, transient=True)
     transient = isinstance(error, OSError | ImportError) or bool(_NO_DISK.search(text))
-    return Failure(status, summary, log, transient)
+    return Failure(status, summary, log, transient, isinstance(error, UsageError))
 
 
 def cause_of(error: Exception) -> str:

@@ -9,7 +9,7 @@ import pytest
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.masks.patterns import Absent
 from orchestrator.measure.records import Timing
-from orchestrator.ops.user import Custom
+from orchestrator.ops.custom.op import Custom
 from orchestrator.planning.planners import Tiles
 from orchestrator.util.errors import StageError, Status, UsageError
 from tests import support

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.kernels.common.triton_recipe import Recipe
 from orchestrator.masks.patterns import Absent
-from orchestrator.ops.user import Custom
+from orchestrator.ops.custom.op import Custom
 from orchestrator.planning.planners import Tiles
 from orchestrator.runtime import scalars
 from orchestrator.runtime.build import Launch

@@ -9,9 +9,9 @@ from orchestrator.backends.library.backend import Library
 from orchestrator.masks.patterns import Absent, Dense
 from orchestrator.measure.records import Runnable, Timing
 from orchestrator.ops.attention import Attention
+from orchestrator.ops.custom.op import Custom
 from orchestrator.ops.gemm import Matmul
 from orchestrator.ops.norm import Layernorm, Softmax
-from orchestrator.ops.user import Custom
 from orchestrator.runtime.launcher import Returning
 from orchestrator.util.errors import Status
 from tests import expressions, support

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.masks.patterns import Absent
+from orchestrator.ops.custom.op import Custom
 from orchestrator.ops.expr import Expr
-from orchestrator.ops.user import Custom, KernelFile
+from orchestrator.ops.user import KernelFile
 from orchestrator.util import sources, working_dir
 from orchestrator.util.errors import UsageError
 from orchestrator.util.files import write_files

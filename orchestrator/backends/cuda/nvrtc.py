@@ -5,6 +5,7 @@ cuda.core's `Program` gives either the cubin or the PTX of a compilation, and a 
 
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from cuda.bindings import nvrtc
 
 from orchestrator.backends.cuda import ptxas
 from orchestrator.kernels.common import hopper
-from orchestrator.runtime.build import Build, Manifest
+from orchestrator.runtime.build import Build, Launch, Manifest
 from orchestrator.util.errors import StageError, Status
 
 # No fast math: it would flush denormals. Generated code leaves variables unused (177, 550).
 # Where there is a driver, NVRTC has a cache, and a hit in it comes without ptxas's report.
 FLAGS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550", "--no-cache")
-# NVRTC lists no dependencies. It gets no folder of a user's, only CUDA's own headers, which are
-# installed apart from it and state their versions in these files.
+# NVRTC lists no dependencies. Beside copies of a user's files it gets only CUDA's own headers,
+# which are installed apart from it and state their versions in these files.
 _VERSION_FILES = "cuda_runtime_api.h", "cuda/std/__cccl/version.h"
 
 
@@ -29,16 +30,20 @@ def toolchain() -> dict[str, str]:
     return {"nvrtc": f"{major}.{minor}", "nvrtc_flags": " ".join(FLAGS), **_header_versions()}
 
 
-def compile_cuda(source: str, arch: str) -> Build:
-    options = [f"--gpu-architecture={hopper.target(arch, source)}", *FLAGS]
+def compile_cuda(source: str, arch: str, flags: Sequence[str] = (), kernel: str = "") -> Build:
+    """With a `kernel` as C++ names it, the build has a launch that has only its mangled name."""
+    options = [f"--gpu-architecture={hopper.target(arch, source)}", *FLAGS, *flags]
     options += [f"-I{path}" for path in _headers()]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
+        if kernel:
+            nvrtc.nvrtcAddNameExpression(program, kernel.encode())
         (result,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if result != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             cause = next((line for line in log.splitlines() if "error" in line), result.name)
             raise StageError(Status.COMPILE_ERROR, f"NVRTC: {cause.strip()}", log)
+        mangled = nvrtc.nvrtcGetLoweredName(program, kernel.encode())[1].decode() if kernel else ""
         files = {
             "kernel.cu": source.encode(),
             "kernel.ptx": _read(program, "PTX").rstrip(b"\0"),
@@ -47,9 +52,10 @@ def compile_cuda(source: str, arch: str) -> Build:
         }
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+    launches = (Launch(mangled, ()),) if kernel else ()
     if sass := ptxas.inspected(files["kernel.cubin"], "nvdisasm", "-c"):
         files["kernel.sass"] = sass
-    return Build(Manifest("kernel.cubin", resources=ptxas.resources(log)), files)
+    return Build(Manifest("kernel.cubin", launches, ptxas.resources(log)), files)
 
 
 def _headers() -> list[str]:

@@ -72,15 +72,15 @@ _PREDEFINED = {"T", "Args", "Stream", "Failure", "REQUIRE", "CHECK", "workspace"
 _PREDEFINED |= {"launch", "workspace_bytes"}
 
 
-def require_definable(axes: Mapping[str, Sequence[Value]]) -> None:
+def require_definable(axes: Mapping[str, Sequence[Value]], key: str = "backend.space") -> None:
     """A value must not end its `#define`, or take the next line into it."""
     for name, values in axes.items():
         if not _NAME.fullmatch(name):
-            raise UsageError(f"backend.space has {name!r}, which is no name for a macro")
+            raise UsageError(f"{key} has {name!r}, which is no name for a macro")
         for text in map(_text, values):
             if _LINE_END.search(text) or _COMMENT_OR_QUOTE.search(LITERAL.sub("", text)):
                 raise UsageError(
-                    f"backend.space has {name}={text!r}, and a macro's value should be one line, "
+                    f"{key} has {name}={text!r}, and a macro's value should be one line, "
                     "with no comment, open quote or last backslash"
                 )
 

@@ -60,10 +60,8 @@ class Command:
     flags: tuple[str, ...]  # The user's.
 
     def refusal(self) -> str | None:
-        for flag in self.flags if self.language.suffix != "cpp" else ():
-            if sign := _SHELL_SIGNS.search(flag):
-                return f"{self._name} would pass {flag} through a shell: do without {sign[0]}"
-        return None
+        reasons = (refusal(self.language, flag, self.compiler) for flag in self.flags)
+        return next(filter(None, reasons), None)
 
     def __str__(self) -> str:
         """For the profiler, as a user would type it."""
@@ -82,10 +80,9 @@ class Command:
     def build(self, source: str) -> Build:
         """The same file as a library, which leaves out its main function."""
         with self._folder_with(source) as folder:
-            done = _run([*self._for_library(), "-o", LIBRARY_FILE], self.language, folder)
-            log = done.stdout.decode(errors="replace")
-            if done.returncode:
-                raise self._failure(done.returncode, log)
+            log = call(
+                self.language, self.compiler, [*self._for_library(), "-o", LIBRARY_FILE], folder
+            )
             files = {LIBRARY_FILE: Path(folder, LIBRARY_FILE).read_bytes()}
         files |= {self.language.file: source.encode(), "compiler.log": log.encode()}
         return Build(Manifest(LIBRARY_FILE, resources=ptxas.resources(log)), files)
@@ -96,30 +93,27 @@ class Command:
         A source that the preprocessor refuses may have no list. Nothing then shows when it is
         mended, so that failure is not one to cache.
         """
+        compiler = _required(self.language, self.compiler)
         words = [word for word in self._for_library() if word not in ("-MD", "-MMD", "-MP")]
         # nvcc lists the files of the host's and the device's code at once, and hipcc those of one.
         sides = [[]] if self.language.suffix != "hip" else [["-w"], ["-w", "--cuda-device-only"]]
         paths: dict[str, None] = {}
         with self._folder_with(source) as folder:
             for side in sides:
-                done = _run([*words, *side, "-M"], self.language, folder, subprocess.PIPE)
+                done = _run([compiler, *words, *side, "-M"], self.language, folder, subprocess.PIPE)
                 if not (listed := prerequisites(os.fsdecode(done.stdout))):
                     log = done.stderr.decode(errors="replace")
-                    raise self._failure(done.returncode, log, transient=True)
+                    raise _failure(self._name, done.returncode, log, transient=True)
                 # The others are the source, and names that nvcc takes from #line.
                 paths |= dict.fromkeys(filter(os.path.isabs, listed))
         return list(paths)
 
     def _for_library(self) -> list[str]:
-        if not (found := find(self.language, self.compiler)):
-            remedy = "correct backend.compiler" if self.compiler else self.language.remedy
-            message = f"{self._name} was not found: {remedy}"
-            raise StageError(Status.UNSUPPORTED, message, transient=True)
         # Hidden, because many candidates with the same names are loaded into one process.
         shared = ["-fPIC", "-fvisibility=hidden"]
         if self.language.suffix == "cu":
             shared = ["-Xptxas=-v", *(f"-Xcompiler={flag}" for flag in shared)]
-        return [found, *self._arguments(), "-DKERNELSWEEP_LIBRARY", "-shared", *shared]
+        return [*self._arguments(), "-DKERNELSWEEP_LIBRARY", "-shared", *shared]
 
     @contextmanager
     def _folder_with(self, source: str) -> Iterator[str]:
@@ -127,19 +121,9 @@ class Command:
             Path(folder, self.language.file).write_text(source, encoding="utf-8")
             yield folder
 
-    def _failure(self, code: int, log: str, transient: bool = False) -> StageError:
-        lines = [line.strip() for line in log.splitlines() if line.strip()]
-        errors = (line for line in lines if re.search(r"error|fatal|undefined", line))
-        cause = next(errors, lines[-1] if lines else f"it exited with code {code}")
-        # The linker's search is in no list, so a library that it lacks may come unnoticed.
-        passing = re.search("Killed|No space left|out of memory|cannot find|No such file", log)
-        transient = transient or code < 0 or bool(passing)
-        return StageError(Status.COMPILE_ERROR, f"{self._name}: {cause}", log, transient)
-
     @property
     def _name(self) -> str:
-        usual = self.language.compilers
-        return self.compiler or next((name for name in usual if shutil.which(name)), usual[0])
+        return name_of(self.language, self.compiler)
 
     def _arguments(self) -> list[str]:
         target = {
@@ -153,6 +137,52 @@ class Command:
             target = []  # Such as sm_90a.
         # The user's flags come last, where they win, and where libraries must stand.
         return ["-O3", "-std=c++17", *target, self.language.file, *self.flags]
+
+
+def name_of(language: Language, chosen: str | None) -> str:
+    usual = language.compilers
+    return chosen or next((name for name in usual if shutil.which(name)), usual[0])
+
+
+def refusal(language: Language, flag: str, chosen: str | None = None) -> str | None:
+    if language.suffix in ("cu", "hip") and (sign := _SHELL_SIGNS.search(flag)):
+        return (
+            f"{name_of(language, chosen)} would pass {flag} through a shell: do without {sign[0]}"
+        )
+    return None
+
+
+def call(
+    language: Language,
+    chosen: str | None,
+    words: Sequence[str],
+    folder: str | Path,
+    transient: bool = False,
+) -> str:
+    """The compiler's output. With `transient`, its failure is not one to cache."""
+    done = _run([_required(language, chosen), *words], language, os.fspath(folder))
+    log = done.stdout.decode(errors="replace")
+    if done.returncode:
+        raise _failure(name_of(language, chosen), done.returncode, log, transient)
+    return log
+
+
+def _required(language: Language, chosen: str | None) -> str:
+    if not (found := find(language, chosen)):
+        remedy = "correct the compiler's name" if chosen else language.remedy
+        message = f"{name_of(language, chosen)} was not found: {remedy}"
+        raise StageError(Status.UNSUPPORTED, message, transient=True)
+    return found
+
+
+def _failure(name: str, code: int, log: str, transient: bool) -> StageError:
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    errors = (line for line in lines if re.search(r"error|fatal|undefined", line))
+    cause = next(errors, lines[-1] if lines else f"it exited with code {code}")
+    # The linker's search is in no list, so a library that it lacks may come unnoticed.
+    passing = re.search("Killed|No space left|out of memory|cannot find|No such file", log)
+    transient = transient or code < 0 or bool(passing)
+    return StageError(Status.COMPILE_ERROR, f"{name}: {cause}", log, transient)
 
 
 def find(language: Language, chosen: str | None = None) -> str | None:

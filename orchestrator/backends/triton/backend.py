@@ -1,8 +1,10 @@
 """`backend=triton`: our Triton kernels, and a user's."""
 
 import dataclasses
+import functools
 import importlib
 import json
+from collections.abc import Callable
 from types import ModuleType
 
 from orchestrator.backends.base import Candidate
@@ -67,6 +69,14 @@ class Triton(Compiler):
     ) -> Candidate:
         written = _writer(problem).write(problem, device, planner, params)
         return self._candidate(written, device.arch)
+
+    def generator(
+        self, problem: Problem, device: Device, planner: Planner, params: Params
+    ) -> Callable[[], Candidate]:
+        if problem.op.family != "custom":
+            return super().generator(problem, device, planner, params)
+        written = _writer(problem).write(problem, device, planner, params)
+        return functools.partial(self._candidate, written, device.arch)
 
     def import_compiler(self, arch: str) -> None:
         if _is_gpu(arch):

@@ -14,13 +14,21 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.cache import triton_key
 
 from orchestrator.backends.cuda import ptxas
-from orchestrator.kernels.common.triton_recipe import RECIPE_FILE, SOURCE_FILE, Recipe, shared_limit
+from orchestrator.kernels.common.triton_recipe import (
+    RECIPE_FILE,
+    SOURCE_FILE,
+    Recipe,
+    shared_limit,
+)
 from orchestrator.runtime.build import Build, Launch, Manifest, Span
-from orchestrator.runtime.scalars import unannotated_type
+from orchestrator.runtime.scalars import decoded, unannotated_type
 from orchestrator.util.errors import StageError, Status
 from orchestrator.util.sources import module_of
+from orchestrator.util.sources.triton_kernels import layers
 
-_POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int32": "*i32"}
+_POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "float64": "*fp64"}
+_POINTERS |= {"float8_e4m3fn": "*fp8e4nv", "float8_e5m2": "*fp8e5", "bool": "*u1"}
+_POINTERS |= {f"{u}int{bits}": f"*{u or 'i'}{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}
 _ALIGNED = [["tt.divisibility", 16]]
 # Triton appends these to a kernel's own arguments.
 _SCRATCH = "global_scratch", "profile_scratch"
@@ -29,7 +37,7 @@ triton_key()  # It hashes all of Triton once, which is no part of a kernel's bui
 
 
 def build(source: str, recipe: Recipe, arch: str) -> Build:
-    function = getattr(module_of(source), recipe.kernel)
+    function = layers(getattr(module_of(source), recipe.kernel))[-1]
     signature, constants, attributes = _specialised(function, recipe)
     on_amd = arch.startswith("gfx")
     target = GPUTarget("hip", arch, 64) if on_amd else GPUTarget("cuda", int(arch[3:]), 32)
@@ -96,7 +104,7 @@ def _specialised(
         else:
             default = param.default if param.has_default else None
             signature[name] = "constexpr"
-            constants[name] = (recipe.constants | recipe.scalars).get(name, default)
+            constants[name] = decoded((recipe.constants | recipe.scalars).get(name, default))
     return signature, constants, attributes
 
 
@@ -115,7 +123,8 @@ def _explained(error: Any, source: str) -> StageError:
     what = str(cause.error_message or cause.__cause__).strip().splitlines()[0]
     place = ""
     if cause.src and (at := source.find(cause.src.partition("\n")[0])) >= 0:
-        place = f"line {source.count(chr(10), 0, at) + getattr(cause.node, 'lineno', 1)}: "
+        line = source.count("\n", 0, at) + getattr(cause.node, "lineno", 1)
+        place, what = f"line {line}: ", f"{what}, in: {source.split(chr(10))[line - 1].strip()}"
     return StageError(Status.COMPILE_ERROR, f"Triton: {place}{what}", str(error))
 
 

@@ -1,104 +1,167 @@
-"""The kernel of a user's file, over its grid of parameters."""
+"""A user's Triton kernel: its configurations, and how each is launched."""
 
+import copy
 import importlib
 import inspect
-import math
-import numbers
 from typing import Any
 
+from orchestrator.backends.custom.space import first_of, own_op, sides_of, space_of
 from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.space import Params, Space, Value
-from orchestrator.kernels.common.triton_recipe import OPTIONS, Recipe, options_of
+from orchestrator.kernels.common.triton_recipe import Recipe, options_of
 from orchestrator.ops.base import Problem
-from orchestrator.ops.user import Custom, KernelFile, is_shape, is_value
+from orchestrator.ops.custom.arguments import ArrayLayout
+from orchestrator.ops.custom.definition import Definition
+from orchestrator.ops.custom.given import Given
+from orchestrator.ops.custom.op import Custom
+from orchestrator.ops.user import KernelFile, OwnKernel, is_value
 from orchestrator.planning.planners import Planner
 from orchestrator.runtime import scalars
+from orchestrator.util.caches import per_sweep
 from orchestrator.util.devices import Device
-
-_MOST_CONFIGS = 10**6
+from orchestrator.util.sources.triton_kernels import is_kernel, layers, source_of
 
 
 def unsupported(problem: Problem) -> str | None:
     """A fault in the file is bad input, and this is the driver's moment to say so."""
-    op = _op(problem)
-    list(_space(op))  # This runs all of `allows`.
-    _recipe(problem, _first(op))
+    list(found := _space(problem))  # This runs all of `allows`.
+    _recipe(problem, first_of(own_op(problem), found))
     return None
 
 
 def space(problem: Problem, device: Device, planner: Planner) -> Space:
-    return _space(_op(problem))
+    return _space(problem)
 
 
 def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params]:
-    return _space(_op(problem)).spread()
+    return _space(problem).spread()
 
 
 def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
-    op = _op(problem)
-    params = params or _first(op)
-    return one_kernel(planner, op.file.source, params, _recipe(problem, params))
+    op = own_op(problem)
+    params = params or first_of(op, _space(problem))
+    return one_kernel(planner, _source(op.file), params, _recipe(problem, params))
 
 
-def _op(problem: Problem) -> Custom:
-    assert isinstance(problem.op, Custom)
-    return problem.op
+def needs_its_launcher(file: KernelFile) -> bool:
+    """A configuration's hook runs Python before each launch, and ours starts no clusters."""
+    configs = (c for layer in layers(file.get("kernel")) for c in getattr(layer, "configs", ()))
+    return file.get("SPACE") is None and any(c.pre_hook or c.num_ctas > 1 for c in configs)
 
 
-def _space(op: Custom) -> Space:
-    def is_axis(values: object) -> bool:
-        return (
-            isinstance(values, list | tuple | range) and bool(values) and all(map(is_value, values))
+def own_launch(op: Given, params: Params) -> dict[str, Any]:
+    """What a callable's launcher needs, to launch it through Triton's."""
+    configs = next(layer.configs for layer in layers(op.file.get("kernel")) if _is_tuner(layer))
+    names = _bound(op, params)
+    grid = sides_of(op.file, "grid", _values(op, "", names, params))
+    config = list(map(_params, configs)).index(params)
+    return {"by_place": [], "by_name": names, "grid": grid, "config": config}
+
+
+def _is_tuner(layer: Any) -> bool:
+    return hasattr(layer, "configs")
+
+
+def _params(config: Any) -> Params:
+    """A value such as a dtype goes by its text."""
+    given = config.all_kwargs().items()
+    return {n: v if is_value(v) else str(v) for n, v in given if (n, v) != ("num_ctas", 1)}
+
+
+@per_sweep
+def _source(file: KernelFile) -> str:
+    return source_of(layers(_kernel(file)[1])[-1]) if isinstance(file, Definition) else file.source
+
+
+def _space(problem: Problem) -> Space:
+    op = own_op(problem)
+    tuner = next(filter(_is_tuner, layers(_kernel(op.file)[1])), None)
+    if tuner is None or op.file.get("SPACE") is not None:
+        return space_of(op)
+    tuner, first = copy.copy(tuner), _params(tuner.configs[0])
+    names = _bound(op, first)
+    tuner.nargs = _values(op, problem.dtype, names, first, until=tuner.fn)
+    tuner.nargs = {name: value for name, value in tuner.nargs.items() if name not in first}
+    tuner.nargs = {name: value for name, value in tuner.nargs.items() if name in tuner.arg_names}
+    with op.file.running("prune_configs_by"):
+        return space_of(op, list(map(_params, tuner.prune_configs({}))))
+
+
+def _bound(op: OwnKernel, params: Params) -> dict[str, str]:
+    """The user's name for each argument of the kernel that is given, by the kernel's name."""
+    name, kernel = _kernel(op.file)
+    if not isinstance(op, Given):
+        assert isinstance(op, Custom)
+        for missing in (tensor for tensor in op.shapes() if tensor not in kernel.arg_names):
+            raise op.file.error(f"shapes has {missing}, which is no argument of {name}")
+        return {tensor: tensor for tensor in op.shapes()}
+    given = op.arguments.passed
+    if set(given) <= set(kernel.arg_names):
+        return {name: name for name in given}
+    derived = {key for layer in layers(kernel) for key in getattr(layer, "values", ())}
+    free = [name for name in kernel.arg_names if name not in derived and name not in params]
+    bound = dict(zip(free, given, strict=False))
+    if len(given) > len(free) or any(v in kernel.arg_names and k != v for k, v in bound.items()):
+        raise op.file.error(
+            f"{name} takes {', '.join(free)}, and args has {', '.join(given)}: give them by the "
+            "kernel's names, or in its order"
         )
-
-    file, sizes = op.file, op.sizes
-    axes = file.table("SPACE", file.get("SPACE", {}), is_axis, "a list of numbers or texts")
-    for name in sorted(axes.keys() & sizes.keys()):
-        raise file.error(f"{name} is both a size and a parameter in SPACE")
-    for name in axes.keys() & set(OPTIONS):
-        if not is_shape(list(axes[name])):
-            raise file.error(f"{name} in SPACE should have positive whole numbers")
-    if (count := math.prod(map(len, axes.values()))) > _MOST_CONFIGS:
-        raise file.error(f"SPACE has {count:,} configurations, and the limit is {_MOST_CONFIGS:,}")
-    if file.get("allows") is None:
-        return Space(axes)
-    return Space(axes, lambda params: bool(file.call("allows", sizes | params)))
+    return bound
 
 
-def _first(op: Custom) -> Params:
-    space = _space(op)
-    if (first := next(iter(space), None)) is None and space.axes:
-        raise op.file.error("allows refuses every configuration in SPACE")
-    return first or {}
+def _values(
+    op: OwnKernel, dtype: str, names: dict[str, str], params: Params, until: object = None
+) -> dict[str, Any]:
+    """What the grid may name. The kernel's decorators add to it, down to the one `until`."""
+    file, decorators = op.file, layers(_kernel(op.file)[1])[:-1]
+    known = op.launch_values(as_tensors=True) | params
+    if isinstance(op, Given):
+        known |= {own: known[name] for own, name in names.items()}
+    elif file.get("arguments") is not None:
+        found = file.call("arguments", known)
+        known |= file.table("arguments(...)", found, lambda v: isinstance(v, Value), "a scalar")
+    if isinstance(op, Custom) and decorators:
+        known |= {
+            n: ArrayLayout(s, dtype, None, "cpu").as_meta_tensor() for n, s in op.shapes().items()
+        }
+    for layer in decorators:
+        if layer is until:
+            break
+        if _is_tuner(layer):
+            known |= next((c.all_kwargs() for c in layer.configs if _params(c) == params), {})
+            continue
+        for name, heuristic in layer.values.items():
+            with file.running(f"the heuristic of {name}"):
+                known[name] = heuristic(dict(known))
+    return known
 
 
 def _recipe(problem: Problem, params: Params) -> Recipe:
-    op = _op(problem)
-    file, shapes, known = op.file, op.shapes(), op.sizes | params
-    name, function = _kernel(file)
-    if file.get("arguments") is not None:
-        found = file.call("arguments", known)
-        known |= file.table("arguments(...)", found, lambda v: isinstance(v, Value), "a scalar")
-    grid = file.call("grid", known)
-    grid = (grid,) if isinstance(grid, numbers.Integral) else grid
-    if not is_shape(grid) or not 1 <= len(grid) <= 3:
-        raise file.error(f"grid should give one to three positive sizes, and gave {grid!r}")
-    x, y, z, *_ = *map(int, grid), 1, 1
-    recipe = Recipe(name, (x, y, z), options=options_of(params), output=op.output)
-    parameters = inspect.signature(function).parameters
-    for missing in (tensor for tensor in shapes if tensor not in parameters):
-        raise file.error(f"shapes has {missing}, which is no argument of {name}")
-    for argument, parameter in parameters.items():
-        value = known.get(argument, parameter.default)
-        if argument in shapes:
-            recipe.tensors[argument] = problem.dtype
+    op = own_op(problem)
+    file, names, (name, kernel) = op.file, _bound(op, params), _kernel(op.file)
+    known, function = _values(op, problem.dtype, names, params), layers(kernel)[-1].fn
+    if isinstance(op, Given):
+        buffers = {own: b for own, name in names.items() if (b := op.arguments.buffer_of(name))}
+        where = "args or SPACE"
+    else:
+        assert isinstance(op, Custom)
+        buffers, where = names | {op.output: "O"}, "shapes, SIZES, SPACE or arguments"
+    grid = sides_of(file, "grid", known)
+    recipe = Recipe(name, grid, options=options_of(params), buffer_names=buffers)
+    for argument, parameter in inspect.signature(function).parameters.items():
+        value, is_constant = (
+            known.get(argument, parameter.default),
+            "constexpr" in str(parameter.annotation),
+        )
+        if argument in buffers:
+            recipe.tensors[argument] = problem.operands[buffers[argument]].dtype
         elif value is parameter.empty:
-            where = "shapes, SIZES, SPACE or arguments"
             raise file.error(f"{name} takes {argument}, which is in none of {where}")
-        elif argument in known and "constexpr" in str(parameter.annotation):
-            recipe.constants[argument] = value
-        elif isinstance(value, Value) and "constexpr" not in str(parameter.annotation):
+        elif isinstance(value, Value) and not is_constant:
             recipe.scalars[argument] = value
+        elif argument in known:
+            with file.running(f"the argument {argument}"):
+                recipe.constants[argument] = scalars.encoded(value)
     _apply_annotations(file, function, recipe)
     return recipe
 
@@ -122,14 +185,12 @@ def _apply_annotations(file: KernelFile, function: Any, recipe: Recipe) -> None:
 
 
 def _kernel(file: KernelFile) -> tuple[str, Any]:
-    """The name and the plain function of the file's only kernel, or of the one named `kernel`."""
-    names = [n for n, value in file.names().items() if hasattr(value, "arg_names")]
+    """The file's only kernel, or the one named `kernel`, with its name in the source."""
+    names = [name for name, value in file.names().items() if is_kernel(value)]
     if "kernel" not in names and len(names) != 1:
         found = ", ".join(names) or "none"
         raise file.error(
             f"it should have one @triton.jit function, or one named kernel; it has {found}"
         )
-    name = "kernel" if "kernel" in names else names[0]
-    if not inspect.isfunction(function := file.get(name).fn):
-        raise file.error(f"{name} should have @triton.jit alone: SPACE and arguments do the rest")
-    return name, function
+    kernel = file.get(name := "kernel" if "kernel" in names else names[0])
+    return layers(kernel)[-1].fn.__name__ if isinstance(file, Definition) else name, kernel

@@ -39,6 +39,7 @@ class RayExecutor(Executor):
         """
         self._stack, self._warn, self._is_shared = stack, warn, settings.kind == "ray"
         self.environment = {k: v for k, v in environment.items() if k not in _OF_THE_NODE}
+        self._stored: dict[str, object] = {}
         if self._is_shared:
             self._discovery = self._join(settings, pack)
             self.nodes = self._discovery.first(settings.min_nodes, settings.wait)
@@ -63,7 +64,7 @@ class RayExecutor(Executor):
     def worker(self, node: Node, role: Role, index: int) -> Worker:
         from orchestrator.executors.ray.workers import RayWorker
 
-        return RayWorker(node, role)
+        return RayWorker(node, role, self._stored)
 
     def reserved(self, node: Node) -> AbstractAsyncContextManager[None]:
         from orchestrator.executors.ray.workers import reserved

@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -17,6 +18,7 @@ from orchestrator.engine.nodes import Node
 from orchestrator.executors.ray.connection import last_line
 from orchestrator.executors.sandbox import Sandbox
 from orchestrator.executors.supervisor import Supervisor
+from orchestrator.util.attachments import Attachment
 from orchestrator.util.threads import in_thread
 
 
@@ -55,6 +57,15 @@ class _DeviceActor(Supervisor):
         worker: Any = ray._private.worker.global_worker
         given = worker.core_worker.resource_ids().get("GPU", ())
         super().__init__(",".join(gpus[index] for index, _ in given if index < len(gpus)))
+        self._attachment: Attachment | None = None
+
+    def measure(self, job: Job, lock: str | None, stored: list[Any]) -> Iterator[Reply | None]:
+        """`stored` refers to the job's attachment. Outside a list, Ray would read it each time."""
+        if job.attachment:
+            if (held := self._attachment) != job.attachment:
+                held = self._attachment = Attachment(job.attachment.id, ray.get(stored[0]))
+            job = replace(job, attachment=held)
+        yield from self.stream(job, lock)
 
 
 _DEVICE_ACTOR = ray.remote(_DeviceActor)
@@ -63,7 +74,9 @@ _DEVICE_ACTOR = ray.remote(_DeviceActor)
 class RayWorker(Worker):
     """A builder's jobs are tasks, and a device's go to its actor."""
 
-    def __init__(self, node: Node, role: Role) -> None:
+    def __init__(self, node: Node, role: Role, stored: dict[str, Any]) -> None:
+        """`stored` are the sweep's attachments in Ray's store, which a node fetches once."""
+        self._stored = stored
         self._task = build.options(**on(node.id))
         self._actor: Any = None
         self._stream: Any = None
@@ -73,9 +86,17 @@ class RayWorker(Worker):
             self._actor = actor.remote(list(node.machine.gpus))
 
     async def stream(self, job: Job, lock: str | None) -> AsyncIterator[Reply | None]:
-        actor = self._actor
+        actor, stored = self._actor, []
         try:
-            self._stream = actor.stream.remote(job, lock) if actor else self._task.remote(job)
+            if attachment := job.attachment:
+                if attachment.id not in self._stored:
+                    self._stored[attachment.id] = ray.put(attachment.content)
+                job = replace(job, attachment=Attachment(attachment.id))
+                stored.append(self._stored[attachment.id])
+            if actor:
+                self._stream = actor.measure.remote(job, lock, stored)
+            else:
+                self._stream = self._task.remote(job)
             async for message in self._stream:
                 yield await message
         except ray.exceptions.RayError as error:

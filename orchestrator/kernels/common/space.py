@@ -20,11 +20,29 @@ class Space:
 
     axes: Mapping[str, Sequence[Value]] = field(default_factory=dict)
     allows: Callable[[Any], bool] = lambda params: True
+    listed: Sequence[Params] | None = None  # The only combinations, if not all are meant.
+
+    @staticmethod
+    def of_list(configs: Sequence[Params]) -> "Space":
+        """Numbers are sorted along their axes, since a search takes neighbours to be alike."""
+        axes = {}
+        for name in dict.fromkeys(name for config in configs for name in config):
+            values = list(dict.fromkeys(config[name] for config in configs if name in config))
+            axes[name] = values if any(isinstance(v, str) for v in values) else sorted(values)
+        return Space(axes, listed=list({frozenset(c.items()): c for c in configs}.values()))
 
     def __iter__(self) -> Iterator[Params]:
+        if self.listed is not None:
+            return filter(self.allows, self.listed)
         combinations = itertools.product(*self.axes.values()) if self.axes else ()
         configs = (dict(zip(self.axes, values, strict=True)) for values in combinations)
         return filter(self.allows, configs)
+
+    def __contains__(self, params: Params) -> bool:
+        if self.listed is not None:
+            return params in self.listed and self.allows(params)
+        is_known = all(value in self.axes.get(name, ()) for name, value in params.items())
+        return is_known and params.keys() == self.axes.keys() and self.allows(params)
 
     def spread(self) -> list[Params]:
         """A dozen from all over it but its first, where nothing says which are good."""

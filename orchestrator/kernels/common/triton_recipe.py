@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from orchestrator.kernels.common.space import Value
 
@@ -27,15 +28,15 @@ class Recipe:
     grid: tuple[int, int, int]
     tensors: dict[str, str] = field(default_factory=dict)  # Their dtypes.
     scalars: dict[str, Value] = field(default_factory=dict)
-    constants: dict[str, Value] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)  # As `scalars.encoded` has them.
     options: dict[str, int] = field(default_factory=dict)
-    output: str = "O"  # The kernel's name for it.
+    buffer_names: dict[str, str] = field(default_factory=dict)  # Where they aren't the tensors'.
     types: dict[str, str] = field(default_factory=dict)  # Of the scalars that are annotated.
     at_each_call: tuple[str, ...] = ()  # Scalars whose value here only shows their alignment.
 
     def buffers(self, arguments: Iterable[str]) -> tuple[str, ...]:
-        """The harness's names for these. It keeps O for the output, whatever else has that name."""
-        names = {"O": "O.scalar"} | {self.output: "O"}
+        """The harness's names for these. A scalar makes way for a buffer of its name."""
+        names = {name: f"{name}.scalar" for name in self.buffer_names.values()} | self.buffer_names
         return tuple(names.get(name, name) for name in arguments)
 
 

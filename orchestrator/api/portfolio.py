@@ -1,0 +1,252 @@
+"""`orchestrator.portfolio`: a few configurations for all sizes, and the callable that picks one."""
+
+import dataclasses
+import functools
+import json
+import os
+import re
+import shlex
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from orchestrator.api.call import SweepCall, overrides_of
+from orchestrator.api.sweeping import one_kernel, size_key
+from orchestrator.api.tuning_result import Tuning
+from orchestrator.engine.result import Row
+from orchestrator.kernels.common.space import Params
+from orchestrator.ops.user import UserOp
+from orchestrator.report.curves import axes_of, is_number
+from orchestrator.runtime.kernel import Kernel
+from orchestrator.runtime.own_arguments import by_name
+from orchestrator.runtime.package import SIGNATURE_FILE, Signature, package_in
+from orchestrator.search.listed import Listed
+from orchestrator.search.portfolio import TimeTable
+from orchestrator.search.steps import Trial
+from orchestrator.util.errors import UsageError, as_value_error
+from orchestrator.util.keys import digest
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_TRIED = 8
+# The kernel for a call's size is checked as always, and its time is not used.
+_BRIEF = {"measure.min_time": 0, "measure.max_time": 0.01, "measure.precision": 0.5}
+_OF_THE_SWEEP = re.compile(r"[+~]*(tuning|cluster|cache|workdir|sweep|hydra)\b")
+
+
+@dataclass(frozen=True)
+class SizeSweep:
+    """The points of a sweep of `op=custom` that have a winner."""
+
+    call: SweepCall
+    rows: list[Row]
+    trials: list[list[Trial]]
+    signatures: list[Signature]
+
+    @functools.cached_property
+    def configs(self) -> list[Params]:
+        return list({digest(t.params): t.params for own in self.trials for t in own}.values())
+
+    def times(self) -> np.ndarray:
+        """Screenings compare with each other, and not with a final's times."""
+        searches = dict(text.partition("=")[::2] for text in self.call.arguments)
+        has_budget = any(
+            searches.get(f"tuning.{k}", "null") != "null" for k in ("trials", "seconds")
+        )
+        is_whole = not has_budget and all(row["tuning"] == "full" for row in self.rows)
+        places = {digest(params): place for place, params in enumerate(self.configs)}
+        times = np.full((len(self.rows), len(places)), np.inf if is_whole else np.nan)
+        for row, line, trials in zip(self.rows, times, self.trials, strict=True):
+            screened = [trial for trial in trials if trial.screened] or trials
+            for trial in (*screened, *(trial for trial in trials if not trial.passed)):
+                line[places[digest(trial.params)]] = trial.us
+            if row["disturbed"] or not np.isfinite(line).any():
+                raise UsageError(f"{row['name']} was timed on a busy device: run the sweep again")
+        return times
+
+
+def best_overall(sweep: SizeSweep) -> Params:
+    table = TimeTable(np.zeros((len(sweep.rows), 0)), sweep.times())
+    return sweep.configs[int(table.by_mean_loss()[0])]
+
+
+def portfolio(
+    sweep: "Tuning | str | os.PathLike[str]" = "latest",
+    within: float = 0.05,
+    *,
+    sizes: Callable[..., Mapping[str, Any]] | None = None,
+    workdir: "str | os.PathLike[str]" = ".",
+) -> "Portfolio":
+    """The fewest configurations of which one is `within` this share of the best at every size.
+
+    `sweep` is what `tune` has returned, or names a sweep of `op=custom` over sizes. `sizes` gets a
+    call's arguments and gives its sizes, where those are neither a side of an array nor a scalar.
+    Raises ValueError for bad input.
+    """
+    if not (is_number(within) and within >= 0):
+        raise ValueError(f"within should be a share such as 0.05, and is {within!r}")
+    with as_value_error():
+        found = sweep._sweep() if isinstance(sweep, Tuning) else _stored(sweep, Path(workdir))
+        return Portfolio(found, within, sizes)
+
+
+class Portfolio:
+    """Calls the configuration that is fastest at the nearest swept size. `portfolio` makes one."""
+
+    def __init__(
+        self, sweep: SizeSweep, within: float, sizes: Callable[..., Mapping[str, Any]] | None
+    ) -> None:
+        self._sweep, self._within, self._sizes_of = sweep, within, sizes
+        self._axes = _size_axes(sweep.rows)
+        swept = [[row[key] for key in self._axes.values()] for row in sweep.rows]
+        self._table = TimeTable(np.array(swept, float), sweep.times())
+        self._chosen = self._table.cover(within)
+        self._sources = {name: _sources(sweep, name, key) for name, key in self._axes.items()}
+        self._kernels: dict[tuple[Any, ...], Kernel] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def configs(self) -> list[Params]:
+        return [self._sweep.configs[config] for config in self._chosen]
+
+    @functools.cached_property
+    def table(self) -> "pd.DataFrame":
+        """For each swept size: the place of its configuration in `configs`, and the losses."""
+        import pandas as pd
+
+        table, points = self._table, np.arange(len(self._table.sizes))
+        taken = [table.order_at(size, self._chosen)[0] for size in table.sizes]
+        columns = {name: [row[key] for row in self._sweep.rows] for name, key in self._axes.items()}
+        figures = {
+            "config": list(map(self._chosen.index, taken)),
+            "time_us": table.times[points, taken],
+            "loss": table.losses[points, taken],
+            "held_out_loss": table.held_out_losses(self._within),
+        }
+        return pd.DataFrame(columns | figures)
+
+    @property
+    def held_out_loss(self) -> float:
+        """The largest loss at a size, when the choice is made without that size."""
+        return float(self.table.held_out_loss.max(skipna=False))
+
+    def config(self, **sizes: float) -> Params:
+        """The one that a call of these sizes tries first."""
+        return self._order(sizes)[0]
+
+    def kernel(self, **sizes: float) -> Kernel:
+        """For these sizes. The first time, it is built and checked in a worker process."""
+        if (mark := tuple(sorted(sizes.items()))) not in self._kernels:
+            with self._lock:
+                if mark not in self._kernels:
+                    self._kernels[mark] = self._checked(sizes)
+        return self._kernels[mark]
+
+    def __call__(self, *values: Any, **named: Any) -> Any:
+        if self._sizes_of:
+            return self.kernel(**self._sizes_of(*values, **named))(*values, **named)
+        signature = self._sweep.signatures[0]
+        has_out = len(values) == len(signature.inputs) and named.keys() == {"out"}
+        given = by_name(signature, values, {} if has_out else named)
+        return self.kernel(**{size: self._size(size, given) for size in self._axes})(
+            *values, **named
+        )
+
+    def __repr__(self) -> str:
+        losses = (
+            f"{self.table.loss.max():.1%} at most, and {self.held_out_loss:.1%} on held-out sizes"
+        )
+        return f"<a portfolio of {self.configs}, which loses {losses}>"
+
+    def _size(self, size: str, given: Mapping[str, Any]) -> Any:
+        for name, axis in self._sources[size]:
+            if name in given and axis is None:
+                return np.asarray(given[name]).item()
+            if name in given and axis is not None and axis < len(getattr(given[name], "shape", ())):
+                return int(given[name].shape[axis])
+        raise ValueError(
+            f"{size} is neither a side of these arrays nor one of these scalars: pass a function "
+            "that gives it, as portfolio(..., sizes=FUNCTION)"
+        )
+
+    def _order(self, sizes: Mapping[str, float]) -> list[Params]:
+        if sizes.keys() != self._axes.keys():
+            raise ValueError(f"the sizes are {', '.join(self._axes)}, and not {', '.join(sizes)}")
+        order = self._table.order_at(np.array([sizes[n] for n in self._axes], float), self._chosen)
+        return [self._sweep.configs[config] for config in order[:_MOST_TRIED]]
+
+    def _checked(self, sizes: Mapping[str, float]) -> Kernel:
+        call = self._sweep.call
+        keys: dict[str, object] = {size_key(name): value for name, value in sizes.items()}
+        keys |= {"tuning": "none", "tuning._target_": f"{Listed.__module__}.{Listed.__name__}"}
+        keys |= {"+tuning.configs": self._order(sizes), "sweep.kernels": True, **_BRIEF}
+        replaced = {key.lstrip("+") for key in keys}
+        kept = (
+            text
+            for text in call.arguments
+            if not _OF_THE_SWEEP.match(text) and text.partition("=")[0].lstrip("+") not in replaced
+        )
+        arguments = [*kept, *overrides_of(keys)]
+        call = dataclasses.replace(call, arguments=arguments, how="tuned")
+        with one_kernel(call) as (_, folder), as_value_error():
+            return Kernel(package_in(folder))
+
+
+def _size_axes(rows: Sequence[Row]) -> dict[str, str]:
+    """Each swept size's key in the rows, by its name."""
+    axes = {}
+    for key in axes_of(rows):
+        is_size = key.startswith("op.") or key in UserOp.model_fields
+        if not (is_size and all(is_number(row.get(key)) for row in rows)):
+            raise UsageError(f"a portfolio is for a sweep of sizes alone, and {key} varies too")
+        axes[key.removeprefix("op.")] = key
+    if not axes:
+        raise UsageError("a portfolio needs a sweep with winners at two sizes or more")
+    return axes
+
+
+def _sources(sweep: SizeSweep, size: str, key: str) -> list[tuple[str, int | None]]:
+    """The scalars, and the arrays with their axes, that have equalled this size at every point."""
+    found: list[tuple[str, int | None]] | None = None
+    for row, signature in zip(sweep.rows, sweep.signatures, strict=True):
+        scalars = (one.name for one in signature.arguments if one.constant == repr(row[key]))
+        own: list[tuple[str, int | None]] = [(name, None) for name in scalars]
+        for operand in signature.operands:
+            own += [(operand.name, axis) for axis, n in enumerate(operand.shape) if n == row[key]]
+        found = own if found is None else [source for source in found if source in own]
+    return sorted(found or [], key=lambda source: source[0] != size)
+
+
+def _stored(name: "str | os.PathLike[str]", workdir: Path) -> SizeSweep:
+    from orchestrator.tracking.reader import open_reader
+    from orchestrator.tracking.sweeps import find_sweep, parent_named
+
+    sweep = find_sweep(os.fspath(name), workdir)
+    rows = [row for row in sweep.rows if row["status"] == "ok" and row["run_id"]]
+    if not rows or any(
+        not str(row.get("op.path")).endswith(".py") or row["op"] != "custom" for row in rows
+    ):
+        raise UsageError(
+            f"{sweep.name} should be a logged sweep of op=custom. After tune, pass its result"
+        )
+    trials, signatures = [], []
+    with open_reader(sweep.workdir) as reader:
+        for row in rows:
+            run = reader.point(row["run_id"])
+            if not run or not (content := reader.file(run, "trials.json")):
+                raise UsageError(f"{row['name']} has no trials: sweep with tuning=full")
+            trials.append(TypeAdapter(list[Trial]).validate_python(json.loads(content)))
+            signature = reader.file(run, f"kernel/{SIGNATURE_FILE}") or b""
+            signatures.append(TypeAdapter(Signature).validate_json(signature))
+        parent = parent_named(reader, rows[0]["run_id"])
+    arguments = shlex.split(parent.data.tags["arguments"])
+    # A config's file may have set a budget.
+    arguments += [f"{k}={v}" for k, v in parent.data.params.items() if k.startswith("tuning.")]
+    call = SweepCall(arguments, sweep.workdir.absolute(), "tuned", directory=os.getcwd())
+    return SizeSweep(call, rows, trials, signatures)

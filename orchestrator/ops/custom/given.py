@@ -1,0 +1,291 @@
+"""A user's kernel on the user's own arguments, at one size and mask."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import numpy as np
+from pydantic import PrivateAttr
+
+from orchestrator.masks.mask import Mask
+from orchestrator.ops.base import ITEM_BYTES, Array, DType, Operand, Problem, Role
+from orchestrator.ops.custom.arguments import Arguments, Values, normalised, plain
+from orchestrator.ops.custom.definition import Definition
+from orchestrator.ops.custom.mask_arrays import FORMS
+from orchestrator.ops.hard_inputs import HardInputs
+from orchestrator.ops.reference import Upload, unmasked_block
+from orchestrator.ops.user import KernelFile, OwnKernel
+from orchestrator.util.arrays import as_numpy, as_torch, is_tensor
+from orchestrator.util.attachments import Attachment
+from orchestrator.util.callables import Unkeyed
+from orchestrator.util.errors import UsageError
+
+ArraySet = dict[str, np.ndarray]
+# Rounding the output costs at most half of this.
+_FLOAT8_TOLERANCE = {"float8_e4m3fn": 0.08, "float8_e5m2": 0.16}
+
+
+class Given(OwnKernel):
+    """The op of a problem whose file has `args`. Its outputs are all that the kernel writes."""
+
+    _arguments: Arguments = PrivateAttr()
+    _asked_dtype: str = PrivateAttr()
+    # Those that are known to start from the user's values. The harness finds out of the others.
+    _updates: frozenset[str] = PrivateAttr()
+    _outputs: tuple[str, ...] = PrivateAttr()  # In the user's order.
+    _scratch: tuple[str, ...] = PrivateAttr()
+    _has: frozenset[str] = PrivateAttr()  # A process without the file can ask this.
+
+    @classmethod
+    def problem_of(cls, op: OwnKernel, mask: Mask | None, dtype: DType) -> Problem:
+        given = cls(path=op.path, **op.sizes)
+        file = given._file = op.file
+        given._outputs, given._scratch = listed(file, "OUTPUTS"), listed(file, "SCRATCH")
+        given._has = frozenset(name for name, value in file.names().items() if value is not None)
+        given._asked_dtype = dtype
+        given._arguments = Arguments.of(given._made("args", mask, np.random.default_rng(0)))
+        given._updates = given._validated()
+        dtypes = [layout.type_name for layout in given._arguments.arrays.values()]
+        narrowest = min(dtypes, key=lambda dtype: ("float" not in dtype, ITEM_BYTES[dtype]))
+        _, m, n = given.output_shape()
+        sizes, block = {"m": m, "n": n}, dict(zip("mn", unmasked_block(m), strict=True))
+        masks: dict[Role, Mask] = {"weight": mask} if mask else {}
+        return Problem(given, cast(DType, narrowest), sizes, block, masks)
+
+    def key_fields(self) -> dict[str, object]:
+        arguments = list(self._arguments.described().items())
+        return super().key_fields() | {"arguments": [arguments, self._asked_dtype]}
+
+    @property
+    def arguments(self) -> Arguments:
+        return self._arguments
+
+    @property
+    def checked(self) -> tuple[str, ...]:
+        """The outputs without the scratch arrays, in the order in which a function returns them."""
+        return self._outputs
+
+    @property
+    def undecided(self) -> list[str]:
+        """The outputs that the kernel may or may not read."""
+        return [name for name in self._outputs if name not in self._updates]
+
+    @property
+    def unkeyed(self) -> set[str]:
+        """The arrays whose values are no part of its key."""
+        args = self._file.get("args")
+        values = args.items() if isinstance(args, Mapping) else ()
+        return {n for n, v in values if isinstance(v, Values) and isinstance(v.held, Unkeyed)}
+
+    @property
+    def attachment(self) -> Attachment | None:
+        return self._file.attachment if isinstance(self._file, Definition) else None
+
+    @property
+    def has_reference(self) -> bool:
+        return "reference" in self._has
+
+    @property
+    def has_second_set(self) -> bool:
+        return "second" in self._has or callable(self._file.get("args"))
+
+    def operands(self, dtype: DType) -> dict[str, Operand]:
+        roles: dict[str, Any] = dict.fromkeys(self._outputs, "output")
+        roles |= dict.fromkeys(self._updates, "inout")
+        return {
+            name: Operand(
+                one.shape, one.type_name, roles.get(name, "input"), "", one.element_strides
+            )
+            for name, one in self._arguments.arrays.items()
+        }
+
+    def launch_values(self, as_tensors: bool = False) -> dict[str, Any]:
+        def without_values(name: str) -> object:
+            layout = self._arguments.arrays[name]
+            return layout.as_meta_tensor() if as_tensors or layout.home != "numpy" else layout
+
+        arguments = self._arguments.with_arrays(without_values)
+        return self.sizes | {name: plain(value) for name, value in arguments.items()}
+
+    def note(self) -> str | None:
+        if self.has_second_set:
+            return None
+        return "there is no second set of arguments, so the check after timing repeats the first"
+
+    def hard_inputs(self, problem: Problem) -> list[HardInputs]:
+        return []  # The user's values may be indices, or have a structure.
+
+    def limit(self, problem: Problem, output: str) -> float:
+        """Of the relative error. A wide output of narrow inputs may be computed narrowly."""
+        limits = self._file.get("TOLERANCE")
+        if isinstance(limits, Mapping) and output in limits:
+            return float(limits[output])
+        if "float" not in (dtype := problem.operands[output].dtype):
+            return 0
+        if isinstance(limits, int | float):
+            return limits
+        # Products of 8-bit floats are summed in at least 16 bits.
+        narrowest = "bfloat16" if "float8" in problem.dtype else problem.dtype
+        return _FLOAT8_TOLERANCE.get(dtype) or max(map(self.tolerance, (dtype, narrowest)))
+
+    def value_sets(self, problem: Problem, seed: int) -> list[ArraySet]:
+        """The values that are timed, and those of the second check if there are any."""
+        mask, rng = problem.masks.get("weight"), np.random.default_rng(seed)
+        sets = [first := self._made("args", mask, rng)]
+        if self.has_second_set:
+            sets.append(
+                first | self._made("second" if "second" in self._has else "args", mask, rng)
+            )
+        for args in sets:
+            require_alike(self._file, self._arguments, Arguments.of(args))
+        return [{n: v.array for n, v in args.items() if isinstance(v, Values)} for args in sets]
+
+    def reference(self, problem: Problem, inputs: ArraySet, upload: Upload) -> ArraySet:
+        """For one of the `value_sets`. The user's gets copies, in float64 and in their library."""
+
+        def copy(name: str) -> Array:
+            layout = self._arguments.arrays[name]
+            array = inputs[name].astype(
+                "float64" if "float" in layout.type_name else layout.type_name
+            )
+            array = upload(array) if layout.home == "cuda" else array
+            return array if layout.home == "numpy" or is_tensor(array) else as_torch(array)
+
+        call = self.bound_to("reference", copy)
+        with self._file.running("reference"):
+            given = by_output(call(), self._outputs)
+        if given.keys() != set(self._outputs):
+            gave = ", ".join(map(str, given)) or "nothing that fits"
+            raise self._file.error(
+                f"reference should give {', '.join(self._outputs)}, as a dict or in that order, "
+                f"and gave {gave}"
+            )
+        return {name: self._as_output(name, given[name]) for name in self._outputs}
+
+    def bound_to(self, function: str, array_of: Callable[[str], Array]) -> Callable[[], Any]:
+        """The reference or the baseline, with the arguments that it takes."""
+        arguments, (by_place, by_name) = self._arguments, self._taken_by(function)
+        taken = {arguments.buffer_of(name) for name in (*by_place, *by_name)}
+        known = self.sizes | arguments.with_arrays(lambda b: array_of(b) if b in taken else None)
+        call, named = self._file.get(function), {name: known[name] for name in by_name}
+        placed = [known[name] for name in by_place]
+        return lambda: call(*placed, **named)
+
+    def _taken_by(self, function: str) -> tuple[list[str], list[str]]:
+        """By place and by name. A function with other names gets the input arrays in order."""
+        arguments, known = self._arguments, [*self.sizes, *self._arguments.names]
+        written = {*self._outputs, *self._scratch}
+        inputs = [n for n in arguments.names if arguments.buffer_of(n) and n not in written]
+        if not callable(call := self._file.get(function)):
+            raise self._file.error(
+                f"{function} should be a function, and is a {type(call).__name__}"
+            )
+        try:
+            parameters = list(inspect.signature(call).parameters.values())
+        except ValueError:  # It is built in.
+            return inputs, []
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        needed = [p.name for p in named if p.default is p.empty]
+        if any(p.kind is p.VAR_POSITIONAL for p in parameters) and not needed:
+            return inputs, []
+        if unknown := [name for name in needed if name not in known]:
+            if len(unknown) == len(needed) == len(inputs):
+                return inputs, []
+            raise self._file.error(
+                f"{function} takes {unknown[0]}, and there is only {', '.join(known[::-1])}"
+            )
+        by_place = [p.name for p in named if p.kind is p.POSITIONAL_ONLY and p.name in known]
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        by_name = [p.name for p in named if p.name in known] + [*arguments.names] * takes_all
+        return by_place, [name for name in dict.fromkeys(by_name) if name not in by_place]
+
+    def _made(self, name: str, mask: Mask | None, rng: np.random.Generator) -> dict[str, object]:
+        file = self._file
+        if callable(args := file.get(name)):
+            known = self.sizes | {"dtype": self._asked_dtype, "rng": rng}
+            if mask:
+                forms = {form: FORMS[form](mask) for form in FORMS if form in file.takes(name)}
+                known |= {"mask_block": mask.block[0], **forms}
+            args = file.call(name, known)
+        try:
+            return normalised(args, (*self._outputs, *self._scratch))
+        except UsageError as error:
+            raise file.error(str(error)) from error
+
+    def _validated(self) -> frozenset[str]:
+        """Returns the arrays that are known to be both read and written."""
+        file, arguments, updates = self._file, self._arguments, listed(self._file, "UPDATES")
+        if not self._outputs:
+            raise file.error("OUTPUTS should name the arrays that the kernel writes")
+        for name in (*self._outputs, *self._scratch):
+            if name not in arguments.arrays or name not in arguments.passed:
+                arrays = ", ".join(name for name in arguments.arrays if name in arguments.passed)
+                raise file.error(
+                    f"OUTPUTS or SCRATCH has {name}, and the arrays in args are {arrays}"
+                )
+            layout = arguments.arrays[name]
+            steps = zip(layout.shape, layout.element_strides or (), strict=False)
+            if 0 in layout.shape or any(side > 1 and not step for side, step in steps):
+                raise file.error(f"{name} is written, so it can't be empty or a broadcast view")
+        for name in set(updates) - set(self._outputs) | set(self._scratch) & set(self._outputs):
+            raise file.error(f"{name} should be in OUTPUTS if it is in UPDATES, and not in SCRATCH")
+        limits = file.get("TOLERANCE")
+        by_name = limits if isinstance(limits, Mapping) else {self._outputs[0]: limits or 0}
+        for name, limit in by_name.items():
+            if name not in self._outputs:
+                raise file.error(f"TOLERANCE has {name}, which is not in OUTPUTS")
+            if not (isinstance(limit, int | float) and 0 <= limit < 0.5):
+                raise file.error(f"TOLERANCE should be from 0 to under 0.5, and is {limit!r}")
+        if "baseline" in self._has:
+            self._taken_by("baseline")
+        if isinstance(second := file.get("second"), Mapping):
+            require_alike(file, arguments, Arguments.of(normalised(second, self._outputs)))
+        taken = self._taken_by("reference")[1] if self.has_reference else []
+        # `@triton.autotune` has lists of them.
+        lists = (getattr(file.get("kernel"), key, ()) for key in ("reset_to_zero", "restore_value"))
+        read = {*updates, *taken, *arguments.aliases.values(), *(n for some in lists for n in some)}
+        return frozenset(read.intersection(self._outputs).union(self._scratch))
+
+    def _as_output(self, name: str, value: Any) -> np.ndarray:
+        array, shape = as_numpy(value), self._arguments.arrays[name].shape
+        sides = [[side for side in some if side != 1] for some in (array.shape, shape)]
+        is_flat = math.prod(shape) == array.size and min(map(len, sides)) <= 1
+        if array.dtype.kind in "OUSc" or not (sides[0] == sides[1] or is_flat):
+            gave = f"{array.dtype}{list(array.shape)}"
+            raise self._file.error(
+                f"reference should give {name} as {list(shape)}, and gave {gave}"
+            )
+        return array.reshape(shape)
+
+
+def by_output(value: Any, outputs: tuple[str, ...]) -> dict[str, Any]:
+    """What a function has returned for these outputs. It is empty if that is something else."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    values = value if isinstance(value, tuple | list) else [value]
+    are_arrays = all(is_tensor(v) or isinstance(v, np.ndarray | np.generic | float) for v in values)
+    return (
+        dict(zip(outputs, values, strict=True))
+        if are_arrays and len(values) == len(outputs)
+        else {}
+    )
+
+
+def listed(file: KernelFile, key: str) -> tuple[str, ...]:
+    names = file.get(key) or ()
+    names = [names] if isinstance(names, str) else names
+    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise file.error(f"{key} should be a list of texts, and is {names!r}")
+    return tuple(dict.fromkeys(names))
+
+
+def require_alike(file: KernelFile, first: Arguments, other: Arguments) -> None:
+    """One launch serves all sets of values."""
+    known = first.described()
+    for name, shown in other.described().items():
+        if shown != known.get(name):
+            raise file.error(
+                f"{name} is {known.get(name, 'absent')} in one set of arguments and {shown} in "
+                "another, and only the values of their arrays may differ"
+            )
