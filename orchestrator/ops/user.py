@@ -23,6 +23,7 @@ from orchestrator.util.caches import per_sweep
 from orchestrator.util.errors import UsageError
 from orchestrator.util.sources import bundled, importer_of, line_of, place_in_module
 from orchestrator.util.sources.importer import Importer
+from orchestrator.util.sources.triton_kernels import is_kernel, layers
 
 
 @dataclass(frozen=True)
@@ -188,9 +189,25 @@ class OwnKernel(UserOp):
     def roles(self) -> dict[str, Role]:  # type: ignore[override]
         """It has a mask if `args` asks for one. Like a weight's, that packs no output."""
         file = self._file
-        has_args = callable(file.get("args")) and file.get("shapes") is None
-        takes = file.takes("args").keys() - self.sizes.keys() if has_args else set()
+        is_made = self.has_args and callable(file.get("args"))
+        takes = file.takes("args").keys() - self.sizes.keys() if is_made else set()
         return {"mask": "weight"} if takes & FORMS.keys() else {}
+
+    @property
+    def kernel_name(self) -> str:
+        """A file's only Triton kernel may have any name."""
+        names = [name for name, value in self._file.names().items() if is_kernel(value)]
+        is_named = self.has_args and self._file.get("kernel") is not None
+        return names[0] if len(names) == 1 and not is_named else "kernel"
+
+    @property
+    def decorators(self) -> list[Any]:
+        """A Triton kernel's, from the outermost down to `@triton.jit`. Other kernels have none."""
+        return layers(self._file.get(self.kernel_name))
+
+    @property
+    def has_args(self) -> bool:
+        return self._file.get("shapes") is None and self._file.get("args") is not None
 
     @property
     def kind(self) -> str:

@@ -33,7 +33,9 @@ class FunctionLauncher(Launcher):
         if PICKLE_FILE in files:
             function = pickle.loads(files[PICKLE_FILE])
         else:
-            function = module_of(files[SOURCE_FILE].decode()).kernel
+            function = getattr(
+                module_of(files[SOURCE_FILE].decode()), described.get("name", "kernel")
+            )
         if "grid" in described:
             function = _with_one(function, described["config"])[tuple(described["grid"])]
         return function, described, pickle.loads(files[VALUES_FILE])

@@ -24,9 +24,7 @@ class TimeTable:
         """All configurations. Those that run at more sizes come first."""
         losses = self.losses
         known = np.isfinite(losses)
-        return np.lexsort(
-            (np.log1p(losses, where=known, out=0 * losses).sum(0, where=known), -known.sum(0))
-        )
+        return np.lexsort((np.log1p(losses).sum(0, where=known), -known.sum(0)))
 
     def cover(self, within: float) -> list[int]:
         """The fewest configurations of which one is `within` this loss at every size."""

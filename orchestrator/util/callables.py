@@ -173,6 +173,7 @@ class Content:
 
     def _is_own(self, module: str) -> bool:
         is_own = module not in sys.modules or module == "__main__"
+        is_own = is_own or user_modules.is_off_the_path(module)
         is_own = is_own or (not self._by_name and _is_users(module))
         self.own |= {module} if is_own else set()
         return is_own

@@ -51,6 +51,15 @@ def find(name: str, path: Sequence[str], own: str = "") -> UserModule | None:
     return module
 
 
+@per_sweep
+def is_off_the_path(name: str) -> bool:
+    """Whether a file has been run as this module, which no other process could import."""
+    top, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None)
+    if not str(file).endswith(".py") or top in sys.stdlib_module_names or top in _LIBRARIES:
+        return False
+    return not (PathFinder.find_spec(top) or _found_by_hook(top))
+
+
 def imported_names(source: str | bytes, module: UserModule) -> Iterator[str]:
     """All that the source may import, also inside functions that have not run.
 

@@ -162,7 +162,6 @@ def test_a_compile_error_has_its_line(tmp_path):
         ('"one": 1, ', "", "kernel takes one, which is in none of"),
         ('"O": (n,)', '"Y": (n,)', "shapes has Y, which is no argument of kernel"),
         ("def kernel", "def other", "or one named kernel; it has double, other"),
-        ("@triton.jit\ndef kernel", "@triton.heuristics({})\n@triton.jit\ndef kernel", "alone"),
         ("flops = lambda n: 2 * n", "flops = lambda: 'many'", "flops should give a number"),
         ("flops =", "TOLERANCE = 1\nflops =", "TOLERANCE should be over 0"),
     ],

@@ -53,7 +53,8 @@ def compile_cuda(source: str, arch: str, flags: Sequence[str] = (), kernel: str 
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     launches = (Launch(mangled, ()),) if kernel else ()
-    if sass := ptxas.inspected(files["kernel.cubin"], "nvdisasm", "-c"):
+    # That takes as long as a small kernel's build, of which a user's search has hundreds.
+    if not kernel and (sass := ptxas.inspected(files["kernel.cubin"], "nvdisasm", "-c")):
         files["kernel.sass"] = sass
     return Build(Manifest("kernel.cubin", launches, ptxas.resources(log)), files)
 

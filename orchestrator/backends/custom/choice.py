@@ -21,6 +21,6 @@ def own_backend(op: Op, configured: Backend) -> tuple[str, Backend] | None:
         return None
     if isinstance(kernel, str | os.PathLike):
         return (native := Native.of(op)).language, native
-    if needs_its_launcher(op.file):
+    if needs_its_launcher(op):
         return "callable", OwnFunction(interpret=configured.interpret)
     return ("callable", OwnFunction()) if callable(kernel) and not is_kernel(kernel) else None

@@ -57,7 +57,7 @@ class OwnFunction(OwnBackend):
         return Runtime("function")
 
     def _is_triton(self, op: Given) -> bool:
-        return triton.needs_its_launcher(op.file)
+        return triton.needs_its_launcher(op)
 
     def _generator(
         self, op: Given, device: Device, plan: Plan, params: Params

@@ -19,13 +19,17 @@ from orchestrator.planning.planners import Planner
 from orchestrator.runtime import scalars
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.devices import Device
-from orchestrator.util.sources.triton_kernels import is_kernel, layers, source_of
+from orchestrator.util.sources.triton_kernels import is_kernel, source_of
 
 
 def unsupported(problem: Problem) -> str | None:
     """A fault in the file is bad input, and this is the driver's moment to say so."""
+    if needs_its_launcher(op := own_op(problem)):
+        raise op.file.error(
+            "a configuration with a pre_hook or num_ctas needs args, and not shapes"
+        )
     list(found := _space(problem))  # This runs all of `allows`.
-    _recipe(problem, first_of(own_op(problem), found))
+    _recipe(problem, first_of(op, found))
     return None
 
 
@@ -40,22 +44,28 @@ def shortlist(problem: Problem, device: Device, planner: Planner) -> list[Params
 def write(problem: Problem, device: Device, planner: Planner, params: Params) -> Written:
     op = own_op(problem)
     params = params or first_of(op, _space(problem))
-    return one_kernel(planner, _source(op.file), params, _recipe(problem, params))
+    return one_kernel(planner, _source(op), params, _recipe(problem, params))
 
 
-def needs_its_launcher(file: KernelFile) -> bool:
+def needs_its_launcher(op: OwnKernel) -> bool:
     """A configuration's hook runs Python before each launch, and ours starts no clusters."""
-    configs = (c for layer in layers(file.get("kernel")) for c in getattr(layer, "configs", ()))
-    return file.get("SPACE") is None and any(c.pre_hook or c.num_ctas > 1 for c in configs)
+    configs = (c for layer in op.decorators for c in getattr(layer, "configs", ()))
+    return op.file.get("SPACE") is None and any(c.pre_hook or c.num_ctas > 1 for c in configs)
 
 
 def own_launch(op: Given, params: Params) -> dict[str, Any]:
     """What a callable's launcher needs, to launch it through Triton's."""
-    configs = next(layer.configs for layer in layers(op.file.get("kernel")) if _is_tuner(layer))
+    configs = next(filter(_is_tuner, op.decorators)).configs
     names = _bound(op, params)
     grid = sides_of(op.file, "grid", _values(op, "", names, params))
     config = list(map(_params, configs)).index(params)
-    return {"by_place": [], "by_name": names, "grid": grid, "config": config}
+    return {
+        "by_place": [],
+        "by_name": names,
+        "grid": grid,
+        "config": config,
+        "name": op.kernel_name,
+    }
 
 
 def _is_tuner(layer: Any) -> bool:
@@ -69,13 +79,13 @@ def _params(config: Any) -> Params:
 
 
 @per_sweep
-def _source(file: KernelFile) -> str:
-    return source_of(layers(_kernel(file)[1])[-1]) if isinstance(file, Definition) else file.source
+def _source(op: OwnKernel) -> str:
+    return source_of(op.decorators[-1]) if isinstance(op.file, Definition) else op.file.source
 
 
 def _space(problem: Problem) -> Space:
     op = own_op(problem)
-    tuner = next(filter(_is_tuner, layers(_kernel(op.file)[1])), None)
+    tuner = next(filter(_is_tuner, op.decorators), None)
     if tuner is None or op.file.get("SPACE") is not None:
         return space_of(op)
     tuner, first = copy.copy(tuner), _params(tuner.configs[0])
@@ -89,7 +99,7 @@ def _space(problem: Problem) -> Space:
 
 def _bound(op: OwnKernel, params: Params) -> dict[str, str]:
     """The user's name for each argument of the kernel that is given, by the kernel's name."""
-    name, kernel = _kernel(op.file)
+    name, kernel = _kernel(op)
     if not isinstance(op, Given):
         assert isinstance(op, Custom)
         for missing in (tensor for tensor in op.shapes() if tensor not in kernel.arg_names):
@@ -98,7 +108,7 @@ def _bound(op: OwnKernel, params: Params) -> dict[str, str]:
     given = op.arguments.passed
     if set(given) <= set(kernel.arg_names):
         return {name: name for name in given}
-    derived = {key for layer in layers(kernel) for key in getattr(layer, "values", ())}
+    derived = {key for layer in op.decorators for key in getattr(layer, "values", ())}
     free = [name for name in kernel.arg_names if name not in derived and name not in params]
     bound = dict(zip(free, given, strict=False))
     if len(given) > len(free) or any(v in kernel.arg_names and k != v for k, v in bound.items()):
@@ -113,7 +123,7 @@ def _values(
     op: OwnKernel, dtype: str, names: dict[str, str], params: Params, until: object = None
 ) -> dict[str, Any]:
     """What the grid may name. The kernel's decorators add to it, down to the one `until`."""
-    file, decorators = op.file, layers(_kernel(op.file)[1])[:-1]
+    file, decorators = op.file, op.decorators[:-1]
     known = op.launch_values(as_tensors=True) | params
     if isinstance(op, Given):
         known |= {own: known[name] for own, name in names.items()}
@@ -138,8 +148,8 @@ def _values(
 
 def _recipe(problem: Problem, params: Params) -> Recipe:
     op = own_op(problem)
-    file, names, (name, kernel) = op.file, _bound(op, params), _kernel(op.file)
-    known, function = _values(op, problem.dtype, names, params), layers(kernel)[-1].fn
+    file, names, name = op.file, _bound(op, params), _kernel(op)[0]
+    known, function = _values(op, problem.dtype, names, params), op.decorators[-1].fn
     if isinstance(op, Given):
         buffers = {own: b for own, name in names.items() if (b := op.arguments.buffer_of(name))}
         where = "args or SPACE"
@@ -184,13 +194,12 @@ def _apply_annotations(file: KernelFile, function: Any, recipe: Recipe) -> None:
             ) from error
 
 
-def _kernel(file: KernelFile) -> tuple[str, Any]:
-    """The file's only kernel, or the one named `kernel`, with its name in the source."""
-    names = [name for name, value in file.names().items() if is_kernel(value)]
-    if "kernel" not in names and len(names) != 1:
-        found = ", ".join(names) or "none"
-        raise file.error(
+def _kernel(op: OwnKernel) -> tuple[str, Any]:
+    """With its name in the source."""
+    if not op.decorators:
+        found = ", ".join(n for n, value in op.file.names().items() if is_kernel(value)) or "none"
+        raise op.file.error(
             f"it should have one @triton.jit function, or one named kernel; it has {found}"
         )
-    kernel = file.get(name := "kernel" if "kernel" in names else names[0])
-    return layers(kernel)[-1].fn.__name__ if isinstance(file, Definition) else name, kernel
+    is_rebuilt = isinstance(op.file, Definition)
+    return op.decorators[-1].fn.__name__ if is_rebuilt else op.kernel_name, op.decorators[0]

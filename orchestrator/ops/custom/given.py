@@ -243,7 +243,8 @@ class Given(OwnKernel):
             require_alike(file, arguments, Arguments.of(normalised(second, self._outputs)))
         taken = self._taken_by("reference")[1] if self.has_reference else []
         # `@triton.autotune` has lists of them.
-        lists = (getattr(file.get("kernel"), key, ()) for key in ("reset_to_zero", "restore_value"))
+        keys = "reset_to_zero", "restore_value"
+        lists = (getattr(layer, key, ()) for layer in self.decorators for key in keys)
         read = {*updates, *taken, *arguments.aliases.values(), *(n for some in lists for n in some)}
         return frozenset(read.intersection(self._outputs).union(self._scratch))
 

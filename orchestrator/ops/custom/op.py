@@ -45,10 +45,6 @@ class Custom(OwnKernel):
     def user_modules(self) -> list[UserModule]:
         return list(self.callable.imports) if self.callable else []
 
-    @property
-    def has_args(self) -> bool:
-        return self._file.get("shapes") is None and self._file.get("args") is not None
-
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
         for group, source in sources.items():
             if not isinstance(source, Absent) and group not in self.roles:
