@@ -37,14 +37,13 @@ class Case:
     path: Path
     n: int
     space: dict[str, list[int]]
-    allows: Callable[[Config], bool]
-    shared_bytes: Callable[[Config], int] = lambda config: 0
+    restriction: str  # Kernel Tuner takes it as a text.
+    shared_bytes: str = "0"
 
     def configs(self) -> list[Config]:
         combinations = itertools.product(*self.space.values())
-        return list(
-            filter(self.allows, (dict(zip(self.space, c, strict=True)) for c in combinations))
-        )
+        configs = (dict(zip(self.space, values, strict=True)) for values in combinations)
+        return list(filter(_function(self.restriction), configs))
 
     def arrays(self) -> tuple[dict[str, Any], np.ndarray]:
         """The arguments, and the right output."""
@@ -57,15 +56,11 @@ class Case:
         return args, answer.astype(np.float32)
 
 
-def _patch_bytes(c: Config) -> int:
-    return 4 * (c["BLOCK_X"] * c["TILE_X"] + 8) * (c["BLOCK_Y"] * c["TILE_Y"] + 8)
+def _function(expression: str) -> Callable[[Config], Any]:
+    return lambda config: eval(expression, dict(config))
 
 
-def _fits_sgemm(c: Config) -> bool:
-    sides = c["BLOCK_X"] * c["TILE_X"] + c["BLOCK_Y"] * c["TILE_Y"]
-    return 64 <= c["BLOCK_X"] * c["BLOCK_Y"] <= 512 and 4 * sides * c["DEPTH"] <= 48 * 1024
-
-
+_PATCH_BYTES = "4 * (BLOCK_X * TILE_X + 8) * (BLOCK_Y * TILE_Y + 8)"
 # Kernel Tuner grants no kernel more than 48 KiB of shared memory.
 _CASES = {
     "stencil": Case(
@@ -73,15 +68,16 @@ _CASES = {
         4096,
         {"BLOCK_X": [16, 32, 64, 128, 256], "BLOCK_Y": [1, 2, 4, 8, 16]}
         | {"TILE_X": [1, 2, 3, 4], "TILE_Y": [1, 2, 4, 8, 16]},
-        lambda c: c["BLOCK_X"] * c["BLOCK_Y"] <= 1024 and _patch_bytes(c) <= 48 * 1024,
-        _patch_bytes,
+        f"BLOCK_X * BLOCK_Y <= 1024 and {_PATCH_BYTES} <= 49152",
+        _PATCH_BYTES,
     ),
     "sgemm": Case(
         Path(__file__).with_name("sgemm.cu"),
         2048,
         {"BLOCK_X": [8, 16, 32], "BLOCK_Y": [4, 8, 16, 32]}
         | {"TILE_X": [1, 2, 4, 8], "TILE_Y": [1, 2, 4, 8], "DEPTH": [8, 32]},
-        _fits_sgemm,
+        "BLOCK_X * BLOCK_Y >= 64 and BLOCK_X * BLOCK_Y <= 512 "
+        "and 4 * (BLOCK_X * TILE_X + BLOCK_Y * TILE_Y) * DEPTH <= 49152",
     ),
 }
 
@@ -92,14 +88,14 @@ def _tuned(case: Case, args: dict[str, Any], answer: np.ndarray, **keys: Any) ->
     def grid(c: Config) -> list[int]:
         return [-(-c["n"] // (c[f"BLOCK_{axis}"] * c[f"TILE_{axis}"])) for axis in "XY"]
 
-    keys = {"space": case.space, "allows": case.allows, **keys}
+    keys = {"space": case.space, "allows": _function(case.restriction), **keys}
     return orchestrator.tune(
         case.path,
         args=args,
         outputs=["out"],
         grid=grid,
         block=lambda BLOCK_X, BLOCK_Y: (BLOCK_X, BLOCK_Y),
-        shared_memory=case.shared_bytes,
+        shared_memory=_function(case.shared_bytes),
         reference=lambda: answer,
         **keys,
     )
@@ -130,8 +126,8 @@ def _run(tuner: str, name: str) -> tuple[float, Config, list[tuple[Config, float
             grid_div_x=["BLOCK_X", "TILE_X"],
             grid_div_y=["BLOCK_Y", "TILE_Y"],
             block_size_names=["BLOCK_X", "BLOCK_Y"],
-            restrictions=case.allows,
-            smem_args={"size": case.shared_bytes},
+            restrictions=[case.restriction],
+            smem_args={"size": _function(case.shared_bytes)},
             answer=[None, None, answer, None] if checks == "checked" else None,
             atol=0.01,
             lang=backend,
@@ -223,7 +219,8 @@ def sizes(options: argparse.Namespace) -> dict[str, bool]:
     with tempfile.TemporaryDirectory() as folder:
         found = []
         for columns in (swept, others):
-            orchestrator.sweep(**keys | {"+op.cols": columns}, tuning="full", workdir=folder)
+            axis = "+op.cols=" + ",".join(map(str, columns))
+            orchestrator.sweep(**keys, overrides=[axis], tuning="full", workdir=folder)
             found.append(orchestrator.portfolio(within=0.05, workdir=folder))
         chosen, held_out = found
         print(chosen, chosen.table.to_string(), "", sep="\n")

@@ -41,7 +41,8 @@ def loss(times: Times, strategy: Any, seed: int, builders: int = _BUILDERS) -> f
         outcome = Timing((us,), (us, us), "table", False, 0) if us else failure
         return steps.Trial(outcome, params=params, candidate_key=digest(params))
 
-    search, reply = tuner.search(context, Tiles()), None
+    search = tuner.search(context, Tiles())
+    reply: object = None
     try:
         while True:
             step, reply = search.send(reply), None
