@@ -53,6 +53,7 @@ class SweepCall:
             try:
                 return launch_arguments([*defaults, *self.arguments], self.how, self.values)
             finally:
+                caches.forget()  # They may hold copies of a caller's arrays.
                 _idle = threading.Timer(_IDLE_S, end_processes)
                 _idle.daemon = True
                 _idle.start()

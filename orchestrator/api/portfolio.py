@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,12 +63,14 @@ class SizeSweep:
         is_whole = not has_budget and all(row["tuning"] == "full" for row in self.rows)
         places = {digest(params): place for place, params in enumerate(self.configs)}
         times = np.full((len(self.rows), len(places)), np.inf if is_whole else np.nan)
-        for row, line, trials in zip(self.rows, times, self.trials, strict=True):
+        for line, trials in zip(times, self.trials, strict=True):
             screened = [trial for trial in trials if trial.screened] or trials
-            for trial in (*screened, *(trial for trial in trials if not trial.passed)):
-                line[places[digest(trial.params)]] = trial.us
-            if row["disturbed"] or not np.isfinite(line).any():
-                raise UsageError(f"{row['name']} was timed on a busy device: run the sweep again")
+            counts = Counter(trial.fewer_threads for trial in screened if trial.us < np.inf)
+            usual = max(counts, key=counts.__getitem__, default=None)
+            for trial in screened:  # A busy device may have left it no time, or fewer threads.
+                compares = trial.us < np.inf and trial.fewer_threads == usual
+                line[places[digest(trial.params)]] = trial.us if compares else np.nan
+            line[[places[digest(trial.params)] for trial in trials if not trial.passed]] = np.inf
         return times
 
 
@@ -106,6 +109,9 @@ class Portfolio:
         self._axes = _size_axes(sweep.rows)
         swept = [[row[key] for key in self._axes.values()] for row in sweep.rows]
         self._table = TimeTable(np.array(swept, float), sweep.times())
+        for row, times in zip(sweep.rows, self._table.times, strict=True):
+            if not np.isfinite(times).any():
+                raise UsageError(f"a busy device left {row['name']} no time: run the sweep again")
         self._chosen = self._table.cover(within)
         self._sources = {name: _sources(sweep, name, key) for name, key in self._axes.items()}
         self._kernels: dict[tuple[Any, ...], Kernel] = {}

@@ -66,6 +66,8 @@ def tune(
     """
     with as_value_error():
         label, kernel = _label(kernel, name), _located(kernel)
+        if block is not None and not _is_cuda(kernel):
+            keys["block"], block = block, None  # It is the mask's.
         sizes = {key: plain(value) for key, value in (sizes or {}).items()}
         names = {
             **{"kernel": kernel, "NAME": name, "FLAGS": flags, "COMPILER": compiler},
@@ -119,6 +121,10 @@ def _located(kernel: Any) -> Any:
     return kernel
 
 
+def _is_cuda(kernel: Any) -> bool:
+    return isinstance(kernel, SourcePath) and kernel.value.endswith(".cu")
+
+
 def _kept(args: Args | None, names: dict[str, Any]) -> Any:
     """The arrays as any process can read them. What `np.empty` has left is no part of the key."""
     if args is None or callable(args):
@@ -140,9 +146,7 @@ def _kept(args: Args | None, names: dict[str, Any]) -> Any:
 
 def _device(kernel: Any, args: Args, keys: Mapping[str, Any]) -> dict[str, Any]:
     """A callable runs where its arrays are. Of several models of GPU, any kernel takes theirs."""
-    if not isinstance(args, Mapping) or (
-        isinstance(kernel, SourcePath) and not kernel.value.endswith(".cu")
-    ):
+    if not isinstance(args, Mapping) or (isinstance(kernel, SourcePath) and not _is_cuda(kernel)):
         return {}
     places = [value.device for value in args.values() if is_tensor(value) and value.is_cuda]
     if not places:

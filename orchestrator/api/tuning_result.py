@@ -1,5 +1,6 @@
 """What `orchestrator.tune` returns."""
 
+import dataclasses
 import functools
 import math
 from pathlib import Path
@@ -27,7 +28,9 @@ class Tuning:
     """The trials of one call of `tune`, and its winner. Each size or mask is a point."""
 
     def __init__(self, call: SweepCall, finished: Finished, kernels: Path) -> None:
-        self._call, self._finished = call, finished
+        # Only a portfolio runs it again, and it may hold copies of the caller's arrays.
+        self._call = call if len(finished.rows) > 1 else dataclasses.replace(call, values={})
+        self._finished = finished
         self._rows = [row for row in finished.rows if row["status"] == Status.OK]
         if not self._rows:
             _raise_failure(finished)

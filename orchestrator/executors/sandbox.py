@@ -45,6 +45,7 @@ _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.S
 _DYING_NODE_S = 1.0
 _NICENESS = 5
 _TELL_S = 30
+_PRELUDE_S, _PRELUDE_DONE = 300, "prelude done"
 
 
 class Sandbox:
@@ -73,16 +74,20 @@ class Sandbox:
             child.attachment = Attachment(job.attachment.id)
         child.log.truncate(0)
         started, part = time.monotonic(), None
+        # After a crash, the next job shouldn't run out of time on the new process's imports.
+        limits = dataclasses.replace(job, timeout=max(job.timeout, _PRELUDE_S * bool(job.prelude)))
         reply: Reply | Failure | None = None
         try:
             child.connection.send(job)
             yield None
             while reply is None:
                 if not child.connection.poll(_WATCH_S):
-                    reply = _overrun(job, child.process.pid, time.monotonic() - started)
+                    reply = _overrun(limits, child.process.pid, time.monotonic() - started)
                     yield None
                 elif isinstance(message := child.connection.recv(), Reply | Failure):
                     reply = message
+                elif message == _PRELUDE_DONE:
+                    started, limits = time.monotonic(), job
                 else:
                     part = message
         except (EOFError, OSError):
@@ -208,10 +213,10 @@ def serve(descriptor: int) -> None:
     part_listeners.append(connection.send)
     with contextlib.suppress(EOFError):
         while True:
-            connection.send(_done(connection.recv()))
+            connection.send(_done(connection.recv(), connection))
 
 
-def _done(job: Job) -> Reply | Failure:
+def _done(job: Job, connection: Connection) -> Reply | Failure:
     gc.set_threshold(100_000)  # Collecting finds little in imports, and slows them down.
     if job.attachment:
         job.attachment.hold()
@@ -219,6 +224,7 @@ def _done(job: Job) -> Reply | Failure:
         with contextlib.suppress(Exception):  # The work will meet the same fault, and report it.
             pickle.loads(job.prelude)()
         freeze_objects()
+        connection.send(_PRELUDE_DONE)
     if job.stage == "measure":  # Its reference cycles may hold large arrays.
         gc.set_threshold(700)
     try:

@@ -27,11 +27,13 @@ class Guarded:
         self, bench: Bench, shape: Shape, dtype: str, guard: float, strides: Shape | None = None
     ) -> None:
         host, size = bench.host, span_of(shape, strides) + 2 * _GUARD_ELEMENTS
-        self._guard = guard if "float" in dtype else _INTEGER_GUARD
-        self._memory = bench.full(size, self._guard, "uint8" if dtype == "bool" else dtype)
-        self.bytes = self._memory.view(host.dtype("uint8"))
-        inner = self._memory[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view(host.dtype(dtype))
+        guard = guard if "float" in dtype else _INTEGER_GUARD
+        memory = bench.full(size, guard, "uint8" if dtype == "bool" else dtype)
+        inner = memory[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view(host.dtype(dtype))
         self.array = host.strided(inner, shape, strides) if strides else inner.reshape(shape)
+        # As integers, a NaN equals itself, and torch has all operators for every width.
+        self.bits = memory.view(host.dtype(f"int{8 * ITEM_BYTES[dtype]}"))
+        self._guard = host.copy(self.bits[:1])
         self._zones: list[Any] = [slice(_GUARD_ELEMENTS), slice(-_GUARD_ELEMENTS, None)]
         if strides and size > math.prod(shape) + 2 * _GUARD_ELEMENTS:
             outside = np.ones(size, bool)
@@ -39,14 +41,11 @@ class Guarded:
             self._zones = [host.upload(outside)]
 
     def is_breached(self) -> bool:
-        zones = (self._memory[zone] for zone in self._zones)
-        if math.isnan(self._guard):
-            return any((zone == zone).any() for zone in zones)
-        return any((zone != self._guard).any() for zone in zones)
+        return any((self.bits[zone] != self._guard).any() for zone in self._zones)
 
     def reset_guards(self) -> None:
         for zone in self._zones:
-            self._memory[zone] = self._guard
+            self.bits[zone] = self._guard
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """Memory and timer of an NVIDIA GPU."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Sequence
 
@@ -20,6 +21,8 @@ from orchestrator.util.errors import StageError, Status
 _FIRST_HOLD_CYCLES = 2**18
 _LONGEST_HOLD_CYCLES = 2**26  # Enough to queue a thousand launches.
 _BATCH_S = 0.03
+# They share one probe for other processes, which takes longer than a small kernel's sample.
+_ROUNDS_BY_EVENTS = 3
 # The profiler drops what seems to lie outside its window, and its two clocks differ a little.
 _TRACE_MARGIN_S = 0.002
 _LONGEST_WARM_UP_S = 2.0
@@ -52,8 +55,9 @@ class CudaBench(Bench):
         self.timer = "trace" if settings.timer == "auto" else "events"
 
     def free_bytes(self) -> int:
-        torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info()[0])
+        """With what torch keeps for reuse. Giving that back for each candidate is slow."""
+        kept = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return int(torch.cuda.mem_get_info()[0] + kept)
 
     def normal(self, shape: Shape, dtype: str) -> Array:
         return torch.randn(shape, generator=self._random, device="cuda").to(getattr(torch, dtype))
@@ -77,7 +81,7 @@ class CudaBench(Bench):
     def rounds(self, calls: Sequence[Call]) -> list[list[Sample]]:
         """Other processes are probed before and after the samples, for as long as those took."""
         if self.timer == "events":
-            samples = [self._once(call) for call in calls]
+            samples = self._batch(calls, _ROUNDS_BY_EVENTS)
         else:  # Times from events mustn't mix in.
             samples = self._traced(calls) or [Sample(0, "the trace lost records")] * len(calls)
         is_shared = self._neighbours.are_busy(sum(sample.time_us for sample in samples) / 1e6)
@@ -108,11 +112,11 @@ class CudaBench(Bench):
             return None
         return [dataclasses.replace(s, time_us=us) for s, us in zip(samples, spans, strict=True)]
 
-    def _batch(self, calls: Sequence[Call]) -> list[Sample]:
+    def _batch(self, calls: Sequence[Call], most_rounds: float = math.inf) -> list[Sample]:
         """Whole rounds for a short while, timed by events."""
         samples: list[Sample] = []
         end = time.monotonic() + _BATCH_S
-        while not samples or time.monotonic() < end:
+        while not samples or (time.monotonic() < end and len(samples) < most_rounds * len(calls)):
             samples += [self._once(call) for call in calls]
         return samples
 

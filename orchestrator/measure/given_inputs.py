@@ -33,7 +33,7 @@ class GivenInputs:
         for values in sets:
             for name, guarded in self._guarded.items():
                 assign(guarded.array, bench.host.upload(values[name]))
-            self._images.append({n: bench.host.copy(g.bytes) for n, g in self._guarded.items()})
+            self._images.append({n: bench.host.copy(g.bits) for n, g in self._guarded.items()})
         self.current = len(sets) - 1
         self.updated: set[str] = set()
 
@@ -49,12 +49,12 @@ class GivenInputs:
 
     def restore(self) -> None:
         for name, guarded in self._guarded.items():
-            guarded.bytes[...] = self._images[self.current][name]
+            guarded.bits[...] = self._images[self.current][name]
 
     def verify_unchanged(self) -> None:
         """By their bits, since a user's values may be NaN."""
         for name, guarded in self._guarded.items():
-            if (guarded.bytes != self._images[self.current][name]).any():
+            if (guarded.bits != self._images[self.current][name]).any():
                 message = f"the kernel changed its input {name}: it should be an output, or scratch"
                 if guarded.is_breached():
                     message = f"the kernel wrote outside its input {name}"
@@ -94,7 +94,7 @@ class GivenCheck:
         if self._nans is not None:
             judged = self._bench.float64(output)
             there = judged[self._nans]
-            judged[self._nans] = (there == there) * 1e300
+            judged[self._nans] = self._bench.float64(there == there) * 1e300
         try:
             return self._check.relative_error(judged)
         except StageError as error:

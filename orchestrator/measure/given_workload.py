@@ -117,13 +117,24 @@ class GivenWorkload(Workload):
                 self._restore(loaded)
                 array[...] = self.bench.host.upload(np.full((), start, usual.dtype))
                 self._run(loaded)
-                if _differs(as_numpy(array), usual):
+                if _differs(as_numpy(array), usual, _NOTABLE):
+                    self._require_a_change(name, usual)
                     return True
             return False
         finally:
             self.inputs.restore()
             for output in loaded.outputs.values():
                 output.reset_guards()
+
+    def _require_a_change(self, name: str, result: np.ndarray) -> None:
+        """An earlier call's result in an output would hide what isn't written."""
+        start, limit = self._host.sets[0][name], self._op.limit(self._problem, name)
+        if (start != start.flat[0]).any() and not _differs(start, result, limit):
+            message = (
+                f"{name} holds its result before the call, and the kernel reads it or leaves a "
+                "part unwritten: pass other values in it, or name it in updates"
+            )
+            raise StageError(Status.WRONG_RESULT, message, transient=True)
 
 
 def _starts(dtype: np.dtype) -> Iterator[object]:
@@ -135,11 +146,11 @@ def _starts(dtype: np.dtype) -> Iterator[object]:
         yield from (np.nan, np.inf, -np.inf)
 
 
-def _differs(found: np.ndarray, usual: np.ndarray) -> bool:
+def _differs(found: np.ndarray, usual: np.ndarray, share: float) -> bool:
     if found.tobytes() == usual.tobytes():
         return False
     if usual.dtype.kind in "iub":
         return True
     found, usual = found.astype(np.float64), usual.astype(np.float64)
     largest = np.max(abs(usual), where=np.isfinite(usual), initial=0)
-    return not np.allclose(found, usual, 0, _NOTABLE * largest, equal_nan=True)
+    return not np.allclose(found, usual, 0, share * largest, equal_nan=True)

@@ -18,7 +18,7 @@ class TimeTable:
     @property
     def losses(self) -> Floats:
         """The share by which a time exceeds the best at its size."""
-        return self.times / np.nanmin(self.times, axis=1, keepdims=True) - 1  # type: ignore[no-any-return]
+        return self.times / np.fmin.reduce(self.times, axis=1, keepdims=True) - 1
 
     def by_mean_loss(self) -> NDArray[np.intp]:
         """All configurations. Those that run at more sizes come first."""

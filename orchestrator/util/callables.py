@@ -21,7 +21,7 @@ import numpy as np
 from orchestrator.util import devices, user_modules
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.errors import UsageError, cause_of
-from orchestrator.util.keys import code_digest, digest
+from orchestrator.util.keys import PACKAGE, code_digest, digest
 from orchestrator.util.sources import triton_kernels
 from orchestrator.util.user_modules import UserModule
 
@@ -201,6 +201,11 @@ def _is_users(module: str) -> bool:
 def _versions(module: str) -> list[str]:
     if (package := module.partition(".")[0]) in sys.stdlib_module_names or not package:
         return []
+    # Finding out which distribution has a package takes up to seconds, and most share its name.
+    if package == PACKAGE.name:
+        return [devices.version("kernelsweep")]
+    if (version := devices.version(package)) != "absent":
+        return [version]
     return [devices.version(name) for name in _distributions().get(package, ())]
 
 

@@ -1,6 +1,7 @@
 """`orchestrator.tune` and `orchestrator.portfolio`, on the workers that stay warm."""
 
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -12,6 +13,10 @@ import torch
 
 import orchestrator
 from orchestrator.cli import export
+from orchestrator.masks.patterns import Absent
+from orchestrator.ops.custom.op import Custom
+from orchestrator.util import caches
+from orchestrator.util.callables import pickled
 from tests.e2e.project import QUICK, ROOT, Project
 from tests.export.test_folders import imported
 
@@ -141,6 +146,14 @@ def test_a_callable_without_a_reference_within_a_budget(project, tune, device):
         export.main([tuning.run_id, "--to=c", f"--workdir={project.folder}"])
 
 
+def test_a_job_carries_neither_the_arrays_nor_what_the_functions_capture():
+    x = np.zeros(2**18)
+    names = {"kernel": lambda out: x, "args": {"out": x}, "OUTPUTS": "out"}
+    op = Custom(path="it", callable=pickled(names, "it"), seq_len=1, batch=1, heads=1, head_dim=1)
+    problem = op.problem(Absent(), "float32")
+    assert len(pickle.dumps(problem)) < 2**13 < x.nbytes < len(problem.op.attachment.content)
+
+
 LOCKED = """
 import threading
 
@@ -157,9 +170,6 @@ def double(x):
 
 
 def test_what_cannot_be_pickled_is_imported_from_its_module(tmp_path, monkeypatch):
-    from orchestrator.util import caches
-    from orchestrator.util.callables import pickled
-
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "locked.py").write_text(LOCKED)
     double = imported(tmp_path, "locked").double

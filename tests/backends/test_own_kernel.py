@@ -130,6 +130,17 @@ def test_the_key_follows_the_text_and_not_the_place_or_the_line_ends(tmp_path):
     assert pickle.loads(pickle.dumps(problem_of(tmp_path, FLAT, n=9).op)).sizes["n"] == 9
 
 
+def test_autotune_and_heuristics_take_the_place_of_space_and_arguments(tmp_path):
+    decorators = (
+        "@triton.autotune([triton.Config({'BLOCK': b}) for b in (128, 256)], key=[])\n"
+        "@triton.heuristics({'TWICE': lambda args: args['X'].numel() > 4 * args['BLOCK']})\n"
+    )
+    text = FLAT.replace("@triton.jit\ndef kernel", f"{decorators}@triton.jit\ndef kernel")
+    problem, cpu = problem_of(tmp_path, text.replace("SPACE =", "UNUSED =")), support.cpu()
+    found = [TRITON.generate(problem, cpu, Tiles(), p) for p in TRITON.space(problem, cpu, Tiles())]
+    assert [one.recipe.constants["TWICE"] for one in found] == [True, False]
+
+
 def test_a_size_that_the_file_lacks_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"unknown key op\.m: SIZES in .* has n"):
         problem_of(tmp_path, FLAT, m=3)

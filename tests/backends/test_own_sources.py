@@ -190,7 +190,7 @@ def test_the_key_follows_every_header_and_not_the_place(tmp_path):
         (folder := tmp_path / folder).mkdir()
         files = {"lib/a.h": '#include "b.h"\n', "lib/b.h": inner, "src/near.h": "#include <a.h>\n"}
         source = '#include "near.h"\n' + C.replace("(STEP > 0)", "ONE * (STEP > 0)")
-        it = add(folder, source, "src/add.c", f'FLAGS = ["-I", {str(folder / "lib")!r}]', files)
+        it = add(folder, source, "src/add.c", 'FLAGS = ["-I", "lib"]', files)
         assert it.passes() == ("1" in inner)
         return it.candidate().assembly.parts["add"].build_key
 

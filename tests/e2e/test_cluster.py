@@ -12,7 +12,7 @@ import pytest
 
 from orchestrator.executors.ray.node import LOOPBACK, QUIET
 from tests.e2e.nodes import Network, Nodes
-from tests.e2e.project import NO_MLFLOW, ROOT, Project, Simulated, overlap
+from tests.e2e.project import NO_MLFLOW, QUICK, ROOT, Project, Simulated, overlap
 
 JOIN = ("cluster=ray", "cluster.silence=8")
 QUICK_TO_SHARE = """
@@ -31,6 +31,21 @@ from orchestrator.executors.ray import connection
 with connection.connected(sys.argv[1], connection.node_here(sys.argv[1])):
     frame = orchestrator.sweep(cluster="ray", backend="numpy")
     print(frame.status[0], frame.device_model[0], ray.get(ray.remote(lambda: 42).remote()))
+"""
+TUNING = """
+import sys, numpy as np, orchestrator, pathlib
+pathlib.Path("by.h").write_text("#define BY 2")
+pathlib.Path("it.c").write_text('''
+#include "by.h"
+void it(const double* x, double* out, long last) {
+  *(volatile double*)(CRASH ? 0 : out) = BY * x[last];
+}
+''')
+x = np.arange(2.0**24)
+args = {"x": x, "out": np.empty(1), "last": len(x) - 1}
+keys = {"space": {"CRASH": [1, 0]}, "reference": lambda: 2 * x[-1], "cluster": sys.argv[1]}
+tuning = orchestrator.tune("it.c", args=args, outputs="out", **keys, overrides=sys.argv[2:])
+print(tuning.best, len(tuning.trials), tuning.kernel(x)[0])
 """
 OWN_MASK = """
 from helper import COLUMNS
@@ -102,6 +117,16 @@ def test_a_sweep_from_python_joins_the_callers_ray_and_leaves_it_running(nodes, 
     command = [sys.executable, "-c", BESIDE_RAY, nodes.address]
     said = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
     assert said.splitlines()[-1] == "unsupported simulated A 42"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_users_kernel_and_arrays_travel(nodes, tmp_path, is_shared):
+    path = os.pathsep.join(map(str, (os.environ["PYTHONPATH"], ROOT)))
+    env = os.environ | (nodes.env if is_shared else {}) | NO_MLFLOW | {"PYTHONPATH": path}
+    command = [sys.executable, "-c", TUNING, nodes.address if is_shared else "local", *QUICK]
+    said = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+    assert said.splitlines()[-1] == f"{{'CRASH': 0}} 2 {2.0**25 - 2}"
 
 
 @pytest.mark.full

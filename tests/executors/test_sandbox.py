@@ -1,9 +1,12 @@
+import contextlib
+import dataclasses
 import functools
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -11,6 +14,7 @@ import pytest
 from orchestrator.engine.jobs import Job
 from orchestrator.executors.sandbox import Sandbox
 from orchestrator.util import devices, memory
+from orchestrator.util.attachments import Attachment
 from orchestrator.util.errors import Status
 from tests.support import is_alive, wait_for
 
@@ -110,3 +114,20 @@ def test_a_hung_compiler_ends_with_a_supervisor_that_is_killed(tmp_path):
         wait_for(lambda: pid_file.exists() and pid_file.read_text())
         supervisor.kill()
     wait_for(lambda: not is_alive(int(pid_file.read_text())), seconds=20)
+
+
+def test_a_new_processs_imports_do_not_count_against_the_limit():
+    prelude, work = (pickle.dumps(functools.partial(time.sleep, s)) for s in (1.2, 0))
+    with contextlib.closing(Sandbox()) as sandbox:
+        assert sandbox.run(Job("measure", work, 1, {}, prelude)) is None
+
+
+def test_a_process_is_sent_an_attachment_once_and_its_successor_again():
+    def read(content):
+        job = Job("measure", pickle.dumps(Attachment("it").read), 60, {})
+        return sandbox.run(dataclasses.replace(job, attachment=Attachment("it", content)))
+
+    with contextlib.closing(Sandbox()) as sandbox:
+        assert (read(b"first"), read(b"never sent")) == (b"first", b"first")
+        sandbox.close()
+        assert read(b"again") == b"again"

@@ -62,6 +62,16 @@ def test_a_counter_that_gives_indices_never_gets_a_wild_value(tmp_path, device):
     assert (it.workload().updates, it.passes()) == (("count",), True)
 
 
+def test_an_output_that_holds_an_earlier_result_hides_nothing(tmp_path):
+    text = """
+    OUTPUTS, SPACE, x = ["out"], {"BAD": [1, 0]}, np.arange(40, dtype=np.float32)
+    args = {"x": x, "out": x.copy()}
+    reference = lambda x: x
+    """
+    it = native(tmp_path, support.cpu(), ON_FLOATS, f"{EACH} if (i || !BAD) out[i] = x[i];", text)
+    assert "out holds its result before the call" in it.checked().message
+
+
 FAULTS = {
     # The answer there is zero, as the user's array is.
     "if (i < 39 || !BAD) out[i] = 0 * x[i];": "out[39] is nan, and should be",

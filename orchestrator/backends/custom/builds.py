@@ -121,7 +121,12 @@ class Recipe:
         from orchestrator.backends.cuda import nvrtc
 
         write_files(folder / "system", {name: text.encode() for name, text in _FOR_NVRTC.items()})
-        words = flags.mapped(self.sources.flags, lambda kind, path: str(folder / path))
+        own = [
+            word for word in self.sources.flags if not re.fullmatch(r"-O\d", word)
+        ]  # The host's.
+        words = flags.mapped(
+            own, lambda kind, path: path if kind == "library" else str(folder / path)
+        )
         options = "-default-device", f"-I{folder}", *words, f"-I{folder}/system"
         source = os.fsdecode((folder / self.main_file).read_bytes())
         try:

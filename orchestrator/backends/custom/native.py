@@ -20,14 +20,14 @@ from orchestrator.backends.custom.sources import (
     functions_in,
     substituted,
 )
-from orchestrator.backends.custom.space import sides_of, space_of, value_of
-from orchestrator.backends.template import arguments, compilers
+from orchestrator.backends.custom.space import sides_of, space_of, takes_all, value_of
+from orchestrator.backends.template import arguments, compilers, flags
 from orchestrator.kernels.common.hopper import REGISTERS
 from orchestrator.kernels.common.space import Params, ceil_div
 from orchestrator.kernels.common.triton_recipe import shared_limit
 from orchestrator.ops.base import Problem
 from orchestrator.ops.custom.arguments import Arguments
-from orchestrator.ops.custom.given import Given, listed
+from orchestrator.ops.custom.given import Given
 from orchestrator.ops.custom.op import SOURCE_SUFFIXES
 from orchestrator.ops.user import OwnKernel
 from orchestrator.planning.planners import Plan
@@ -183,7 +183,8 @@ def _sources(op: OwnKernel) -> Sources:
     if Path(given).suffix not in SOURCE_SUFFIXES:
         endings = ", ".join(SOURCE_SUFFIXES)
         raise file.error(f"kernel should be the path of a file that ends in {endings}")
-    path = os.path.abspath(Path(op.path).expanduser().parent / Path(given).expanduser())
+    folder = Path(op.path).expanduser().parent
+    path = os.path.abspath(folder / Path(given).expanduser())
     if re.search(r"[>\x00-\x1f]", os.path.basename(path)):
         raise file.error(f"an #include can't name {path!r}: rename it")
     space = file.get("SPACE") or {}
@@ -191,11 +192,14 @@ def _sources(op: OwnKernel) -> Sources:
     texts = [
         v for axis in axes if isinstance(axis, list | tuple) for v in axis if isinstance(v, str)
     ]
-    listed(file, "FLAGS")
-    words = file.get("FLAGS") or ()
-    return Sources.read(
-        path, tuple(words.split() if isinstance(words, str) else words), tuple(texts)
-    )
+    words = [words] if isinstance(words := file.get("FLAGS") or (), str) else words
+    if not (isinstance(words, list | tuple) and all(isinstance(word, str) for word in words)):
+        raise file.error(f"FLAGS should be a list of texts, and is {words!r}")
+
+    def beside(kind: flags.Kind, place: str) -> str:
+        return str(folder / place) if kind != "library" and (folder / place).exists() else place
+
+    return Sources.read(path, flags.mapped(words, beside), tuple(texts))
 
 
 @per_sweep
@@ -219,11 +223,14 @@ def _entry(op: Given) -> _Entry:
     defines = (word.partition("=")[2] for word in sources.flags if word.startswith("-D"))
     texts = [*defines, *(v for values in axes.values() for v in values if isinstance(v, str))]
     unused = arguments.unused(axes, [*texts, *sources.codes()])
-    for parameter in arguments.unused(unused, [name]):
-        takes = [file.takes(one) for one in _LAUNCH_FUNCTIONS if callable(file.get(one))]
-        gets_all = any(len(t) == 1 and not t.keys() & {*axes, *op.launch_values()} for t in takes)
-        if not (gets_all or any(parameter in some for some in takes)):
-            raise file.error(f"SPACE has {parameter}, which neither the code nor its launch uses")
+    functions = [one for one in _LAUNCH_FUNCTIONS if callable(file.get(one))]
+    takes = {
+        parameter.name: parameter for one in functions for parameter in file.takes(one).values()
+    }
+    gets_all = any(takes_all(file, one, {*axes, *op.launch_values()}) for one in functions)
+    if not (gets_all or any(one.kind is one.VAR_KEYWORD for one in takes.values())):
+        for idle in arguments.unused(unused, [name, *takes]):
+            raise file.error(f"SPACE has {idle}, which neither the code nor its launch uses")
     # As a macro, it would break the template's declaration.
     macros = axes.keys() - unused - set(map(declared_name, template))
     names = tuple(map(declared_name, found[0].parameters)) if len(found) == 1 else ()

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,11 +48,16 @@ def value_of(file: KernelFile, name: str, known: Mapping[str, Any]) -> Any:
     """A constant, or a function's result. A lone parameter such as `meta` gets all as a dict."""
     if not callable(value := file.get(name)):
         return value
-    takes = list(file.takes(name).values())
-    if len(takes) != 1 or takes[0].name in known or takes[0].kind is takes[0].VAR_KEYWORD:
+    if not takes_all(file, name, known):
         return file.call(name, known)
-    with file.running(f"{name}, whose {takes[0].name} is a dict of {', '.join(known)},"):
+    with file.running(f"{name}, which gets one dict of {', '.join(known)},"):
         return value(dict(known))
+
+
+def takes_all(file: KernelFile, function: str, known: Collection[str]) -> bool:
+    takes = file.takes(function).values()
+    unknown = [p for p in takes if p.name not in known and p.kind is not p.VAR_KEYWORD]
+    return len(takes) == len(unknown) == 1 and unknown[0].default is unknown[0].empty
 
 
 def sides_of(file: KernelFile, name: str, known: Mapping[str, Any]) -> tuple[int, int, int]:
