@@ -108,8 +108,10 @@ def _run(tuner: str, name: str) -> tuple[float, Config, list[tuple[Config, float
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= dict.fromkeys(("CUDA_CACHE_PATH", "CUPY_CACHE_DIR"), folder)
         os.chdir(folder)
+        if tuner.endswith("on the GPU"):  # Its context makes the harness probe for other work.
+            args["a"] = importlib.import_module("torch").from_numpy(args["a"]).cuda()
         started = time.perf_counter()
-        if tuner == "kernelsweep":
+        if tuner.startswith("kernelsweep"):
             tuning = _tuned(case, args, answer)
             best, seconds = tuning.best, time.perf_counter() - started
             rows = tuning.trials.to_dict("records")
@@ -161,7 +163,8 @@ def _apart(function: Callable[..., Any], *arguments: object) -> Any:
 def peer(options: argparse.Namespace) -> dict[str, bool]:
     lines, targets = [], {}
     for name in options.kernels:
-        tuners = ["kernelsweep"] * options.runs + [f"kernel-tuner, {how}" for how in options.peers]
+        tuners = ["kernelsweep"] * (options.runs - 1) + ["kernelsweep, from a tensor on the GPU"]
+        tuners += [f"kernel-tuner, {how}" for how in options.peers]
         runs = []
         for tuner in tuners:
             runs.append(_apart(_run, tuner, name))

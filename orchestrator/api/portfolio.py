@@ -2,21 +2,17 @@
 
 import dataclasses
 import functools
-import json
 import os
 import re
-import shlex
 import threading
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydantic import TypeAdapter
 
-from orchestrator.api.call import SweepCall, overrides_of
+from orchestrator.api.call import overrides_of
+from orchestrator.api.size_sweep import SizeSweep, stored_sweep
 from orchestrator.api.sweeping import one_kernel, size_key
 from orchestrator.api.tuning_result import Tuning
 from orchestrator.engine.result import Row
@@ -25,12 +21,10 @@ from orchestrator.ops.user import UserOp
 from orchestrator.report.curves import axes_of, is_number
 from orchestrator.runtime.kernel import Kernel
 from orchestrator.runtime.own_arguments import by_name
-from orchestrator.runtime.package import SIGNATURE_FILE, Signature, package_in
+from orchestrator.runtime.package import package_in
 from orchestrator.search.listed import Listed
 from orchestrator.search.portfolio import TimeTable
-from orchestrator.search.steps import Trial
 from orchestrator.util.errors import UsageError, as_value_error
-from orchestrator.util.keys import digest
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,44 +33,6 @@ _MOST_TRIED = 8
 # The kernel for a call's size is checked as always, and its time is not used.
 _BRIEF = {"measure.min_time": 0, "measure.max_time": 0.01, "measure.precision": 0.5}
 _OF_THE_SWEEP = re.compile(r"[+~]*(tuning|cluster|cache|workdir|sweep|hydra)\b")
-
-
-@dataclass(frozen=True)
-class SizeSweep:
-    """The points of a sweep of `op=custom` that have a winner."""
-
-    call: SweepCall
-    rows: list[Row]
-    trials: list[list[Trial]]
-    signatures: list[Signature]
-
-    @functools.cached_property
-    def configs(self) -> list[Params]:
-        return list({digest(t.params): t.params for own in self.trials for t in own}.values())
-
-    def times(self) -> np.ndarray:
-        """Screenings compare with each other, and not with a final's times."""
-        searches = dict(text.partition("=")[::2] for text in self.call.arguments)
-        has_budget = any(
-            searches.get(f"tuning.{k}", "null") != "null" for k in ("trials", "seconds")
-        )
-        is_whole = not has_budget and all(row["tuning"] == "full" for row in self.rows)
-        places = {digest(params): place for place, params in enumerate(self.configs)}
-        times = np.full((len(self.rows), len(places)), np.inf if is_whole else np.nan)
-        for line, trials in zip(times, self.trials, strict=True):
-            screened = [trial for trial in trials if trial.screened] or trials
-            counts = Counter(trial.fewer_threads for trial in screened if trial.us < np.inf)
-            usual = max(counts, key=counts.__getitem__, default=None)
-            for trial in screened:  # A busy device may have left it no time, or fewer threads.
-                compares = trial.us < np.inf and trial.fewer_threads == usual
-                line[places[digest(trial.params)]] = trial.us if compares else np.nan
-            line[[places[digest(trial.params)] for trial in trials if not trial.passed]] = np.inf
-        return times
-
-
-def best_overall(sweep: SizeSweep) -> Params:
-    table = TimeTable(np.zeros((len(sweep.rows), 0)), sweep.times())
-    return sweep.configs[int(table.by_mean_loss()[0])]
 
 
 def portfolio(
@@ -95,7 +51,7 @@ def portfolio(
     if not (is_number(within) and within >= 0):
         raise ValueError(f"within should be a share such as 0.05, and is {within!r}")
     with as_value_error():
-        found = sweep._sweep() if isinstance(sweep, Tuning) else _stored(sweep, Path(workdir))
+        found = sweep._sweep() if isinstance(sweep, Tuning) else stored_sweep(sweep, Path(workdir))
         return Portfolio(found, within, sizes)
 
 
@@ -227,32 +183,3 @@ def _sources(sweep: SizeSweep, size: str, key: str) -> list[tuple[str, int | Non
             own += [(operand.name, axis) for axis, n in enumerate(operand.shape) if n == row[key]]
         found = own if found is None else [source for source in found if source in own]
     return sorted(found or [], key=lambda source: source[0] != size)
-
-
-def _stored(name: "str | os.PathLike[str]", workdir: Path) -> SizeSweep:
-    from orchestrator.tracking.reader import open_reader
-    from orchestrator.tracking.sweeps import find_sweep, parent_named
-
-    sweep = find_sweep(os.fspath(name), workdir)
-    rows = [row for row in sweep.rows if row["status"] == "ok" and row["run_id"]]
-    if not rows or any(
-        not str(row.get("op.path")).endswith(".py") or row["op"] != "custom" for row in rows
-    ):
-        raise UsageError(
-            f"{sweep.name} should be a logged sweep of op=custom. After tune, pass its result"
-        )
-    trials, signatures = [], []
-    with open_reader(sweep.workdir) as reader:
-        for row in rows:
-            run = reader.point(row["run_id"])
-            if not run or not (content := reader.file(run, "trials.json")):
-                raise UsageError(f"{row['name']} has no trials: sweep with tuning=full")
-            trials.append(TypeAdapter(list[Trial]).validate_python(json.loads(content)))
-            signature = reader.file(run, f"kernel/{SIGNATURE_FILE}") or b""
-            signatures.append(TypeAdapter(Signature).validate_json(signature))
-        parent = parent_named(reader, rows[0]["run_id"])
-    arguments = shlex.split(parent.data.tags["arguments"])
-    # A config's file may have set a budget.
-    arguments += [f"{k}={v}" for k, v in parent.data.params.items() if k.startswith("tuning.")]
-    call = SweepCall(arguments, sweep.workdir.absolute(), "tuned", directory=os.getcwd())
-    return SizeSweep(call, rows, trials, signatures)

@@ -12,9 +12,11 @@ from typing import Any
 from orchestrator.api.sweeping import size_key, sweep_call, with_kernels
 from orchestrator.api.tuning_result import Tuning
 from orchestrator.config.compose import PythonValue
+from orchestrator.engine.point import Options
 from orchestrator.ops.custom.arguments import Alias, Values, normalised, plain
 from orchestrator.ops.custom.definition import SourcePath
 from orchestrator.ops.user import UserOp
+from orchestrator.sweeps.settings import SweepSettings
 from orchestrator.util.arrays import is_tensor
 from orchestrator.util.callables import Unkeyed, pickled
 from orchestrator.util.errors import UsageError, as_value_error
@@ -69,37 +71,38 @@ def tune(
         if block is not None and not _is_cuda(kernel):
             keys["block"], block = block, None  # It is the mask's.
         sizes = {key: plain(value) for key, value in (sizes or {}).items()}
-        names = {
-            **{"kernel": kernel, "NAME": name, "FLAGS": flags, "COMPILER": compiler},
-            **{"OUTPUTS": outputs, "UPDATES": updates, "SCRATCH": scratch},
-            **{"SPACE": space, "allows": allows, "mask_shape": mask_shape},
-            **{"grid": grid, "block": block, "shared_memory": shared_memory},
-            **{
-                "reference": reference,
-                "TOLERANCE": tolerance,
-                "baseline": baseline,
-                "flops": flops,
-            },
-            "SIZES": {key: 0 for key in sizes if key not in UserOp.model_fields},
-        }
+        _refuse_unknown(keys)
+        given = {*sizes, *keys, *(text.partition("=")[0] for text in overrides)}
+        usual = {"dtype", *(() if "mask" in given else UserOp.model_fields)}
+        names = {"kernel": kernel, "NAME": name, "FLAGS": flags, "COMPILER": compiler}
+        names |= {"OUTPUTS": outputs, "UPDATES": updates, "SCRATCH": scratch}
+        names |= {"SPACE": space, "allows": allows, "mask_shape": mask_shape, "flops": flops}
+        names |= {"grid": grid, "block": block, "shared_memory": shared_memory}
+        names |= {"reference": reference, "TOLERANCE": tolerance, "baseline": baseline}
+        names["SIZES"] = {key: 0 for key in sizes if key not in UserOp.model_fields}
+        names["UNSET"] = sorted(usual - given)
         names |= {"args": _kept(args, names), "second": _kept(second, names)}
-        own = {"op": "custom", "op.path": label, "tuning": "full", "backend.interpret": True}
-        own["sweep.kernels"] = True
-        own |= {f"tuning.{k}": v for k, v in (("trials", trials), ("seconds", seconds))}
-        own |= {"tuning.strategy": strategy, "tuning.seed": seed, **_device(kernel, args, keys)}
-        own |= {f"timeout.{stage}": timeout for stage in ("compile", "measure") if timeout}
-        for key, value in sizes.items():
-            is_axis = not isinstance(value, str) and hasattr(value, "__iter__")
-            own[size_key(key)] = list(value) if is_axis else value
-        definition = PythonValue(
-            ("op=custom",), pickled(names, "the kernel or one of its functions")
-        )
+        definition = pickled(names, "the kernel or one of its functions")
+    own = {"op": "custom", "op.path": label, "backend.interpret": True, "sweep.kernels": True}
+    own |= {"tuning": "full", "tuning.trials": trials, "tuning.seconds": seconds}
+    own |= {"tuning.strategy": strategy, "tuning.seed": seed, **_device(kernel, args, keys)}
+    own |= {f"timeout.{stage}": timeout for stage in ("compile", "measure") if timeout}
+    for key, value in sizes.items():
+        is_axis = not isinstance(value, str) and hasattr(value, "__iter__")
+        own[size_key(key)] = list(value) if is_axis else value
     call = sweep_call(own | keys, overrides, workdir, "tune")
-    call = replace(
-        call, values={**call.values, ("op", "custom"): definition}, directory=os.getcwd()
-    )
+    values = {**call.values, ("op", "custom"): PythonValue(("op=custom",), definition)}
+    call = replace(call, values=values, directory=os.getcwd())
     with with_kernels(call) as (finished, folder), as_value_error():
         return Tuning(call, finished, folder)
+
+
+def _refuse_unknown(keys: Mapping[str, Any]) -> None:
+    """The config's own message would list its keys, and none of the keywords."""
+    known = {*Options.model_fields, *SweepSettings.model_fields, "mask"}
+    for key in (key for key in keys if key.isidentifier() and key not in known):
+        keywords = ", ".join(list(inspect.signature(tune).parameters)[1:-1])
+        raise TypeError(f"tune has no keyword {key}. It has {keywords}, and config keys")
 
 
 def _label(kernel: Any, name: str | None) -> str:
@@ -130,7 +133,7 @@ def _kept(args: Args | None, names: dict[str, Any]) -> Any:
     if args is None or callable(args):
         return args
     outputs, scratch = (
-        [n] if isinstance(n := names[k], str) else list(n) for k in ("OUTPUTS", "SCRATCH")
+        [n] if isinstance(n := names[k], str) else list(n or ()) for k in ("OUTPUTS", "SCRATCH")
     )
     found = normalised(args, [*outputs, *scratch])
     read = {*outputs}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.api.call import SweepCall
+from orchestrator.api.size_sweep import SizeSweep
 from orchestrator.engine.result import Row
 from orchestrator.kernels.common.space import Params
 from orchestrator.measure.records import Timing
@@ -21,7 +22,7 @@ from orchestrator.util.keys import digest
 if TYPE_CHECKING:
     import pandas as pd
 
-    from orchestrator.api.portfolio import Portfolio, SizeSweep
+    from orchestrator.api.portfolio import Portfolio
 
 
 class Tuning:
@@ -43,9 +44,7 @@ class Tuning:
         """The fastest configuration. Of several points, the one that loses least on average."""
         if len(self._finished.rows) == 1:
             return dict(self._rows[0]["kernel_params"])
-        from orchestrator.api.portfolio import best_overall
-
-        return best_overall(self._sweep())
+        return self._sweep().best_overall()
 
     @functools.cached_property
     def kernel(self) -> "Kernel | Portfolio":
@@ -115,9 +114,7 @@ class Tuning:
         parts += [f"{n}={v:.4g}" for n in ("time_us", "speedup") if (v := getattr(self, n))]
         return f"Tuning({', '.join(parts + [f'note={self.note!r}'] * bool(self.note))})"
 
-    def _sweep(self) -> "SizeSweep":
-        from orchestrator.api.portfolio import SizeSweep
-
+    def _sweep(self) -> SizeSweep:
         verdicts = self._finished.verdicts
         trials = [list(verdicts[row["point"]].trials) for row in self._rows]
         signatures = [package.signature for package in self._packages.values()]

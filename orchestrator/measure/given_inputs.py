@@ -1,7 +1,7 @@
 """A user's own values on a device, and the check of what a kernel makes of them."""
 
-import dataclasses
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -98,9 +98,8 @@ class GivenCheck:
         try:
             return self._check.relative_error(judged)
         except StageError as error:
-            cause = str(error).removeprefix(f"{self._name}: ")
-            failure = dataclasses.replace(error.failure, message=f"{self._worst(output)}: {cause}")
-            raise StageError(failure.status, failure.message) from None
+            cause = re.sub(r"block .* of matrix \d+", "a block", str(error).rpartition(": ")[2])
+            raise StageError(Status.WRONG_RESULT, f"{self._worst(output)}: {cause}") from None
 
     def _worst(self, output: Array) -> str:
         actual: Any = as_numpy(output)

@@ -1,6 +1,5 @@
 """A workload on a user's own values, with a kernel that may stand in for their reference."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -9,7 +8,7 @@ import numpy as np
 from orchestrator.measure.bench import Bench
 from orchestrator.measure.given_inputs import GivenCheck, GivenInputs
 from orchestrator.measure.records import MeasureSettings, Runnable, StandIn
-from orchestrator.measure.workload import LoadedKernel, Workload
+from orchestrator.measure.workload import BaseWorkload, LoadedKernel
 from orchestrator.ops.base import Problem
 from orchestrator.ops.custom.given import ArraySet, Given
 from orchestrator.ops.hard_inputs import HardInputs
@@ -28,20 +27,18 @@ class _OnHost:
     expected: dict[int, ArraySet] = field(default_factory=dict)
 
 
-@functools.lru_cache(1)
-def _on_host(key: str, seed: int) -> list[_OnHost]:
-    """It outlasts a workload, because a user's reference can be slow."""
-    return []
+# The last problem's. It outlasts a workload, because a user's reference can be slow.
+_ON_HOST: dict[tuple[str, int], _OnHost] = {}
 
 
 def forget_values() -> None:
-    _on_host.cache_clear()
+    _ON_HOST.clear()
 
 
-class GivenWorkload(Workload):
+class GivenWorkload(BaseWorkload):
     """Kernels are timed on the first set of values, and checked again on the second."""
 
-    inputs: GivenInputs  # type: ignore[assignment]
+    inputs: GivenInputs
 
     def __init__(
         self,
@@ -52,17 +49,18 @@ class GivenWorkload(Workload):
         stand_in: StandIn,
     ) -> None:
         assert isinstance(problem.op, Given)
-        self.bench, self._problem, self._device, self._op = bench, problem, device, problem.op
-        if not (known := _on_host(problem.key, settings.seed)):
-            known.append(_OnHost(self._op.value_sets(problem, settings.seed)))
-        self._host = known[0]
+        super().__init__(bench, problem, device)
+        self._op = problem.op
+        if (key := (problem.key, settings.seed)) not in _ON_HOST:
+            forget_values()
+            _ON_HOST[key] = _OnHost(self._op.value_sets(problem, settings.seed))
+        self._host = _ON_HOST[key]
         self.inputs = GivenInputs(bench, problem, self._host.sets)
         self.inputs.updated = set(problem.outputs)
         self._given_checks: dict[int, dict[str, GivenCheck]] = {}
         self._stand_in = self.load(stand_in.runnable) if stand_in.runnable else None
-        self.updates = stand_in.updates
-        if self.updates is None:
-            self.updates = tuple(filter(self._is_read, self._op.undecided))
+        found = stand_in.updates
+        self.updates = tuple(filter(self._is_read, self._op.undecided)) if found is None else found
         self.inputs.updated -= set(self._op.undecided) - set(self.updates)
 
     def admit(self, runnable: Runnable) -> LoadedKernel:

@@ -18,7 +18,7 @@ from orchestrator.measure.cpu import CpuBench
 from orchestrator.measure.given_workload import GivenWorkload, forget_values
 from orchestrator.measure.records import Measurement, MeasureSettings, Outcome, Runnable, StandIn
 from orchestrator.measure.sampling import time_in_turns
-from orchestrator.measure.workload import LoadedKernel, Workload, import_runtime
+from orchestrator.measure.workload import BaseWorkload, LoadedKernel, Workload, import_runtime
 from orchestrator.ops.base import Problem
 from orchestrator.ops.custom.given import Given
 from orchestrator.ops.hard_inputs import HardInputs
@@ -29,7 +29,7 @@ from orchestrator.util.keys import PACKAGE, code_digest, digest
 
 # The last screening's workload, by its conditions. Inputs, reference and warm-up would otherwise
 # cost many times what timing a candidate does.
-_OPEN: dict[str, Workload] = {}
+_OPEN: dict[str, BaseWorkload] = {}
 
 
 def version() -> str:
@@ -62,7 +62,7 @@ def measure(
 ) -> Measurement:
     started = time.perf_counter()
     _OPEN.clear()
-    workload = _workload(problem, device, settings, runnables[0], stand_in, long=False)
+    workload = _workload(problem, device, settings, runnables, stand_in, long=False)
     outcomes = _outcomes(workload, settings, runnables, problem.op.hard_inputs(problem))
     return record(outcomes, started, workload.updates)
 
@@ -79,7 +79,7 @@ def screen(
     started, key = time.perf_counter(), digest(conditions_key(problem, device, settings), stand_in)
     if key not in _OPEN or (isinstance(problem.op, Given) and not stand_in):
         _OPEN.clear()
-        _OPEN[key] = _workload(problem, device, settings, runnable, stand_in, long=True)
+        _OPEN[key] = _workload(problem, device, settings, [runnable], stand_in, long=True)
     try:
         outcomes = _outcomes(_OPEN[key], settings, [runnable], [], best_us)
     except Exception as error:
@@ -91,18 +91,19 @@ def _workload(
     problem: Problem,
     device: Device,
     settings: MeasureSettings,
-    first: Runnable,
+    runnables: Sequence[Runnable],
     stand_in: StandIn | None,
     long: bool,
-) -> Workload:
+) -> BaseWorkload:
     bench = open_bench(device, settings)
     if isinstance(problem.op, Given):
-        return GivenWorkload(bench, problem, device, settings, stand_in or StandIn("", first))
+        stand_in = stand_in or StandIn("", runnables[0])
+        return GivenWorkload(bench, problem, device, settings, stand_in)
     return Workload(bench, problem, device, settings, long)
 
 
 def _outcomes(
-    workload: Workload,
+    workload: BaseWorkload,
     settings: MeasureSettings,
     runnables: Sequence[Runnable],
     hard_inputs: Sequence[HardInputs],
@@ -150,7 +151,7 @@ def _outcomes(
     return [outcomes[place] for place in range(len(runnables))]
 
 
-def _damage(workload: Workload) -> Failure | None:
+def _damage(workload: BaseWorkload) -> Failure | None:
     """That the timed calls have done to the inputs."""
     try:
         workload.inputs.verify_unchanged()
@@ -187,7 +188,7 @@ def open_bench(device: Device, settings: MeasureSettings) -> Bench:
 
 
 def record(
-    outcomes: Sequence[Outcome], started: float, updates: tuple[str, ...] | None = None
+    outcomes: Sequence[Outcome], started: float, updates: tuple[str, ...] = ()
 ) -> Measurement:
     return Measurement(
         id=uuid.uuid4().hex,
@@ -195,5 +196,5 @@ def record(
         taken_at=datetime.now(UTC).isoformat(timespec="seconds"),
         outcomes=tuple(outcomes),
         seconds=time.perf_counter() - started,
-        updates=updates or (),
+        updates=updates,
     )

@@ -3,7 +3,9 @@
 import functools
 import importlib
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -45,20 +47,35 @@ class LoadedKernel:
     rel_error: float = 0.0
 
 
-class Workload:
+class AnyInputs(Protocol):
+    """The arrays that kernels read, with the values that updated outputs start from."""
+
+    @property
+    def arrays(self) -> dict[str, Array]: ...
+
+    def verify_unchanged(self) -> None: ...
+
+
+class BaseWorkload(ABC):
     """Holds the inputs that all kernels of one measurement are checked and timed on."""
 
-    updates: tuple[str, ...] | None = ()  # As in `StandIn`.
+    inputs: AnyInputs
+    updates: tuple[str, ...] = ()  # As in `StandIn`.
 
-    def __init__(
-        self, bench: Bench, problem: Problem, device: Device, settings: MeasureSettings, long: bool
-    ) -> None:
-        """A `long` one will see many runnables, so it keeps its references."""
-        self.bench, self._problem, self._device, self._long = bench, problem, device, long
-        self.inputs = Inputs(bench, problem, settings.seed)
-        self._alternates = long and self.inputs.bytes <= _SPARE_SHARE * bench.free_bytes()
-        self._spare: InputValues | None = None
-        self._checks: dict[tuple[InputValues, str, Layout], dict[str, Check]] = {}
+    def __init__(self, bench: Bench, problem: Problem, device: Device) -> None:
+        self.bench, self._problem, self._device = bench, problem, device
+
+    @abstractmethod
+    def renew_inputs(self, hard: HardInputs | None = None) -> None:
+        """Other values in the same arrays."""
+
+    @abstractmethod
+    def check(self, loaded: LoadedKernel) -> float:
+        """The relative error of one call on the inputs as they are now."""
+
+    def check_hard(self, loaded: LoadedKernel, hard: HardInputs) -> None:
+        """The inputs have been renewed with `hard`."""
+        self.check(loaded)
 
     def admit(self, runnable: Runnable) -> LoadedKernel:
         """Load and check it."""
@@ -85,30 +102,6 @@ class Workload:
         return LoadedKernel(
             call, problem, plan.layout, outputs, workspace, prepare_ms, runnable.is_baseline
         )
-
-    def renew_inputs(self, hard: HardInputs | None = None) -> None:
-        """Other values in the same arrays. A long workload alternates between two sets."""
-        if self._alternates and not hard:
-            spare, self._spare = self._spare, self.inputs.values
-            if spare:
-                return self.inputs.restore(spare)
-        else:
-            self._checks.clear()
-        self.inputs.draw(hard)
-
-    def check(self, loaded: LoadedKernel) -> float:
-        """The relative error of one call on the inputs as they are now."""
-        outputs = self._call(loaded)
-        values, problem, layout = self.inputs.values, loaded.problem, loaded.layout
-        kind = values, problem.key, layout
-        if kind not in self._checks:
-            self._checks[kind] = checks_of(self.bench, problem, layout, values.masked, self._long)
-        return max(self._checks[kind][name].relative_error(outputs[name]) for name in outputs)
-
-    def check_hard(self, loaded: LoadedKernel, hard: HardInputs) -> None:
-        """The inputs have been renewed with `hard`."""
-        outputs = self._call(loaded)
-        verify_hard(self.bench, loaded.problem, loaded.layout, self.inputs, hard, outputs)
 
     def timed_call(self, loaded: LoadedKernel) -> Call:
         """Left alone, an output that is updated would drift towards infinity or zero."""
@@ -146,6 +139,44 @@ class Workload:
                 {n: o.array for n, o in loaded.outputs.items() if n not in updated}
             )
         self.bench.run(call.whole if isinstance(call, Storing) else call)
+
+
+class Workload(BaseWorkload):
+    """Its values are drawn at random, or made by the op."""
+
+    inputs: Inputs
+
+    def __init__(
+        self, bench: Bench, problem: Problem, device: Device, settings: MeasureSettings, long: bool
+    ) -> None:
+        """A `long` one will see many runnables, so it keeps its references."""
+        super().__init__(bench, problem, device)
+        self.inputs, self._long = Inputs(bench, problem, settings.seed), long
+        self._alternates = long and self.inputs.bytes <= _SPARE_SHARE * bench.free_bytes()
+        self._spare: InputValues | None = None
+        self._checks: dict[tuple[InputValues, str, Layout], dict[str, Check]] = {}
+
+    def renew_inputs(self, hard: HardInputs | None = None) -> None:
+        """A long workload alternates between two sets."""
+        if self._alternates and not hard:
+            spare, self._spare = self._spare, self.inputs.values
+            if spare:
+                return self.inputs.restore(spare)
+        else:
+            self._checks.clear()
+        self.inputs.draw(hard)
+
+    def check(self, loaded: LoadedKernel) -> float:
+        outputs = self._call(loaded)
+        values, problem, layout = self.inputs.values, loaded.problem, loaded.layout
+        kind = values, problem.key, layout
+        if kind not in self._checks:
+            self._checks[kind] = checks_of(self.bench, problem, layout, values.masked, self._long)
+        return max(self._checks[kind][name].relative_error(outputs[name]) for name in outputs)
+
+    def check_hard(self, loaded: LoadedKernel, hard: HardInputs) -> None:
+        outputs = self._call(loaded)
+        verify_hard(self.bench, loaded.problem, loaded.layout, self.inputs, hard, outputs)
 
 
 def import_runtime(backend: Backend, device: Device) -> None:

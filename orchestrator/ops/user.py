@@ -1,6 +1,6 @@
 """Ops that a user's Python file defines: what `op=custom` and `op=expr` share.
 
-docs/own-kernels.md and docs/expressions.md say what the file holds.
+docs/own-kernel-files.md and docs/expressions.md say what the file holds.
 """
 
 import functools
@@ -70,6 +70,10 @@ class KernelFile:
         """Its globals, once it has run."""
         with self.running():
             return vars(self.importer.module())
+
+    def unset(self) -> Collection[str]:
+        """The config's keys that its functions are not given."""
+        return ()
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.names().get(name, default)
@@ -153,6 +157,11 @@ class UserOp(Declared):
     @property
     def sizes(self) -> dict[str, Any]:
         """All that the code's functions may name, beside parameters and tensors."""
+        unset = self._file.unset()
+        return {name: value for name, value in self.all_sizes.items() if name not in unset}
+
+    @property
+    def all_sizes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in UserOp.model_fields} | self.__pydantic_extra__
 
     def bound(self, function: str, inputs: dict[str, Array]) -> Callable[[], Any]:

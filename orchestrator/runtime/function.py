@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.ops.base import Array
-from orchestrator.ops.custom.given import by_output
+from orchestrator.ops.custom.functions import by_output
 from orchestrator.runtime.build import Launch
 from orchestrator.runtime.launcher import Bases, Bind, Call, Launcher, Storing
 from orchestrator.util.arrays import as_numpy, as_torch, is_tensor

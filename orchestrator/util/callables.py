@@ -54,10 +54,10 @@ def pickled(function: Callable[..., Any] | dict[str, Any], name: str) -> Pickled
     modules itself.
     """
     try:
-        with suppress(Exception):
-            return _pickled(function, Content())
-        return _pickled(function, Content(by_name=True))
+        return _pickled(function, Content())
     except Exception as error:  # What it captures is the user's, and may raise anything.
+        with suppress(Exception):
+            return _pickled(function, Content(by_name=True))
         raise UsageError(f"{name} cannot be sent to a worker process: {cause_of(error)}") from error
 
 
@@ -100,11 +100,24 @@ class Content:
         """Where pickle's own way won't do."""
         if triton_kernels.is_kernel(value):
             return triton_kernels.reduced(value)
-        if self._by_name and callable(value) and not isinstance(value, type):
-            for module in filter(_is_users, sys.modules.keys() - {"__main__"}):
-                for name in (k for k, v in vars(sys.modules[module]).items() if v is value):
-                    return pkgutil.resolve_name, (f"{module}:{name}",)
+        if self._by_name and (name := self._globals.get(id(value))):
+            return pkgutil.resolve_name, (name,)
         return None
+
+    @functools.cached_property
+    def _globals(self) -> dict[int, str]:
+        """Where the user's modules have each of their callables, by its id."""
+        files = {
+            n: getattr(m, "__dict__", {}).get("__file__") for n, m in list(sys.modules.items())
+        }
+        modules = (n for n, file in files.items() if file and "-packages" not in str(file))
+        return {
+            id(value): f"{module}:{name}"
+            for module in sorted(modules)
+            if module != "__main__" and _is_users(module.partition(".")[0])
+            for name, value in vars(sys.modules[module]).items()
+            if callable(value) and not isinstance(value, type)
+        }
 
     def _parts(self, value: Any) -> object:
         if isinstance(value, Unkeyed):

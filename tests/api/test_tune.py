@@ -121,6 +121,12 @@ def test_the_winner_is_logged_cached_loaded_and_exported(project, stats):
         ),
         ({"reference": lambda x: x.nothing}, ValueError, "reference raised AttributeError"),
         ({"outputs": ["mean", "hit"]}, ValueError, "stats.c: outputs or scratch has hit"),
+        ({"restrictions": []}, TypeError, "no keyword restrictions. It has args, outputs"),
+        (
+            {"args": lambda batch=6: stats_args() | {"n": batch + 0.5}, "second": None},
+            ValueError,
+            "6.5",
+        ),
         ({"strategy": "best"}, ValueError, "tuning.strategy=best"),
         ({"ways": [2]}, RuntimeError, "with WAY=2: compile_error: .*stats.c:6"),
     ],

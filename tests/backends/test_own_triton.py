@@ -77,7 +77,11 @@ def test_it_is_built_for_a_gpu_with_its_pointers_types(tmp_path):
     assert (launch.args[:6], launch.grid) == (("x", "at", "out", "total", "n", "stride"), (2, 1, 1))
 
 
-def test_arguments_out_of_order_are_refused(tmp_path):
+def test_arguments_out_of_order_and_a_misspelt_option_are_refused(tmp_path):
+    plain = TUNED[: TUNED.index("@triton.autotune")] + TUNED[TUNED.index("@triton.jit") :]
+    space = "dict(BLOCK=[16], SUM=[1], EVEN=[1], BIASED=[0], num_warp=[2])"
+    with pytest.raises(UsageError, match="SPACE has num_warp, which neither"):
+        own(tmp_path, f"{plain}grid, SPACE = 3, {space}")
     with pytest.raises(UsageError, match=re.escape("give them by the kernel's names")):
         own(tmp_path, TUNED.replace("n=48, step=2", "step=2, n=48"))
 

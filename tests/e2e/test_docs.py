@@ -86,6 +86,16 @@ def told(folder):
     return folder
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["own-kernels.md", "portfolios.md"])
+def test_a_page_on_tuning_runs(tmp_path, name):
+    manual.furnish(tmp_path)
+    (step,) = manual.steps(ROOT / "docs" / name)
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    said = subprocess.check_output([sys.executable, "-c", step.text], cwd=tmp_path, env=env)
+    assert b"{'UNROLL': " in said
+
+
 def test_the_stories_leave_what_they_promise(told):
     assert (told / "block64/figures/speedup_vs_sparsity.pdf").read_bytes().startswith(b"%PDF")
     assert (told / "sddmm_c/libsddmm.so").exists()

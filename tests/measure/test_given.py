@@ -253,7 +253,7 @@ COPY = FLOATS + "def kernel(x, out): out[:] = x\n"
         ("second = {'x': np.ones(3)}", "x is float32[40] in one set of arguments and float64[3]"),
         ("TOLERANCE = {'x': 0.1}", "TOLERANCE has x, which is not in OUTPUTS"),
         ("TOLERANCE = 1", "TOLERANCE should be from 0"),
-        ("reference = lambda x, y: x", "reference takes y, and there is only out, x"),
+        ("reference = lambda x, y: x", "reference takes y, and there is only x, out"),
         ("reference = np.ones(3)", "reference should be a function"),
         ("SPACE = {'A': [1]}", "the kernel should take x, out, and then its parameters (A)"),
         ("UPDATES = ['x']", "x should be in OUTPUTS"),

@@ -7,7 +7,7 @@ template: |
     kernelsweep seq_len=512 mask=fixed          one point
     kernelsweep -m seq_len=128,256,512          a sweep: lists, range(...) and glob(*)
     kernelsweep +experiment=sparsity_curve      a named sweep
-    kernelsweep op=custom op.path=kernel.py     your own Triton kernel
+    kernelsweep op=custom op.path=kernel.py     your own C, CUDA or Triton kernel
     kernelsweep op=expr op.path=expression.py   your own tensor expression
     kernelsweep -m ... --dry-run                count the new and the cached points
     kernelsweep ui                              MLflow, at the latest sweep

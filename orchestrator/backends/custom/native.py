@@ -3,25 +3,20 @@
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from orchestrator.backends.base import Assembly, Candidate
 from orchestrator.backends.custom import signature
 from orchestrator.backends.custom.base import OwnBackend, given_op
 from orchestrator.backends.custom.builds import LANGUAGES, Recipe, linker_flags
+from orchestrator.backends.custom.entry import LAUNCH_FUNCTIONS, entry_of, sources_of
 from orchestrator.backends.custom.sources import (
-    Function,
-    Sources,
-    declared_name,
-    functions_in,
     substituted,
 )
-from orchestrator.backends.custom.space import sides_of, space_of, takes_all, value_of
-from orchestrator.backends.template import arguments, compilers, flags
+from orchestrator.backends.custom.space import sides_of, value_of
+from orchestrator.backends.template import compilers
 from orchestrator.kernels.common.hopper import REGISTERS
 from orchestrator.kernels.common.space import Params, ceil_div
 from orchestrator.kernels.common.triton_recipe import shared_limit
@@ -34,18 +29,9 @@ from orchestrator.planning.planners import Plan
 from orchestrator.runtime.build import Build, Launch, Runtime
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.devices import Device, version
-from orchestrator.util.errors import StageError, Status, UsageError
+from orchestrator.util.errors import StageError, Status
 
-_LAUNCH_FUNCTIONS = "grid", "block", "shared_memory"
 _MOST_SIDES = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64)}
-
-
-class _Entry(NamedTuple):
-    """What the text of the sources says of the kernel."""
-
-    name: str  # Parameters may stand among its template's arguments.
-    parameters: tuple[str, ...]  # Their names, where they are known.
-    macros: frozenset[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +59,7 @@ class Native(OwnBackend):
 
     @staticmethod
     def of(op: OwnKernel) -> "Native":
-        sources, compiler = _sources(op), op.file.get("COMPILER")
+        sources, compiler = sources_of(op), op.file.get("COMPILER")
         language = SOURCE_SUFFIXES[Path(sources.main).suffix]
         return Native(
             language=language,
@@ -90,11 +76,11 @@ class Native(OwnBackend):
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         op = given_op(problem)
         if device.kind != self.device_kind:
-            return f"{Path(_sources(op).main).name} is for device={self.device_kind}"
+            return f"{Path(sources_of(op).main).name} is for device={self.device_kind}"
         if device.kind == "cpu":
-            for name in (name for name in _LAUNCH_FUNCTIONS if callable(op.file.get(name))):
+            for name in (name for name in LAUNCH_FUNCTIONS if callable(op.file.get(name))):
                 raise op.file.error(f"{name} is for a GPU's kernel, and this one is for a CPU")
-        for word in _sources(op).flags if device.kind == "cuda" else ():
+        for word in sources_of(op).flags if device.kind == "cuda" else ():
             if reason := compilers.refusal(LANGUAGES["cuda"], word):
                 raise op.file.error(reason)
         return super().unsupported(problem, device)
@@ -135,7 +121,7 @@ class Native(OwnBackend):
     def _generator(
         self, op: Given, device: Device, plan: Plan, params: Params
     ) -> Callable[[], Candidate]:
-        sources, entry, known = _sources(op), _entry(op), op.launch_values() | params
+        sources, entry, known = sources_of(op), entry_of(op), op.launch_values() | params
         values = {name: int(v) if isinstance(v, bool) else v for name, v in params.items()}
         macros = {name: value for name, value in values.items() if name in entry.macros}
         kernel, launch = substituted(entry.name, values), Launch("", ())
@@ -148,13 +134,8 @@ class Native(OwnBackend):
                 )
             launch = Launch("", (), grid, block, int(shared))
         recipe = Recipe(self.language, self.compiler, sources, kernel, macros, device.arch)
-        return partial(
-            self._candidate_of,
-            recipe,
-            _Call(kernel, entry.parameters, op.arguments, launch),
-            plan,
-            params,
-        )
+        call = _Call(kernel, entry.parameters, op.arguments, launch)
+        return partial(self._candidate_of, recipe, call, plan, params)
 
     def _candidate_of(self, recipe: Recipe, call: _Call, plan: Plan, params: Params) -> Candidate:
         """On a builder, whose compiler and system headers count."""
@@ -175,101 +156,6 @@ def _toolchain(language: str, compiler: str | None) -> dict[str, str]:
 
 
 _version = per_sweep(version)
-
-
-def _sources(op: OwnKernel) -> Sources:
-    """A relative path counts from the folder of the file that names it."""
-    given, file = os.fspath(op.file.get("kernel")), op.file
-    if Path(given).suffix not in SOURCE_SUFFIXES:
-        endings = ", ".join(SOURCE_SUFFIXES)
-        raise file.error(f"kernel should be the path of a file that ends in {endings}")
-    folder = Path(op.path).expanduser().parent
-    path = os.path.abspath(folder / Path(given).expanduser())
-    if re.search(r"[>\x00-\x1f]", os.path.basename(path)):
-        raise file.error(f"an #include can't name {path!r}: rename it")
-    space = file.get("SPACE") or {}
-    axes = space.values() if isinstance(space, dict) else ()
-    texts = [
-        v for axis in axes if isinstance(axis, list | tuple) for v in axis if isinstance(v, str)
-    ]
-    words = [words] if isinstance(words := file.get("FLAGS") or (), str) else words
-    if not (isinstance(words, list | tuple) and all(isinstance(word, str) for word in words)):
-        raise file.error(f"FLAGS should be a list of texts, and is {words!r}")
-
-    def beside(kind: flags.Kind, place: str) -> str:
-        return str(folder / place) if kind != "library" and (folder / place).exists() else place
-
-    return Sources.read(path, flags.mapped(words, beside), tuple(texts))
-
-
-@per_sweep
-def _entry(op: Given) -> _Entry:
-    sources, file, axes = _sources(op), op.file, space_of(op).axes
-    try:
-        arguments.require_definable(axes, "SPACE")
-    except UsageError as error:
-        raise file.error(str(error)) from None
-    name = file.get("NAME") or _only_kernel(op, sources)
-    if not isinstance(name, str) or not (
-        bare := re.fullmatch(r"(?:\w+::)*(\w+)(<[^;{}\n]*>)?", name)
-    ):
-        raise file.error(f"NAME should be a function's name, and is {name!r}")
-    if arguments.unused([bare[1]], sources.codes()):
-        raise file.error(f"{Path(sources.main).name} has no {bare[1]}{_choices(sources)}")
-    found = [one for code in sources.codes() for one in functions_in(code, bare[1])]
-    template = found[0].template if found else []
-    if template and not bare[2]:
-        name += f"<{', '.join(_template_arguments(op, found[0]))}>"
-    defines = (word.partition("=")[2] for word in sources.flags if word.startswith("-D"))
-    texts = [*defines, *(v for values in axes.values() for v in values if isinstance(v, str))]
-    unused = arguments.unused(axes, [*texts, *sources.codes()])
-    functions = [one for one in _LAUNCH_FUNCTIONS if callable(file.get(one))]
-    takes = {
-        parameter.name: parameter for one in functions for parameter in file.takes(one).values()
-    }
-    gets_all = any(takes_all(file, one, {*axes, *op.launch_values()}) for one in functions)
-    if not (gets_all or any(one.kind is one.VAR_KEYWORD for one in takes.values())):
-        for idle in arguments.unused(unused, [name, *takes]):
-            raise file.error(f"SPACE has {idle}, which neither the code nor its launch uses")
-    # As a macro, it would break the template's declaration.
-    macros = axes.keys() - unused - set(map(declared_name, template))
-    names = tuple(map(declared_name, found[0].parameters)) if len(found) == 1 else ()
-    return _Entry(name, names, frozenset(macros))
-
-
-def _template_arguments(op: Given, function: Function) -> list[str]:
-    """The parameters of the same names. Those at the end may have defaults."""
-    axes, declared = space_of(op).axes, list(function.template)
-    while declared and "=" in declared[-1] and declared_name(declared[-1]) not in axes:
-        declared.pop()
-    names = list(map(declared_name, declared))
-    for missing in (name for name in names if name not in axes):
-        example = f"{function.name}<{', '.join(names)}>"
-        raise op.file.error(
-            f"the template of {function.name} takes {missing}, which is not in SPACE: "
-            f"give NAME as {example}, with a value in its place"
-        )
-    return names
-
-
-def _kernels_in(sources: Sources) -> list[str]:
-    is_cuda = sources.main.endswith(".cu")
-    found = functions_in(next(sources.codes()))
-    return list(dict.fromkeys(f.name for f in found if f.is_global == is_cuda and f.name != "main"))
-
-
-def _choices(sources: Sources) -> str:
-    return f". It has {', '.join(names)}" if (names := _kernels_in(sources)) else ""
-
-
-def _only_kernel(op: Given, sources: Sources) -> str:
-    """Or else the one that is named as its file is."""
-    names, path = _kernels_in(sources), Path(sources.main)
-    if len(names) != 1 and path.stem not in names:
-        raise op.file.error(
-            f"NAME should say which function of {path.name} to tune{_choices(sources)}"
-        )
-    return path.stem if path.stem in names else names[0]
 
 
 def _require_room(launch: Launch, used: Mapping[str, int], arch: str) -> None:

@@ -1,8 +1,9 @@
 """The configurations of a user's kernel, and the user's functions of them."""
 
+import inspect
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,15 +49,28 @@ def value_of(file: KernelFile, name: str, known: Mapping[str, Any]) -> Any:
     """A constant, or a function's result. A lone parameter such as `meta` gets all as a dict."""
     if not callable(value := file.get(name)):
         return value
-    if not takes_all(file, name, known):
+    if not _takes_all(file.takes(name), known):
         return file.call(name, known)
     with file.running(f"{name}, which gets one dict of {', '.join(known)},"):
         return value(dict(known))
 
 
-def takes_all(file: KernelFile, function: str, known: Collection[str]) -> bool:
-    takes = file.takes(function).values()
-    unknown = [p for p in takes if p.name not in known and p.kind is not p.VAR_KEYWORD]
+def require_used(
+    file: KernelFile, parameters: Iterable[str], functions: Iterable[Any], known: Collection[str]
+) -> None:
+    """The kernel's own code lacks these. A misspelt one would be searched without any effect."""
+    named = set[str]()
+    for function in filter(callable, functions):
+        takes = inspect.signature(function).parameters
+        if _takes_all(takes, known) or any(p.kind is p.VAR_KEYWORD for p in takes.values()):
+            return
+        named.update(takes)
+    for idle in (name for name in parameters if name not in named):
+        raise file.error(f"SPACE has {idle}, which neither the code nor its launch uses")
+
+
+def _takes_all(takes: Mapping[str, inspect.Parameter], known: Collection[str]) -> bool:
+    unknown = [p for p in takes.values() if p.name not in known and p.kind is not p.VAR_KEYWORD]
     return len(takes) == len(unknown) == 1 and unknown[0].default is unknown[0].empty
 
 

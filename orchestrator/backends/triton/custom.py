@@ -5,10 +5,10 @@ import importlib
 import inspect
 from typing import Any
 
-from orchestrator.backends.custom.space import first_of, own_op, sides_of, space_of
+from orchestrator.backends.custom.space import first_of, own_op, require_used, sides_of, space_of
 from orchestrator.kernels.common.program import Written, one_kernel
 from orchestrator.kernels.common.space import Params, Space, Value
-from orchestrator.kernels.common.triton_recipe import Recipe, options_of
+from orchestrator.kernels.common.triton_recipe import OPTIONS, Recipe, options_of
 from orchestrator.ops.base import Problem
 from orchestrator.ops.custom.arguments import ArrayLayout
 from orchestrator.ops.custom.definition import Definition
@@ -30,6 +30,11 @@ def unsupported(problem: Problem) -> str | None:
         )
     list(found := _space(problem))  # This runs all of `allows`.
     _recipe(problem, first_of(op, found))
+    if isinstance(op, Given) and op.file.get("SPACE") is not None:
+        others = (n for n in found.axes if n not in (*op.decorators[-1].arg_names, *OPTIONS))
+        heuristics = (f for layer in op.decorators for f in getattr(layer, "values", {}).values())
+        known = {*found.axes, *op.launch_values()}
+        require_used(op.file, others, [op.file.get("grid"), *heuristics], known)
     return None
 
 

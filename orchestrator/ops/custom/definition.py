@@ -4,6 +4,7 @@ import functools
 import pickle
 import re
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +42,10 @@ class Definition(KernelFile):
 
     def names(self) -> dict[str, Any]:
         return _loaded(self.attachment)
+
+    def unset(self) -> Collection[str]:
+        """A caller's `def args(batch=4)` must not get the config's default instead."""
+        return tuple(self.names().get("UNSET", ()))
 
     def error(self, message: str, line: int | None = None) -> UsageError:
         message = _CONSTANT.sub(lambda found: found[0].lower(), message)

@@ -1,7 +1,5 @@
 """A user's kernel on the user's own arguments, at one size and mask."""
 
-import inspect
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -12,11 +10,12 @@ from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import ITEM_BYTES, Array, DType, Operand, Problem, Role
 from orchestrator.ops.custom.arguments import Arguments, Values, normalised, plain
 from orchestrator.ops.custom.definition import Definition
+from orchestrator.ops.custom.functions import expected_of, taken_by
 from orchestrator.ops.custom.mask_arrays import FORMS
 from orchestrator.ops.hard_inputs import HardInputs
 from orchestrator.ops.reference import Upload, unmasked_block
 from orchestrator.ops.user import KernelFile, OwnKernel
-from orchestrator.util.arrays import as_numpy, as_torch, is_tensor
+from orchestrator.util.arrays import as_torch, is_tensor
 from orchestrator.util.attachments import Attachment
 from orchestrator.util.callables import Unkeyed
 from orchestrator.util.errors import UsageError
@@ -35,14 +34,12 @@ class Given(OwnKernel):
     _updates: frozenset[str] = PrivateAttr()
     _outputs: tuple[str, ...] = PrivateAttr()  # In the user's order.
     _scratch: tuple[str, ...] = PrivateAttr()
-    _has: frozenset[str] = PrivateAttr()  # A process without the file can ask this.
 
     @classmethod
     def problem_of(cls, op: OwnKernel, mask: Mask | None, dtype: DType) -> Problem:
-        given = cls(path=op.path, **op.sizes)
+        given = cls(path=op.path, **op.all_sizes)
         file = given._file = op.file
         given._outputs, given._scratch = listed(file, "OUTPUTS"), listed(file, "SCRATCH")
-        given._has = frozenset(name for name, value in file.names().items() if value is not None)
         given._asked_dtype = dtype
         given._arguments = Arguments.of(given._made("args", mask, np.random.default_rng(0)))
         given._updates = given._validated()
@@ -84,11 +81,11 @@ class Given(OwnKernel):
 
     @property
     def has_reference(self) -> bool:
-        return "reference" in self._has
+        return self._file.get("reference") is not None
 
     @property
     def has_second_set(self) -> bool:
-        return "second" in self._has or callable(self._file.get("args"))
+        return self._file.get("second") is not None or callable(self._file.get("args"))
 
     def operands(self, dtype: DType) -> dict[str, Operand]:
         roles: dict[str, Any] = dict.fromkeys(self._outputs, "output")
@@ -123,20 +120,20 @@ class Given(OwnKernel):
             return float(limits[output])
         if "float" not in (dtype := problem.operands[output].dtype):
             return 0
-        if isinstance(limits, int | float):
-            return limits
+        if limits is not None and not isinstance(limits, Mapping):
+            return float(limits)
         # Products of 8-bit floats are summed in at least 16 bits.
-        narrowest = "bfloat16" if "float8" in problem.dtype else problem.dtype
-        return _FLOAT8_TOLERANCE.get(dtype) or max(map(self.tolerance, (dtype, narrowest)))
+        dtypes = (one.dtype for one in problem.operands.values() if "float" in one.dtype)
+        widest = max(self.tolerance("bfloat16" if "float8" in one else one) for one in dtypes)
+        return _FLOAT8_TOLERANCE.get(dtype, widest)
 
     def value_sets(self, problem: Problem, seed: int) -> list[ArraySet]:
         """The values that are timed, and those of the second check if there are any."""
         mask, rng = problem.masks.get("weight"), np.random.default_rng(seed)
         sets = [first := self._made("args", mask, rng)]
         if self.has_second_set:
-            sets.append(
-                first | self._made("second" if "second" in self._has else "args", mask, rng)
-            )
+            source = "args" if self._file.get("second") is None else "second"
+            sets.append(first | self._made(source, mask, rng))
         for args in sets:
             require_alike(self._file, self._arguments, Arguments.of(args))
         return [{n: v.array for n, v in args.items() if isinstance(v, Values)} for args in sets]
@@ -146,22 +143,17 @@ class Given(OwnKernel):
 
         def copy(name: str) -> Array:
             layout = self._arguments.arrays[name]
-            array = inputs[name].astype(
-                "float64" if "float" in layout.type_name else layout.type_name
+            array = (
+                inputs[name].astype(float) if "float" in layout.type_name else inputs[name].copy()
             )
             array = upload(array) if layout.home == "cuda" else array
             return array if layout.home == "numpy" or is_tensor(array) else as_torch(array)
 
         call = self.bound_to("reference", copy)
         with self._file.running("reference"):
-            given = by_output(call(), self._outputs)
-        if given.keys() != set(self._outputs):
-            gave = ", ".join(map(str, given)) or "nothing that fits"
-            raise self._file.error(
-                f"reference should give {', '.join(self._outputs)}, as a dict or in that order, "
-                f"and gave {gave}"
-            )
-        return {name: self._as_output(name, given[name]) for name in self._outputs}
+            value = call()
+        shapes = {name: self._arguments.arrays[name].shape for name in self._outputs}
+        return expected_of(self._file, value, shapes)
 
     def bound_to(self, function: str, array_of: Callable[[str], Array]) -> Callable[[], Any]:
         """The reference or the baseline, with the arguments that it takes."""
@@ -173,37 +165,16 @@ class Given(OwnKernel):
         return lambda: call(*placed, **named)
 
     def _taken_by(self, function: str) -> tuple[list[str], list[str]]:
-        """By place and by name. A function with other names gets the input arrays in order."""
-        arguments, known = self._arguments, [*self.sizes, *self._arguments.names]
-        written = {*self._outputs, *self._scratch}
+        arguments, written = self._arguments, {*self._outputs, *self._scratch}
         inputs = [n for n in arguments.names if arguments.buffer_of(n) and n not in written]
-        if not callable(call := self._file.get(function)):
-            raise self._file.error(
-                f"{function} should be a function, and is a {type(call).__name__}"
-            )
-        try:
-            parameters = list(inspect.signature(call).parameters.values())
-        except ValueError:  # It is built in.
-            return inputs, []
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        needed = [p.name for p in named if p.default is p.empty]
-        if any(p.kind is p.VAR_POSITIONAL for p in parameters) and not needed:
-            return inputs, []
-        if unknown := [name for name in needed if name not in known]:
-            if len(unknown) == len(needed) == len(inputs):
-                return inputs, []
-            raise self._file.error(
-                f"{function} takes {unknown[0]}, and there is only {', '.join(known[::-1])}"
-            )
-        by_place = [p.name for p in named if p.kind is p.POSITIONAL_ONLY and p.name in known]
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        by_name = [p.name for p in named if p.name in known] + [*arguments.names] * takes_all
-        return by_place, [name for name in dict.fromkeys(by_name) if name not in by_place]
+        known = list(dict.fromkeys([*arguments.names, *self.sizes]))
+        return taken_by(self._file, function, known, inputs)
 
     def _made(self, name: str, mask: Mask | None, rng: np.random.Generator) -> dict[str, object]:
         file = self._file
         if callable(args := file.get(name)):
-            known = self.sizes | {"dtype": self._asked_dtype, "rng": rng}
+            known = self.sizes | {"rng": rng}
+            known |= {} if "dtype" in file.unset() else {"dtype": self._asked_dtype}
             if mask:
                 forms = {form: FORMS[form](mask) for form in FORMS if form in file.takes(name)}
                 known |= {"mask_block": mask.block[0], **forms}
@@ -235,9 +206,9 @@ class Given(OwnKernel):
         for name, limit in by_name.items():
             if name not in self._outputs:
                 raise file.error(f"TOLERANCE has {name}, which is not in OUTPUTS")
-            if not (isinstance(limit, int | float) and 0 <= limit < 0.5):
+            if not (isinstance(plain(limit), int | float) and 0 <= limit < 0.5):
                 raise file.error(f"TOLERANCE should be from 0 to under 0.5, and is {limit!r}")
-        if "baseline" in self._has:
+        if self.has_library:
             self._taken_by("baseline")
         if isinstance(second := file.get("second"), Mapping):
             require_alike(file, arguments, Arguments.of(normalised(second, self._outputs)))
@@ -247,30 +218,6 @@ class Given(OwnKernel):
         lists = (getattr(layer, key, ()) for layer in self.decorators for key in keys)
         read = {*updates, *taken, *arguments.aliases.values(), *(n for some in lists for n in some)}
         return frozenset(read.intersection(self._outputs).union(self._scratch))
-
-    def _as_output(self, name: str, value: Any) -> np.ndarray:
-        array, shape = as_numpy(value), self._arguments.arrays[name].shape
-        sides = [[side for side in some if side != 1] for some in (array.shape, shape)]
-        is_flat = math.prod(shape) == array.size and min(map(len, sides)) <= 1
-        if array.dtype.kind in "OUSc" or not (sides[0] == sides[1] or is_flat):
-            gave = f"{array.dtype}{list(array.shape)}"
-            raise self._file.error(
-                f"reference should give {name} as {list(shape)}, and gave {gave}"
-            )
-        return array.reshape(shape)
-
-
-def by_output(value: Any, outputs: tuple[str, ...]) -> dict[str, Any]:
-    """What a function has returned for these outputs. It is empty if that is something else."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    values = value if isinstance(value, tuple | list) else [value]
-    are_arrays = all(is_tensor(v) or isinstance(v, np.ndarray | np.generic | float) for v in values)
-    return (
-        dict(zip(outputs, values, strict=True))
-        if are_arrays and len(values) == len(outputs)
-        else {}
-    )
 
 
 def listed(file: KernelFile, key: str) -> tuple[str, ...]:

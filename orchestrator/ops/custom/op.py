@@ -1,4 +1,4 @@
-"""The op that a config names. docs/own-kernels.md says what its file holds."""
+"""The op that a config names. docs/own-kernel-files.md says what its file holds."""
 
 import importlib
 from collections.abc import Mapping

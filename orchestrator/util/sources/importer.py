@@ -171,7 +171,7 @@ class _Finder:
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         package, _, own = name.partition(".")
         importer = _IMPORTERS.get(package)
-        if importer and (found := importer.text_of(own)):
+        if importer and own and (found := importer.text_of(own)):
             return ModuleSpec(name, importer, is_package=found.is_package)
         return None
 
