@@ -116,9 +116,8 @@ class Portfolio:
         signature = self._sweep.signatures[0]
         has_out = len(values) == len(signature.inputs) and named.keys() == {"out"}
         given = by_name(signature, values, {} if has_out else named)
-        return self.kernel(**{size: self._size(size, given) for size in self._axes})(
-            *values, **named
-        )
+        sizes = {size: self._size(size, given) for size in self._axes}
+        return self.kernel(**sizes)(*values, **named)
 
     def __repr__(self) -> str:
         losses = (
@@ -163,7 +162,7 @@ class Portfolio:
 def _size_axes(rows: Sequence[Row]) -> dict[str, str]:
     """Each swept size's key in the rows, by its name."""
     axes = {}
-    for key in axes_of(rows):
+    for key in (key for key in axes_of(rows) if key != "threads"):  # A busy CPU changes those.
         is_size = key.startswith("op.") or key in UserOp.model_fields
         if not (is_size and all(is_number(row.get(key)) for row in rows)):
             raise UsageError(f"a portfolio is for a sweep of sizes alone, and {key} varies too")

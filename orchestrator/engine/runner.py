@@ -101,7 +101,7 @@ class Runner:
     ) -> Compiled | Trial:
         try:
             generator = backend.generator(problem, point.device, what.planner, what.params)
-        except UsageError as error:  # A user's function refuses these parameters.
+        except Exception as error:  # A user's function may refuse these parameters in any way.
             failure = failure_of(error, Status.COMPILE_ERROR)
             return Trial(failure, params=what.params, plan=what.planner.name)
         work = partial(stages.generate, generator, problem if draw else None)

@@ -54,6 +54,7 @@ AS_WRITTEN = {
         b"\xef\xbb\xbf" + C.replace("\n", "\r\n").encode(),
         "",
     ),
+    "carriage returns alone": ("add.c", "// It adds.\r" + C.replace("\n", "\r"), ""),
     "a comment in Latin-1, and an odd name": ("a b'$.c", b"// caf\xe9\n" + C.encode(), ""),
     "a template in a namespace": (
         "add.cpp",

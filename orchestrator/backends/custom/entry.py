@@ -106,7 +106,7 @@ def _kernels_in(sources: Sources) -> list[str]:
 
 
 def _choices(sources: Sources) -> str:
-    return f". It has {', '.join(names)}" if (names := _kernels_in(sources)) else ""
+    return f". It has {', '.join(_kernels_in(sources)) or 'none that its text shows'}"
 
 
 def _only_kernel(op: Given, sources: Sources) -> str:

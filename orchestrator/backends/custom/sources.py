@@ -74,7 +74,7 @@ class Sources:
 
     def codes(self) -> Iterator[str]:
         """Only names in ASCII are looked for in them, so any encoding will do."""
-        texts = (text.decode("latin-1").replace("\r\n", "\n") for text in self.files.values())
+        texts = (text.decode("latin-1") for text in self.files.values())
         return map(headers.without_comments, texts)
 
     def write(self, folder: Path, macros: Params) -> dict[str, bytes]:
@@ -136,7 +136,7 @@ def _under(macros: Params, text: bytes) -> bytes:
         return text
     names = "|".join(macros)
     code = re.sub(
-        rf"(?m)^[ \t]*#[ \t]*define[ \t]+(?:{names})(?![\w(])(?:\\\r?\n|/(?!\*)|[^/\r\n])*",
+        rf"(?m)^[ \t]*#[ \t]*define[ \t]+(?:{names})(?![\w(])(?:\\\n|/(?!\*)|[^/\n])*",
         lambda found: "\n" * found[0].count("\n"),
         text.decode("latin-1"),
     )
@@ -151,4 +151,4 @@ def _content(path: str) -> bytes:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in content:
         raise UsageError(f"{path} is no text that a compiler reads: save it as UTF-8")
-    return content.removeprefix(codecs.BOM_UTF8)  # NVRTC refuses the mark.
+    return re.sub(rb"\r\n?", b"\n", content.removeprefix(codecs.BOM_UTF8))  # NVRTC refuses a mark.
