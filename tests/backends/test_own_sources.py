@@ -4,10 +4,13 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 from orchestrator.backends.custom.sources import declared_name, functions_in
+from orchestrator.export.folder import export_files
 from orchestrator.util.errors import StageError, Status, UsageError
+from orchestrator.util.files import write_files
 from tests import support
 from tests.own import own
 
@@ -74,6 +77,20 @@ AS_WRITTEN = {
 def test_a_file_works_as_it_is(tmp_path, case):
     name, source, text = AS_WRITTEN[case]
     assert add(tmp_path, source, name, text).passes(STEP=4)
+
+
+@pytest.mark.parametrize(
+    "case", ["typedefs, a static function and a main", "a template in a namespace"]
+)
+def test_an_export_for_c_builds_and_computes_the_same(tmp_path, case):
+    name, source, text = AS_WRITTEN[case]
+    write_files(
+        tmp_path / "c", export_files(add(tmp_path, source, name, text).package(), "c", "it")
+    )
+    np.arange(9, dtype=np.float32).tofile(tmp_path / "c/x")
+    for command in (["make", "-j2"], ["./example", "x", "out"]):
+        subprocess.run(command, cwd=tmp_path / "c", check=True, capture_output=True)
+    assert np.fromfile(tmp_path / "c/out", np.float32).tolist() == list(range(1, 10))
 
 
 CUDA = {
