@@ -145,7 +145,8 @@ def test_the_ui_and_the_report_in_a_browser(told):
 
 def test_links_lead_somewhere():
     for page in (*manual.PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"):
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             if anchor:
