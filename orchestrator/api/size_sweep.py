@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import shlex
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from orchestrator.api.call import SweepCall
 from orchestrator.engine.result import Row
 from orchestrator.kernels.common.space import Params
 from orchestrator.runtime.package import SIGNATURE_FILE, Signature
+from orchestrator.search.base import usual_threads
 from orchestrator.search.portfolio import TimeTable
 from orchestrator.search.steps import Trial
 from orchestrator.util.errors import UsageError
@@ -45,8 +45,7 @@ class SizeSweep:
         times = np.full((len(self.rows), len(places)), np.inf if is_whole else np.nan)
         for line, trials in zip(times, self.trials, strict=True):
             screened = [trial for trial in trials if trial.screened] or trials
-            counts = Counter(trial.fewer_threads for trial in screened if trial.us < np.inf)
-            usual = max(counts, key=counts.__getitem__, default=None)
+            usual = usual_threads(screened)
             for trial in screened:  # A busy device may have left it no time, or fewer threads.
                 compares = trial.us < np.inf and trial.fewer_threads == usual
                 line[places[digest(trial.params)]] = trial.us if compares else np.nan

@@ -66,8 +66,9 @@ class Compiled:
 
     def timed(self, by: Measurement, place: int) -> Trial:
         trial = self.trial(by.outcomes[place])
-        origin: dict[str, Any] = {"measurement_id": by.id, "host": by.host, "taken_at": by.taken_at}
-        return dataclasses.replace(trial, **origin, updates=by.updates)
+        return dataclasses.replace(
+            trial, measurement_id=by.id, host=by.host, taken_at=by.taken_at, updates=by.updates
+        )
 
     @property
     def runnable(self) -> records.Runnable:
@@ -171,8 +172,9 @@ class Runner:
 
         def order(timed_on: Device, runnables: list[records.Runnable]) -> Callable[[], Measurement]:
             if best_us:
-                one = runnables[0], best_us(), stand_in
-                return partial(harness.screen, problem, timed_on, settings, *one)
+                return partial(
+                    harness.screen, problem, timed_on, settings, runnables[0], best_us(), stand_in
+                )
             return partial(harness.measure, problem, timed_on, settings, runnables, stand_in)
 
         async def take_on(timed_on: Device) -> Measurement:

@@ -215,6 +215,11 @@ class Mask:
         """The same as (batch, heads, rows, columns)."""
         return self.dense().reshape(self.batch, self.heads, *self.shape)
 
+    def by_layout(self, grids: Grid) -> Grid:
+        """One grid for each layout, as (batch, heads, ...) without leading axes of 1."""
+        whole = grids.reshape(self.batch, self.heads, *grids.shape[1:])
+        return np.asarray(whole[(0,) * ((self.batch == 1) + (self.layouts == 1))])
+
 
 _COSTLY = "key", "density"  # The cached properties that travel with a pickled mask.
 

@@ -22,7 +22,7 @@ class GivenInputs:
     def __init__(self, bench: Bench, problem: Problem, sets: list[ArraySet]) -> None:
         size = sum(operand.nbytes for operand in problem.operands.values())
         require_memory(bench, "the arguments", (1 + len(sets)) * size)
-        self._bench, self._guarded, self._images = bench, {}, list[dict[str, Array]]()
+        self._guarded, self._images = {}, list[dict[str, Array]]()
         for name, one in problem.operands.items():
             if one.role == "input":
                 self._guarded[name] = Guarded(bench, one.shape, one.dtype, math.nan, one.strides)

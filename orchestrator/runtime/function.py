@@ -17,6 +17,7 @@ from orchestrator.runtime.launcher import Bases, Bind, Call, Launcher, Storing
 from orchestrator.util.arrays import as_numpy, as_torch, is_tensor
 from orchestrator.util.errors import StageError, Status
 from orchestrator.util.sources import module_of
+from orchestrator.util.sources.triton_kernels import is_tuner
 
 CALL_FILE = "function.json"  # How its arguments are passed.
 VALUES_FILE = "values.pkl"  # Those that are no arrays, by name.
@@ -60,7 +61,7 @@ class FunctionLauncher(Launcher):
 def _with_one(kernel: Any, config: int) -> Any:
     """A Triton kernel, whose `@triton.autotune` has only that configuration left."""
     kernel = copy.copy(kernel)
-    if hasattr(kernel, "configs"):
+    if is_tuner(kernel):
         kernel.configs = [kernel.configs[config]]
     else:
         kernel.fn = _with_one(kernel.fn, config)

@@ -58,10 +58,7 @@ class Kernel:
     @functools.cached_property
     def masks(self) -> dict[str, NDArray[np.bool_]]:
         """By config group. Each is (batch, heads, rows, columns), without leading axes of 1."""
-        return {
-            group: mask.stacked()[(0,) * ((mask.batch == 1) + (mask.layouts == 1))]
-            for group, mask in self._package.masks.items()
-        }
+        return {group: mask.by_layout(mask.dense()) for group, mask in self._package.masks.items()}
 
     @property
     def mask(self) -> NDArray[np.bool_] | None:

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.backends.base import Backend
@@ -69,10 +69,15 @@ def distinct(trials: Sequence[Trial]) -> int:
     return len({trial.identity for trial in trials})
 
 
+def usual_threads(trials: Iterable[Trial]) -> int | None:
+    """The commonest `fewer_threads` among those that have a time."""
+    counts = Counter(trial.fewer_threads for trial in trials if trial.us < math.inf)
+    return max(counts, key=counts.__getitem__, default=None)
+
+
 def comparable(attempts: Sequence[Attempt]) -> list[Attempt]:
     """What a model may learn from: the failures, and the times on the commonest thread count."""
-    counts = Counter(trial.fewer_threads for _, trial in attempts if trial.us < math.inf)
-    threads = max(counts, key=counts.__getitem__, default=None)
+    threads = usual_threads(attempt.trial for attempt in attempts)
     return [
         attempt
         for attempt in attempts

@@ -121,9 +121,8 @@ class Recipe:
         from orchestrator.backends.cuda import nvrtc
 
         write_files(folder / "system", {name: text.encode() for name, text in _FOR_NVRTC.items()})
-        own = [
-            word for word in self.sources.flags if not re.fullmatch(r"-O\d", word)
-        ]  # The host's.
+        # -O is for the host's compiler.
+        own = [word for word in self.sources.flags if not re.fullmatch(r"-O\d", word)]
         words = flags.mapped(
             own, lambda kind, path: path if kind == "library" else str(folder / path)
         )

@@ -13,7 +13,7 @@ from orchestrator.backends.custom.sources import (
 )
 from orchestrator.backends.custom.space import require_used, space_of
 from orchestrator.backends.template import arguments, flags
-from orchestrator.ops.custom.given import Given
+from orchestrator.ops.custom.given import Given, listed
 from orchestrator.ops.custom.op import SOURCE_SUFFIXES
 from orchestrator.ops.user import OwnKernel
 from orchestrator.util.caches import per_sweep
@@ -30,6 +30,7 @@ class Entry(NamedTuple):
     macros: frozenset[str]
 
 
+@per_sweep
 def sources_of(op: OwnKernel) -> Sources:
     """A relative path counts from the folder of the file that names it."""
     given, file = os.fspath(op.file.get("kernel")), op.file
@@ -45,14 +46,11 @@ def sources_of(op: OwnKernel) -> Sources:
     texts = [
         v for axis in axes if isinstance(axis, list | tuple) for v in axis if isinstance(v, str)
     ]
-    words = [words] if isinstance(words := file.get("FLAGS") or (), str) else words
-    if not (isinstance(words, list | tuple) and all(isinstance(word, str) for word in words)):
-        raise file.error(f"FLAGS should be a list of texts, and is {words!r}")
 
     def beside(kind: flags.Kind, place: str) -> str:
         return str(folder / place) if kind != "library" and (folder / place).exists() else place
 
-    return Sources.read(path, flags.mapped(words, beside), tuple(texts))
+    return Sources.read(path, flags.mapped(listed(file, "FLAGS"), beside), tuple(texts))
 
 
 @per_sweep

@@ -34,15 +34,17 @@ class OwnFunction(OwnBackend):
     interpret: bool = False  # It is a Triton kernel, which may run in the interpreter.
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
-        if self._is_triton(given_op(problem)) and device.kind == "cpu" and not self.interpret:
+        op = given_op(problem)
+        is_triton = triton.needs_its_launcher(op)
+        if is_triton and device.kind == "cpu" and not self.interpret:
             return Triton().unsupported(problem, device)
-        homes = {layout.home for layout in given_op(problem).arguments.arrays.values()}
-        if device.kind != "cpu" and homes == {"numpy"} and not self._is_triton(given_op(problem)):
+        homes = {layout.home for layout in op.arguments.arrays.values()}
+        if device.kind != "cpu" and homes == {"numpy"} and not is_triton:
             return "the callable's arrays are NumPy's: set device=cpu, or make tensors of torch"
         return super().unsupported(problem, device)
 
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
-        if self._is_triton(given_op(problem)):
+        if triton.needs_its_launcher(given_op(problem)):
             return triton.space(problem, device, planner)
         return super().space(problem, device, planner)
 
@@ -56,14 +58,11 @@ class OwnFunction(OwnBackend):
     def runtime(self, device: Device) -> Runtime:
         return Runtime("function")
 
-    def _is_triton(self, op: Given) -> bool:
-        return triton.needs_its_launcher(op)
-
     def _generator(
         self, op: Given, device: Device, plan: Plan, params: Params
     ) -> Callable[[], Candidate]:
         arguments, (key, files) = op.arguments, _code(op.file)
-        is_triton = self._is_triton(op)
+        is_triton = triton.needs_its_launcher(op)
         call = triton.own_launch(op, params) if is_triton else _binding(op, params)
         tensors = [
             n for n, layout in arguments.arrays.items() if is_triton or layout.home != "numpy"

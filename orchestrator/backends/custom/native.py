@@ -12,10 +12,9 @@ from orchestrator.backends.custom import signature
 from orchestrator.backends.custom.base import OwnBackend, given_op
 from orchestrator.backends.custom.builds import LANGUAGES, Recipe, linker_flags
 from orchestrator.backends.custom.entry import LAUNCH_FUNCTIONS, entry_of, sources_of
-from orchestrator.backends.custom.sources import (
-    substituted,
-)
+from orchestrator.backends.custom.sources import substituted
 from orchestrator.backends.custom.space import sides_of, value_of
+from orchestrator.backends.limits import require_within
 from orchestrator.backends.template import compilers
 from orchestrator.kernels.common.hopper import REGISTERS
 from orchestrator.kernels.common.space import Params, ceil_div
@@ -29,7 +28,6 @@ from orchestrator.planning.planners import Plan
 from orchestrator.runtime.build import Build, Launch, Runtime
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.devices import Device, version
-from orchestrator.util.errors import StageError, Status
 
 _MOST_SIDES = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64)}
 
@@ -173,7 +171,4 @@ def _require_room(launch: Launch, used: Mapping[str, int], arch: str) -> None:
     for name, limits in _MOST_SIDES.items():
         sides = zip(getattr(launch, name), limits, "xyz", strict=True)
         needs += [(side, limit, f"along {axis} of the {name}") for side, limit, axis in sides]
-    for needed, limit, what in needs:
-        if needed > limit:
-            message = f"it needs {needed:,} {what}, and {arch} has {limit:,}"
-            raise StageError(Status.UNSUPPORTED, message)
+    require_within(needs, arch)

@@ -90,9 +90,8 @@ def functions_in(code: str, name: str = r"[A-Za-z_]\w*") -> Iterator[Function]:
     code = headers.LITERAL.sub('""', re.sub(r"(?m)^[ \t]*#.*", "", code))
     for found in re.finditer(rf"\b({name})\s*\(", code):
         parameters, end = _listed(code, found.end(), ")")
-        if found[1] in _STATEMENTS or not re.match(
-            r"\s*(noexcept\s*)?(->[^;{]*)?\{", code[end:][:200]
-        ):
+        has_body = re.match(r"\s*(noexcept\s*)?(->[^;{]*)?\{", code[end : end + 200])
+        if found[1] in _STATEMENTS or not has_body:
             continue
         head = code[max(code.rfind(sign, 0, found.start()) for sign in ";{}") + 1 : found.start()]
         opening = re.search(r"\btemplate\s*<", head)

@@ -14,6 +14,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.cache import triton_key
 
 from orchestrator.backends.cuda import ptxas
+from orchestrator.backends.limits import require_within
 from orchestrator.kernels.common.triton_recipe import (
     RECIPE_FILE,
     SOURCE_FILE,
@@ -75,13 +76,11 @@ def build(source: str, recipe: Recipe, arch: str) -> Build:
 def _require_room(meta: Any, arch: str) -> None:
     """Triton checks these only when its own launcher loads a kernel."""
     columns = getattr(meta, "tmem_size", None) or 0
-    for needed, limit, what in (
+    needs = (
         (meta.shared, shared_limit(arch), "bytes of shared memory"),
         (columns, 576 if arch == "sm_107" else 512, "columns of tensor memory"),  # From Blackwell.
-    ):
-        if needed > limit:
-            message = f"it needs {needed:,} {what}, and {arch} has {limit:,}"
-            raise StageError(Status.UNSUPPORTED, message)
+    )
+    require_within(needs, arch)
 
 
 def _specialised(

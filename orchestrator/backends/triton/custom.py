@@ -19,7 +19,7 @@ from orchestrator.planning.planners import Planner
 from orchestrator.runtime import scalars
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.devices import Device
-from orchestrator.util.sources.triton_kernels import is_kernel, source_of
+from orchestrator.util.sources.triton_kernels import is_kernel, is_tuner, source_of
 
 
 def unsupported(problem: Problem) -> str | None:
@@ -60,7 +60,7 @@ def needs_its_launcher(op: OwnKernel) -> bool:
 
 def own_launch(op: Given, params: Params) -> dict[str, Any]:
     """What a callable's launcher needs, to launch it through Triton's."""
-    configs = next(filter(_is_tuner, op.decorators)).configs
+    configs = next(filter(is_tuner, op.decorators)).configs
     names = _bound(op, params)
     grid = sides_of(op.file, "grid", _values(op, "", names, params))
     config = list(map(_params, configs)).index(params)
@@ -71,10 +71,6 @@ def own_launch(op: Given, params: Params) -> dict[str, Any]:
         "config": config,
         "name": op.kernel_name,
     }
-
-
-def _is_tuner(layer: Any) -> bool:
-    return hasattr(layer, "configs")
 
 
 def _params(config: Any) -> Params:
@@ -90,14 +86,15 @@ def _source(op: OwnKernel) -> str:
 
 def _space(problem: Problem) -> Space:
     op = own_op(problem)
-    tuner = next(filter(_is_tuner, op.decorators), None)
+    tuner = next(filter(is_tuner, op.decorators), None)
     if tuner is None or op.file.get("SPACE") is not None:
         return space_of(op)
     tuner, first = copy.copy(tuner), _params(tuner.configs[0])
     names = _bound(op, first)
-    tuner.nargs = _values(op, problem.dtype, names, first, until=tuner.fn)
-    tuner.nargs = {name: value for name, value in tuner.nargs.items() if name not in first}
-    tuner.nargs = {name: value for name, value in tuner.nargs.items() if name in tuner.arg_names}
+    known = _values(op, problem.dtype, names, first, until=tuner.fn)
+    tuner.nargs = {
+        n: value for n, value in known.items() if n in tuner.arg_names and n not in first
+    }
     with op.file.running("prune_configs_by"):
         return space_of(op, list(map(_params, tuner.prune_configs({}))))
 
@@ -142,7 +139,7 @@ def _values(
     for layer in decorators:
         if layer is until:
             break
-        if _is_tuner(layer):
+        if is_tuner(layer):
             known |= next((c.all_kwargs() for c in layer.configs if _params(c) == params), {})
             continue
         for name, heuristic in layer.values.items():

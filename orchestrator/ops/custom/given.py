@@ -39,7 +39,7 @@ class Given(OwnKernel):
     def problem_of(cls, op: OwnKernel, mask: Mask | None, dtype: DType) -> Problem:
         given = cls(path=op.path, **op.all_sizes)
         file = given._file = op.file
-        given._outputs, given._scratch = listed(file, "OUTPUTS"), listed(file, "SCRATCH")
+        given._outputs, given._scratch = _distinct(file, "OUTPUTS"), _distinct(file, "SCRATCH")
         given._asked_dtype = dtype
         given._arguments = Arguments.of(given._made("args", mask, np.random.default_rng(0)))
         given._updates = given._validated()
@@ -186,7 +186,7 @@ class Given(OwnKernel):
 
     def _validated(self) -> frozenset[str]:
         """Returns the arrays that are known to be both read and written."""
-        file, arguments, updates = self._file, self._arguments, listed(self._file, "UPDATES")
+        file, arguments, updates = self._file, self._arguments, _distinct(self._file, "UPDATES")
         if not self._outputs:
             raise file.error("OUTPUTS should name the arrays that the kernel writes")
         for name in (*self._outputs, *self._scratch):
@@ -225,7 +225,11 @@ def listed(file: KernelFile, key: str) -> tuple[str, ...]:
     names = [names] if isinstance(names, str) else names
     if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
         raise file.error(f"{key} should be a list of texts, and is {names!r}")
-    return tuple(dict.fromkeys(names))
+    return tuple(names)
+
+
+def _distinct(file: KernelFile, key: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(listed(file, key)))
 
 
 def require_alike(file: KernelFile, first: Arguments, other: Arguments) -> None:

@@ -7,19 +7,13 @@ import numpy as np
 from orchestrator.masks.mask import Mask
 
 
-def _by_layout(mask: Mask, stack: np.ndarray) -> np.ndarray:
-    """Without the leading axes along which it doesn't differ."""
-    whole = stack.reshape(mask.batch, mask.heads, *stack.shape[1:])
-    return np.array(whole[(0,) * ((mask.batch == 1) + (mask.layouts == 1))])
-
-
 def _block_starts(mask: Mask) -> np.ndarray:
     return np.append(0, mask.blocks.sum(2).cumsum()).astype(np.int32)
 
 
 FORMS: dict[str, Callable[[Mask], np.ndarray]] = {
-    "mask": lambda mask: _by_layout(mask, mask.dense()),
-    "block_mask": lambda mask: _by_layout(mask, mask.blocks),
+    "mask": lambda mask: mask.by_layout(mask.dense()),
+    "block_mask": lambda mask: mask.by_layout(mask.blocks).copy(),
     # The kept blocks in CSR form, one layout's block rows after the other's.
     "block_starts": _block_starts,
     "block_columns": lambda mask: np.nonzero(mask.blocks)[2].astype(np.int32),

@@ -22,6 +22,11 @@ def is_kernel(value: object) -> bool:
     return any(cls.__name__ == "KernelInterface" for cls in type(value).__mro__)
 
 
+def is_tuner(layer: object) -> bool:
+    """Whether this decorator is `@triton.autotune`."""
+    return hasattr(layer, "configs")
+
+
 def layers(kernel: Any) -> list[Any]:
     """Its decorators from the outermost, which end with that of `@triton.jit`."""
     return [kernel, *layers(kernel.fn)] if is_kernel(kernel) else []
@@ -34,7 +39,7 @@ def rebuilt(source: str, name: str) -> Any:
 
 def reduced(kernel: Any) -> tuple[Any, ...]:
     """For pickle. What the kernel has compiled or tuned so far stays behind."""
-    if hasattr(kernel, "configs"):
+    if is_tuner(kernel):
         hooks = [
             getattr(kernel, hook) if getattr(kernel, f"user_defined_{hook}") else None
             for hook in ("pre_hook", "post_hook")
@@ -90,9 +95,8 @@ class _File:
         text = ast.unparse(_Globals(self, function).visit(tree))
         if not is_kernel(compiled):
             return f"@triton.constexpr_function\n{text}"
-        given = getattr(compiled, "kwargs", None) or vars(
-            compiled
-        )  # The former: the interpreter's.
+        # The interpreter keeps the options in `kwargs`.
+        given = getattr(compiled, "kwargs", None) or vars(compiled)
         options = ", ".join(f"{key}={given[key]!r}" for key in _JIT_OPTIONS if given.get(key))
         return f"@triton.jit{f'({options})' if options else ''}\n{text}"
 
