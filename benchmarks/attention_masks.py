@@ -16,6 +16,24 @@ def longformer(head: Any, i: Any, j: Any) -> Any:
     return (j < 2) | (i < 2) | (abs(j - i) < 257)
 
 
+def axial(head: Any, i: Any, j: Any) -> Any:
+    """Each of 96 x 96 pixels sees its row and its column."""
+    return (i // 96 == j // 96) | (i % 96 == j % 96)
+
+
+def dilated2d(head: Any, i: Any, j: Any) -> Any:
+    """Each of 112 x 112 pixels sees 11 x 11 others, which lie three apart."""
+    down, across = i // 112 - j // 112, i % 112 - j % 112
+    return (abs(down) <= 15) & (abs(across) <= 15) & (down % 3 == 0) & (across % 3 == 0)
+
+
+def block_diffusion(head: Any, i: Any, j: Any) -> Any:
+    """5120 noised tokens and then the clean ones, in blocks of 32."""
+    own, other = i % 5120 // 32, j % 5120 // 32
+    is_same_half = (i < 5120) == (j < 5120)
+    return (is_same_half & (own == other)) | ((j >= 5120) & (other < own))
+
+
 def hunyuan(head: Any, i: Any, j: Any) -> Any:
     """A video of 30 x 48 x 80 tokens, of which each sees 19 x 25 x 25."""
 
