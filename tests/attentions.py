@@ -1,10 +1,14 @@
 """Attention problems of every kind, and a reference that shares no code with the harness's."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
+from orchestrator.masks.base import MaskSource
+from orchestrator.masks.build import from_strips
+from orchestrator.masks.mask import ONE_MATRIX
 from orchestrator.masks.patterns import Dense
 from orchestrator.masks.token_patterns import Causal, Prefix
 from orchestrator.measure.records import Timing
@@ -53,6 +57,33 @@ class Case:
         return out.reshape(-1, self.q_len, self.head_dim)
 
 
+class Rule(MaskSource):
+    """A function of query and key, or another mask. With a seed, its tokens are shuffled."""
+
+    given: Any
+    seed: int | None = None
+
+    def __init__(self, given, seed=None):
+        super().__init__(given=given, seed=seed)
+
+    def mask(self, shape, block, stack=ONE_MATRIX):
+        if isinstance(self.given, MaskSource):
+            kept = self.given.mask(shape, block).dense()[0]
+        else:
+            kept = self.given(np.arange(shape[0])[:, None], np.arange(shape[1]))
+        if self.seed is not None:
+            order = np.random.default_rng(self.seed).permutation(shape[0])
+            kept = kept[order][:, order]
+        return from_strips(shape, block, 1, lambda _, rows: kept[rows])
+
+
+def band_and_stride(i, j):
+    """Some queries keep nothing, some only the stride, and the first every key."""
+    return ((abs(i - j) < 9) & (i < 270) | ((i - j) % 37 == 0) | (i == 0)) & (i % 50 != 7)
+
+
+FORCED = Tiles(reorder="always", split="always"), Tiles(reorder="never", split="always")
+TWO_PARTS = Case(300, 290, 40, (16, 16), Rule(band_and_stride), heads=4, kv_heads=2, batch=2)
 BACKWARD = {"pass": "backward"}
 EVERYTHING = {"pass": "both", "lse": True, "scale": 0.3, "softcap": 3.0}
 EVERYTHING |= {"alibi": True, "bias": True, "sinks": True}

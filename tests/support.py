@@ -142,12 +142,12 @@ def gpu_model(arch):
     return devices.absent(arch, machine().cpu.versions)
 
 
-def assert_runs_wgmma_freely(build):
+def assert_runs_wgmma_freely(build, spill_bytes=0):
     """Short of registers, ptxas spills, or makes each wgmma wait for the last."""
     texts = b"".join(text for name, text in build.files.items() if name.endswith((".ptx", ".log")))
     assert b"wgmma.mma_async.sync" in texts
     assert b"serialized" not in texts
-    assert all(use["spill_store_bytes"] == 0 for use in build.manifest.resources.values())
+    assert all(use["spill_store_bytes"] <= spill_bytes for use in build.manifest.resources.values())
 
 
 def library(problem, device):

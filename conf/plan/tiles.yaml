@@ -1,3 +1,5 @@
 _target_: orchestrator.planning.planners.Tiles
 rows: null
 columns: null
+reorder: auto
+split: auto

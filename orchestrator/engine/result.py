@@ -22,6 +22,8 @@ Row = dict[str, Any]
 PLAN_FIGURES = (
     "tiles",
     "tile_fill",
+    "reordered_parts",
+    "merged_rows",
     "boxes",
     "boxes_before_merging",
     "boxes_after_merging",

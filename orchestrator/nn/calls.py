@@ -11,7 +11,14 @@ from torch import Tensor
 
 from orchestrator.backends.compiler import Compiler
 from orchestrator.kernels.attention import device_plan, writing
-from orchestrator.kernels.attention.call import KernelType, Part, Sizes, Variant, add_part
+from orchestrator.kernels.attention.call import (
+    KernelType,
+    Part,
+    Sizes,
+    Variant,
+    add_part,
+    merge_name,
+)
 from orchestrator.kernels.common.program import Kernel, Program
 from orchestrator.masks.mask import Mask
 from orchestrator.nn import builds
@@ -65,7 +72,11 @@ def planning_on_device(target: Target, sizes: Sizes, form: Form) -> Call:
     place = Winner(labels, {**known, "matrices": sizes.batch * sizes.heads})
     backend, kernels, params = builds.choose(model, target.parts, place, target.workdir)
     how: Any = backend, kernels, tuple(params.items())
-    variants, starts = _for_any_mask(*how, target, sizes.kernel_type(target.dtype), form.name)
+    kind, has_large_tiles = (
+        sizes.kernel_type(target.dtype),
+        device_plan.has_large_tiles(form),
+    )
+    variants, starts = _for_any_mask(*how, target, kind, form.name, has_large_tiles)
     shapes = {part: variant.shape for part, variant in variants.items()}
     jobs = device_plan.add_planning(program, form, shapes, sizes, model.kind != "cpu")
     for part, variant in variants.items():
@@ -81,9 +92,10 @@ def _for_any_mask(
     target: Target,
     kind: KernelType,
     form: FormName,
+    has_large_tiles: bool,
 ) -> tuple[dict[Part, Variant], Starts]:
-    device = target.device
-    variants = kernels.for_any_mask(target.parts, kind, builds.model_of(device), dict(params))
+    device, model = target.device, builds.model_of(target.device)
+    variants = kernels.for_any_mask(target.parts, kind, model, dict(params), has_large_tiles)
     shapes = {part: variant.shape for part, variant in variants.items()}
     planners = device_plan.planners(form, shapes, device.type != "cpu")
     return variants, _loaded(backend, variants, planners, device)
@@ -98,7 +110,8 @@ def _loaded(
     """With what a later call of another size may need."""
     kernels: dict[str, Kernel] = dict(others)
     for part, variant in variants.items():
-        own = {part: variant.kernel, "combine": variant.combine, "dsinks": variant.sinks}
+        own = {part: variant.kernel, "clear": variant.clear, "dsinks": variant.sinks}
+        own["combine"] = variant.combine and variant.combine.kernel
         kernels |= {name: kernel for name, kernel in own.items() if kernel}
     return {name: builds.loaded(backend, kernel, device) for name, kernel in kernels.items()}
 
@@ -115,7 +128,8 @@ class Planned:
         planned = kernels.planned(target.parts, kind, problem, model, Tiles(), params)
         self._variants = {part: one.variant for part, one in planned.items()}
         self._jobs = {part: one.jobs for part, one in planned.items()}
-        self._starts = _loaded(backend, self._variants, {}, target.device)
+        merges = {merge_name(p): o.variant.merge.kernel for p, o in planned.items() if o.jobs.slots}
+        self._starts = _loaded(backend, self._variants, merges, target.device)
         tables = {name: table for one in planned.values() for name, table in one.tables.items()}
         self._tables, self._device = _uploaded(tables, target.device), target.device
         self._streams: set[int] = set()

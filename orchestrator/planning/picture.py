@@ -23,9 +23,12 @@ def plan_png(problem: Problem, plan: Plan) -> bytes:
         longest = max(problem.sizes[axis] for role in plan.projections for axis in AXES[role])
         size = [max(_SIDE // 8, round(_SIDE * side / longest)) for side in (rows, columns)]
         panels[f"{role} {rows} x {columns}"] = _panel(projection, *size)
+    panels |= {caption: _panel(part, _SIDE, _SIDE) for caption, part in plan.parts.items()}
     unit = "boxes" if "boxes" in plan.stats else "tiles"
     count, padding = plan.stats[unit], plan.stats["padding"]
     title = f"{plan.name}: {unit} {count:,.0f}, padding {padding:.0%} (pale)"
+    if merged := plan.stats.get("merged_rows"):
+        title += f", {merged:,.0f} rows merged"
     if problem.layouts > 1:
         title += f", layout 0 of {problem.layouts} shown"
     widths = [max(panel.width, 150) + _MARGIN for panel in panels.values()]

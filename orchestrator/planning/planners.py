@@ -53,6 +53,7 @@ class Plan:
     tables: Tables = field(default_factory=dict)
     stats: dict[str, float] = field(default_factory=dict)
     projections: dict[Role, Projection] = field(default_factory=dict)
+    parts: dict[str, Projection] = field(default_factory=dict)  # Reordered, by their captions.
 
     @functools.cached_property
     def key(self) -> str:
@@ -71,6 +72,7 @@ class Planner(Component):
         return Layout.KEPT_BLOCKS if "output" in problem.masks else Layout.MATRIX
 
 
+When = Literal["auto", "always", "never"]
 TileSide = Annotated[int, Field(gt=0, le=4096)]
 
 
@@ -81,6 +83,13 @@ class Tiles(Planner):
 
     rows: TileSide | None = None
     columns: TileSide | None = None
+    reorder: When = "auto"  # Attention's tokens.
+    split: When = "auto"  # Attention's rows, among several jobs.
+
+    @property
+    def reorders(self) -> bool:
+        """A tile's size counts whole blocks."""
+        return self.reorder != "never" and self.rows is None and self.columns is None
 
     def work(self, problem: Problem) -> Work:
         return Work.of(problem)
@@ -117,6 +126,10 @@ class Dense(Tiles):
     """Computes and stores every block, whatever the masks say."""
 
     name: ClassVar[str] = "dense"
+
+    @property
+    def reorders(self) -> bool:
+        return False
 
     def work(self, problem: Problem) -> Work:
         return Work.of(problem).dense()

@@ -73,14 +73,14 @@ def _shown(problem: Problem) -> dict[Role, tuple[Grid, tuple[Labels, Labels]]]:
     shown = {}
     for role, axes in AXES.items():
         if role in problem.masks or (role == "output" and not problem.masks):
-            at = _sample(problem.grid(axes[0])), _sample(problem.grid(axes[1]))
+            at = sample(problem.grid(axes[0])), sample(problem.grid(axes[1]))
             mask = problem.masks.get(role)
             everything = np.ones([len(line) for line in at], dtype=bool)
             shown[role] = mask.blocks[0][np.ix_(*at)] if mask else everything, at
     return shown
 
 
-def _sample(size: int) -> Labels:
+def sample(size: int) -> Labels:
     """Unevenly spaced, or a periodic mask could look full or empty."""
     count = min(size, _MOST_CELLS)
     edges = np.arange(count + 1) * size // count

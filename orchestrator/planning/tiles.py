@@ -97,7 +97,7 @@ def pooled(grid: Grid, *factors: int) -> Grid:
     return grid
 
 
-_MOST_TABLE_ENTRIES = 2**28
+MOST_TABLE_ENTRIES = 2**28
 _TILES_AT_ONCE = 2**12
 _DEEP = 256  # Values of k.
 
@@ -263,6 +263,6 @@ def _k_bits(work: Work, layouts: Indices, *lines: Indices) -> Bits:
 
 
 def within_limit(entries: int) -> None:
-    if entries > _MOST_TABLE_ENTRIES:
-        message = f"a table of tiles would have over {_MOST_TABLE_ENTRIES:,} entries"
+    if entries > MOST_TABLE_ENTRIES:
+        message = f"a table of tiles would have over {MOST_TABLE_ENTRIES:,} entries"
         raise StageError(Status.UNSUPPORTED, f"{message}: use larger blocks")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from orchestrator.ops.base import ITEM_BYTES
 from orchestrator.runtime import scalars
 
 
@@ -17,12 +18,15 @@ class Span:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """An argument that describes a buffer to TMA, with the fields of cuTensorMapEncodeTiled."""
+    """An argument that describes a buffer to TMA, with the fields of cuTensorMapEncodeTiled.
+
+    In a kernel for any size, a size or a stride may be the name of a scalar, which counts elements.
+    """
 
     buffer: str
     dtype: str
-    sizes: tuple[int, ...]  # Innermost first.
-    strides: tuple[int, ...]  # In bytes, of all axes but the innermost.
+    sizes: tuple[int | str, ...]  # Innermost first.
+    strides: tuple[int | str, ...]  # In bytes, of all axes but the innermost.
     box: tuple[int, ...]
     element_strides: tuple[int, ...]
     # The values of the driver's enums.
@@ -30,6 +34,19 @@ class TensorMap:
     swizzle: int
     l2_promotion: int
     oob_fill: int
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        return tuple(name for name in (*self.sizes, *self.strides) if isinstance(name, str))
+
+    def sized(self, values: Mapping[str, float]) -> "TensorMap":
+        def numbers(given: tuple[int | str, ...], factor: int) -> tuple[int, ...]:
+            return tuple(int(values[x]) * factor if isinstance(x, str) else x for x in given)
+
+        item_bytes = ITEM_BYTES[self.dtype]
+        return replace(
+            self, sizes=numbers(self.sizes, 1), strides=numbers(self.strides, item_bytes)
+        )
 
 
 @dataclass(frozen=True)
@@ -69,7 +86,8 @@ class Launch:
         given = {
             name: (kind, repr(values.get(name, v))) for name, (kind, v) in self.numbers.items()
         }
-        return replace(self, grid=self.grid and (blocks, 1, 1), scalars=given)
+        maps = {name: one.sized(values) for name, one in self.tensor_maps.items()}
+        return replace(self, grid=self.grid and (blocks, 1, 1), scalars=given, tensor_maps=maps)
 
     @property
     def numbers(self) -> dict[str, tuple[str, float]]:

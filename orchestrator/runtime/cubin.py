@@ -19,6 +19,7 @@ from orchestrator.runtime.launcher import AnySize, Bases, Bind, Call, Launcher
 
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _MAPS = 256  # Kept for each argument, so that the layers of a model can share a kernel.
+_NO_SIZES: Mapping[str, int] = {}
 _float_bits = functools.lru_cache(functools.partial(scalars.bits, "fp32"))
 
 
@@ -35,13 +36,14 @@ class CubinLauncher(Launcher):
         function, lock = self._function(launch), threading.Lock()
         floats = [name for name, (kind, _) in launch.scalars.items() if kind == "fp32"]
         start, own = _Start(function, launch), {name: launch.slot(name) for name in launch.scalars}
+        sources = list(map(launch.buffer_of, launch.args))
 
         def call(blocks: int, values: Mapping[str, Any]) -> None:
             words = {**own, **values, **{name: _float_bits(values[name]) for name in floats}}
             with lock:
-                start.values[:] = [words[name] for name in launch.args]
+                start.values[:] = [words[name] for name in sources]
                 start.config.gridDimX = blocks
-                start.on(self._host.stream())
+                start.on(self._host.stream(), values)
 
         return call
 
@@ -85,12 +87,15 @@ class _Start:
         self.values = (ctypes.c_uint64 * count)()
         first = ctypes.addressof(self.values)
         self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
-        self._maps = [(launch.args.index(a), _encoder(m)) for a, m in launch.tensor_maps.items()]
+        self._maps = [
+            (launch.args.index(name), one.scalars, _encoder(one))
+            for name, one in launch.tensor_maps.items()
+        ]
 
-    def on(self, stream: int) -> None:
+    def on(self, stream: int, sizes: Mapping[str, int] = _NO_SIZES) -> None:
         """The driver copies the arguments. Encoding a map needs the context, as launching does."""
-        for slot, encoded in self._maps:
-            self._pointers[slot] = encoded(self.values[slot]).getPtr()
+        for slot, names, encoded in self._maps:
+            self._pointers[slot] = encoded(self.values[slot], *[sizes[n] for n in names]).getPtr()
         config, arguments = self.config, ctypes.addressof(self._pointers)
         config.hStream = stream
         checked(driver.cuLaunchKernelEx(config, self._function, arguments, 0))
@@ -110,24 +115,29 @@ def _config(launch: Launch) -> Any:
     return config
 
 
-def _encoder(described: TensorMap) -> Callable[[int], Any]:
-    """From an address to the map. The cache also keeps that alive until it has been launched."""
+def _encoder(described: TensorMap) -> Callable[..., Any]:
+    """From an address and its `scalars` to the map, which the cache keeps alive for the launch."""
     dtype = getattr(
         driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{described.dtype.upper()}"
     )
-    layout = (
-        list(map(driver.cuuint64_t, described.sizes)),
-        list(map(driver.cuuint64_t, described.strides)),
-        list(map(driver.cuuint32_t, described.box)),
-        list(map(driver.cuuint32_t, described.element_strides)),
-        driver.CUtensorMapInterleave(described.interleave),
-        driver.CUtensorMapSwizzle(described.swizzle),
-        driver.CUtensorMapL2promotion(described.l2_promotion),
-        driver.CUtensorMapFloatOOBfill(described.oob_fill),
-    )
 
     @functools.lru_cache(_MAPS)
-    def encoded(address: int) -> Any:
-        return checked(driver.cuTensorMapEncodeTiled(dtype, len(described.sizes), address, *layout))
+    def layout(*values: int) -> tuple[Any, ...]:
+        sized = described.sized(dict(zip(described.scalars, values, strict=True)))
+        return (
+            list(map(driver.cuuint64_t, sized.sizes)),
+            list(map(driver.cuuint64_t, sized.strides)),
+            list(map(driver.cuuint32_t, sized.box)),
+            list(map(driver.cuuint32_t, sized.element_strides)),
+            driver.CUtensorMapInterleave(sized.interleave),
+            driver.CUtensorMapSwizzle(sized.swizzle),
+            driver.CUtensorMapL2promotion(sized.l2_promotion),
+            driver.CUtensorMapFloatOOBfill(sized.oob_fill),
+        )
+
+    @functools.lru_cache(_MAPS)
+    def encoded(address: int, *values: int) -> Any:
+        rank = len(described.sizes)
+        return checked(driver.cuTensorMapEncodeTiled(dtype, rank, address, *layout(*values)))
 
     return encoded

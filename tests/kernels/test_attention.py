@@ -21,7 +21,7 @@ from orchestrator.measure import harness
 from orchestrator.planning.planners import Dense, OnDevice, Tiles
 from orchestrator.util.errors import Status
 from tests import attentions, support
-from tests.attentions import CASES, Case, agrees, passes
+from tests.attentions import CASES, FORCED, Case, agrees, passes
 from tests.products import SOME
 
 LONGFORMER = Longformer(**{"local": 2, "global": 1, "dilation": 1})
@@ -72,17 +72,22 @@ def test_on_hopper_late_large_scores_replace_the_maximum(planner, scale):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("index", range(12))
-def test_on_hopper_the_space_is_right_for_long_and_short_jobs(index):
-    case = Case(600, 600, 40 + 88 * (index % 2), (16, 16), LONGFORMER, heads=3, batch=2)
+@pytest.mark.parametrize("head_dim", [40, 128])
+@pytest.mark.parametrize("index", range(15))
+def test_on_hopper_the_space_is_right_for_long_and_short_jobs(index, head_dim):
+    case = Case(600, 600, head_dim, (16, 16), LONGFORMER, heads=3, batch=2)
     configs = list(Tvm().space(case.problem("float16"), support.gpu(), Tiles()))
-    agrees(case, support.gpu(), Tvm(), "float16", **configs[index % len(configs)])
+    planner = (Tiles(), *FORCED)[(index + index // 3) % 3]
+    agrees(case, support.gpu(), Tvm(), "float16", planner, **configs[index % len(configs)])
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_hoppers_kernel_compiles_without_a_gpu(head_dim):
     problem = dataclasses.replace(CASES["stride"], head_dim=head_dim).problem("float16")
-    support.assert_runs_wgmma_freely(support.runnable(problem, support.gpu_model("sm_90")).build)
+    for params in Tvm().shortlist(problem, device := support.gpu_model("sm_90"), Tiles())[::2]:
+        build = support.runnable(problem, device, **params).build
+        support.assert_runs_wgmma_freely(build, spill_bytes=16)  # Those of a producer.
+        assert any(b"cp.async.bulk.tensor" in text for text in build.files.values())
 
 
 @pytest.mark.parametrize(
@@ -141,9 +146,9 @@ def test_the_corners_of_the_spaces_are_right(device):
 )
 def test_one_build_serves_every_mask_length_and_batch(backend, arch):
     device, dtype = (support.gpu_model(arch), "float16") if arch else (support.cpu(), "float32")
-    params = {"tile_rows": 64} if arch else {"reg_strips": 1}
+    params = {"tile_rows": 64, "tile_cols": 64} if arch else {"reg_strips": 1}
     cases = [dataclasses.replace(c, head_dim=64) for c in CASES.values() if c.block[1] % 16 == 0]
-    jobs = [(case, Tiles()) for case in cases] + [(cases[0], Dense())]
+    jobs = [(case, Tiles(reorder="never")) for case in cases] + [(cases[0], Dense())]
     jobs += [(cases[0], OnDevice())] * (backend.plans_on_device and device.kind != "rocm")
     made = (backend.generate(case.problem(dtype), device, plan, params) for case, plan in jobs)
     assert len({one.assembly.parts["attention"].build_key for one in made}) == 1
@@ -185,6 +190,14 @@ ON_DEVICE = {
     "ranges": Case(130, 130, 32, (16, 16), Sliding(window=40, sinks=3, causal=True)),
     "documents": Case(150, 150, 32, (16, 16), Document(lengths=None, count=4, seed=0, causal=True)),
 }
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("params", [{"tile_rows": 192}, {"tile_rows": 128, "tile_cols": 128}])
+@pytest.mark.parametrize("form", ON_DEVICE)
+def test_on_hopper_the_largest_tiles_are_planned_on_the_device(form, params):
+    case = dataclasses.replace(ON_DEVICE[form], q_len=450, kv_len=450)
+    agrees(case, support.gpu(), Tvm(), "float16", OnDevice(), **params)
 
 
 @pytest.mark.parametrize("form", ON_DEVICE)

@@ -15,7 +15,7 @@ from orchestrator.measure.workload import Workload
 from orchestrator.planning.planners import Dense, Layout, OnDevice, Tiles
 from orchestrator.util.errors import StageError, Status
 from tests import attentions, support
-from tests.attentions import BACKWARD, CASES, EVERYTHING, Case
+from tests.attentions import BACKWARD, CASES, EVERYTHING, FORCED, TWO_PARTS, Case
 from tests.kernels.test_attention import FEW_EXAMPLES, LONGFORMER, ON_DEVICE, TRITON
 
 KEYS = pytest.mark.parametrize("keys", [BACKWARD, EVERYTHING], ids=["backward", "everything"])
@@ -27,6 +27,7 @@ def is_right(case, device, backend, dtype="float32", planner=None, **params):
     problem = case.problem(dtype)
     entry = support.runnable(problem, device, backend, planner, **params)
     assert isinstance(error := support.checked(problem, device, entry), float), error
+    return entry
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -87,6 +88,38 @@ def test_on_hopper_the_space_is_right_for_long_and_short_jobs(index, head_dim):
     is_right(case, support.gpu(), Tvm(), "float16", **params)
 
 
+@pytest.mark.parametrize("planner", FORCED, ids=["two parts", "cut"])
+@pytest.mark.parametrize("case", [TWO_PARTS, GROUPED], ids=["one layout", "by head"])
+def test_rows_that_are_in_several_jobs_are_merged(case, planner, device):
+    case = case.having(EVERYTHING, head_dim=20 if device.kind == "cpu" else 40)
+    pairs = [(Tvm(), "float32")] if device.kind == "cpu" else [(TRITON, "float16")]
+    for backend, dtype in pairs + [(Tvm(), "bfloat16")] * (device.arch == "sm_90"):
+        entry = is_right(case, device, backend, dtype, planner)
+        assert {"merges", "dq.merges", "dkv.merges"} <= entry.plan.tables.keys()
+
+
+def test_triton_merges_two_parts(device):
+    case = TWO_PARTS.having(
+        {"pass": "both", "sinks": True, "lse": True}, batch=1, heads=2, kv_heads=1
+    )
+    support.with_triton(device, merges_two_parts, case, device)
+
+
+def merges_two_parts(case, device):
+    entry = is_right(case, device, TRITON, "float32", FORCED[0])
+    assert entry.plan.stats["reordered_parts"] == 2
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("planner", [Tiles(), OnDevice(), *FORCED])
+def test_on_hopper_thread_blocks_take_many_jobs(planner, head_dim):
+    mask = Sliding(window=200, sinks=3, causal=True)
+    case = Case(1100, 1100, head_dim, (16, 16), mask, 32, 8, batch=3, keys={"pass": "both"})
+    entry = is_right(case, support.gpu(), Tvm(), "bfloat16", planner)
+    assert "clear_kernel" in [launch.kernel for launch in entry.build.manifest.launches]
+
+
 @pytest.mark.parametrize("form", ON_DEVICE)
 def test_a_call_that_plans_its_mask(form, device):
     case = ON_DEVICE[form].having(BACKWARD, head_dim=32, kv_heads=1)
@@ -96,7 +129,7 @@ def test_a_call_that_plans_its_mask(form, device):
 
 
 @FEW_EXAMPLES
-@given(attentions.cases, st.sampled_from([Tiles(), Dense()]))
+@given(attentions.cases, st.sampled_from([Tiles(), Dense(), *FORCED]))
 def test_any_attention(device, case, planner):
     if device.kind == "cuda":
         is_right(case.having(BACKWARD), device, TRITON, "float16", planner)
@@ -118,13 +151,14 @@ def test_the_largest_tiles_of_a_cpu():
 @pytest.mark.parametrize(("head_dim", "keys"), [(64, BACKWARD), (128, BACKWARD), (64, OPTIONS)])
 def test_hoppers_kernels_compile_without_a_gpu(head_dim, keys):
     problem = CASES["stride"].having(keys, head_dim=head_dim).problem("bfloat16")
-    support.assert_runs_wgmma_freely(support.runnable(problem, support.gpu_model("sm_90")).build)
+    build = support.runnable(problem, support.gpu_model("sm_90")).build
+    support.assert_runs_wgmma_freely(build, spill_bytes=48)  # Those of a producer.
 
 
 @pytest.mark.parametrize(("arch", "head_dim"), [("sm_86", 256), ("gfx90a", 64)])
 def test_tritons_kernels_fit_other_gpus(arch, head_dim):
     problem = CASES["stride"].having(BACKWARD | OPTIONS, head_dim=head_dim).problem("float16")
-    build = support.runnable(problem, support.gpu_model(arch), TRITON).build
+    build = support.runnable(problem, support.gpu_model(arch), TRITON, Tiles(split="never")).build
     assert len(build.manifest.launches) == 3
 
 

@@ -20,7 +20,7 @@ from orchestrator.ops.reference import TOLERANCE
 from orchestrator.planning.planners import Dense, Tiles
 from orchestrator.runtime.launcher import Returning
 from tests import dense, support
-from tests.attentions import Case
+from tests.attentions import FORCED, Case
 
 TRITON = Triton(interpret=True)
 # A back end, a row's length, and the parameters on a CPU and on a GPU. A row is read in several
@@ -175,15 +175,17 @@ def attention_agrees(device, backend, dtype, head_dim, planner, **params):
 
 
 @pytest.mark.parametrize("head_dim", [1, 64])
-@pytest.mark.parametrize(("backend", "planner"), [(Tvm(), Tiles()), (Numpy(), Dense())])
+@pytest.mark.parametrize(
+    ("backend", "planner"), [(Tvm(), Tiles()), (Tvm(), FORCED[1]), (Numpy(), Dense())]
+)
 def test_attention_on_a_cpu_treats_extreme_values_as_torch_does(backend, planner, head_dim):
     attention_agrees(support.cpu(), backend, "float32", head_dim, planner)
 
 
-@pytest.mark.parametrize("head_dim", [1, 64])
-def test_tritons_attention_treats_extreme_values_as_torch_does(head_dim, device):
+@pytest.mark.parametrize(("head_dim", "planner"), [(1, Tiles()), (64, Tiles()), (1, FORCED[1])])
+def test_tritons_attention_treats_extreme_values_as_torch_does(head_dim, planner, device):
     for dtype in support.dtypes_of(device):
-        attention_agrees(device, TRITON, dtype, head_dim, Tiles(), tile_rows=64, tile_cols=64)
+        attention_agrees(device, TRITON, dtype, head_dim, planner, tile_rows=64, tile_cols=64)
 
 
 @pytest.mark.hopper
@@ -191,5 +193,6 @@ def test_tritons_attention_treats_extreme_values_as_torch_does(head_dim, device)
     ("head_dim", "params"), [(64, {}), (8, {"tile_rows": 128}), (128, {"tile_cols": 128})]
 )
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_hoppers_attention_treats_extreme_values_as_torch_does(dtype, head_dim, params):
-    attention_agrees(support.gpu(), Tvm(), dtype, head_dim, Tiles(), **params)
+@pytest.mark.parametrize("planner", [Tiles(split="never"), FORCED[1]])
+def test_hoppers_attention_treats_extreme_values_as_torch_does(planner, dtype, head_dim, params):
+    attention_agrees(support.gpu(), Tvm(), dtype, head_dim, planner, **params)

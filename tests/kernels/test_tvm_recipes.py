@@ -37,6 +37,12 @@ def jobs():
                 OnDevice(),
                 {},
             )
+            yield (
+                attentions.CASES["stride"].having({}, heads=400).problem(dtype),
+                device,
+                Tiles(),
+                {},
+            )
         boxed = products.CASES["output by head"].problem(dtype)
         yield boxed, device, products.planner("cubes", boxed, 2), {}
 

@@ -9,6 +9,7 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import tvm
 import tvm.contrib.tvmjs  # `export_library` would import it later, and then with ml_dtypes.
@@ -175,9 +176,17 @@ def _launches(module: tvm.IRModule, host: tvm.tirx.PrimFunc) -> list[Launch]:
     return launches
 
 
+def _number_or_name(value: Any) -> Any:
+    """That of a scalar, which for a stride is multiplied by the bytes of an element."""
+    if isinstance(value, tvm.tirx.IntImm):
+        return int(value)
+    (scalar,) = tvm.tirx.analysis.undefined_vars(value)
+    return str(scalar.name)
+
+
 def _tensor_map(call: tvm.ir.Call) -> TensorMap:
     (_, data, *values), options = call.args, call.attrs
-    numbers, rank = map(int, values), int(options.rank)
+    numbers, rank = map(_number_or_name, values), int(options.rank)
     sizes, strides, box, steps = (
         tuple(itertools.islice(numbers, count)) for count in (rank, rank - 1, rank, rank)
     )

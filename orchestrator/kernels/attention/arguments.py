@@ -1,15 +1,27 @@
-"""What attention's kernels get at each call. planning/attention.py describes their tables."""
+"""What attention's kernels get at each call. planning/attention/tables.py describes the tables."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from orchestrator.kernels.common.ir import Buffer, Int, Value, let, minimum, once
+from orchestrator.kernels.common.ir import (
+    Buffer,
+    Int,
+    Value,
+    let,
+    load_if,
+    minimum,
+    once,
+    otherwise,
+    select,
+    when,
+)
 from orchestrator.kernels.common.tvm_recipe import Parameters, Pointer, Scalar
-from orchestrator.planning.attention import HEAD, JOB_COLUMNS, SEQUENCE
+from orchestrator.planning.attention.tables import HEAD, JOB_COLUMNS, SEQUENCE
 
 TABLES = "jobs", "queries", "keys", "bits"
-# Where the keys are split, each part leaves a row's unscaled outputs, and after them these.
-ROW_MAX, ROW_SUM, STATISTICS = 0, 1, 4
+ROW_MAX, ROW_SUM = range(2)  # What the forward pass leaves for each row of `partial`.
 _ABSENT: Any = None  # A build has no parameter that it doesn't need.
 
 
@@ -60,6 +72,9 @@ class Arguments:
     queries: Buffer
     keys: Buffer
     bits: Buffer
+    slots: Buffer
+    partial: Buffer  # The results that are yet to be merged, as they would be if they were all.
+    taken: Buffer  # It counts the blocks that were taken after the first `grid`.
     q_batch_stride: Value
     q_head_stride: Value
     q_stride: Value
@@ -72,12 +87,16 @@ class Arguments:
     head_rows: Value  # So many rows of O lie between a query's for one head and for the next.
     query_rows: Value
     scale_log2: Value
+    batch: Value
     heads: Value
+    kv_heads: Value
     group: Value  # So many heads of queries share one of keys and values.
     q_len: Value
     kv_len: Value
     blocks: Value  # job_count x repeats x splits
+    grid: Value  # So many thread blocks work through those.
     job_count: Value
+    slot_count: Value  # Of one repeat. If there are none, `slots` isn't read.
     repeats: Value  # Each job runs for so many sequences and heads.
     head_repeats: Value  # Of these, so many in a row are of one sequence.
     pack: Value  # A job is for so many heads at once.
@@ -118,6 +137,28 @@ class Arguments:
             getattr(self, name), let(wide(place.sequence) * batch + wide(own) * head), row
         )
 
+    @property
+    def zero(self) -> Value:
+        """One that the compiler can't see through."""
+        return self.grain_bits >> 30
+
+    @property
+    def visited_len(self) -> Value:
+        return self.kv_len
+
+    def table_row(self, job: Value, member: Int) -> Value:
+        """For one of the heads that share a key head."""
+        return job
+
+    def own_rows(self, place: Place, entry: Value) -> list[tuple[Buffer, Value]]:
+        """The job's own operands, each with the first element of this entry's row."""
+        raise NotImplementedError
+
+    def slot(self, place: Value, repeat: Value) -> Value:
+        """The row of `partial` for this place of the table `queries`, or -1."""
+        slot = once(load_if(self.slot_count > 0, self.slots[place], -1))
+        return once(select(slot < 0, -1, repeat * self.slot_count + slot))
+
     def output_row(self, sequence: Value, head: Value, query: Int) -> Value:
         return sequence * self.heads * self.q_len + head * self.head_rows + query * self.query_rows
 
@@ -126,7 +167,7 @@ class Arguments:
 class ForwardArguments(Arguments):
     """Those of the forward pass."""
 
-    partial: Buffer  # (rows of O, splits, head_dim + STATISTICS)
+    partial_statistics: Buffer
     sinks: Buffer = _ABSENT
     has_lse: Value  # Otherwise LSE isn't written.
     pack_bits: Value
@@ -141,6 +182,23 @@ class ForwardArguments(Arguments):
     def q_start(self, q: Matrix, entry: Value) -> Value:
         query, head = self.unpacked(entry)
         return q.row(query) + wide(head) * self.q_head_stride
+
+    def own_rows(self, place: Place, entry: Value) -> list[tuple[Buffer, Value]]:
+        return [(self.Q, self.q_start(self.matrix("Q", place), entry))]
+
+    def sink(self, head: Value, slot: Value) -> Value:
+        """A row that has a slot gets its sink when it is merged."""
+        return select(slot < 0, self.sinks[head], -math.inf)
+
+    def store_statistics(
+        self, row: Value, slot: Value, row_max: Value, row_sum: Value, lse: Callable[[], Value]
+    ) -> None:
+        row_max = let(row_max)
+        with when(slot >= 0):
+            self.partial_statistics[wide(slot) * 2 + ROW_MAX] = row_max
+            self.partial_statistics[wide(slot) * 2 + ROW_SUM] = row_sum
+        with otherwise(), when(self.has_lse != 0):
+            self.LSE[wide(row)] = lse()
 
     def o_row(self, place: Place, entry: Value) -> Value:
         query, head = self.unpacked(entry)
@@ -167,7 +225,7 @@ class GradientArguments(Arguments):
     has_dlse: Value = _ABSENT
     dK: Buffer = _ABSENT
     dV: Buffer = _ABSENT
-    kv_heads: Value = _ABSENT
+    partial_dv: Buffer = _ABSENT  # `partial` then has dK's.
     kv_head_rows: Value = _ABSENT  # Of dK and dV, as `head_rows` is of O.
     key_rows: Value = _ABSENT
     members: Value = _ABSENT  # A job has so many rows of the tables: 1, or one for each head.
@@ -180,15 +238,23 @@ class GradientArguments(Arguments):
     def visited_len(self) -> Value:
         return self.q_len if self.by_key else self.kv_len
 
+    @property
+    def results(self) -> list[tuple[Buffer, Buffer]]:
+        """Each gradient, and where its rows go that have slots."""
+        by_key = [(self.dK, self.partial), (self.dV, self.partial_dv)]
+        return by_key if self.by_key else [(self.dQ, self.partial)]
+
     def own(self, place: Place) -> list[Matrix]:
         """A job's rows of these, times the `visited` ones, give the scores and dP."""
         return [self.matrix(name, place) for name in (("K", "V") if self.by_key else ("Q", "dO"))]
+
+    def own_rows(self, place: Place, entry: Value) -> list[tuple[Buffer, Value]]:
+        return [(matrix.buffer, matrix.row(entry)) for matrix in self.own(place)]
 
     def visited(self, place: Place) -> list[Matrix]:
         return [self.matrix(name, place) for name in (("Q", "dO") if self.by_key else ("K", "V"))]
 
     def table_row(self, job: Value, member: Int) -> Value:
-        """For one of the heads that share a key head."""
         return let(job * self.members + minimum(member, self.members - 1)) if self.by_key else job
 
     def gradient_row(self, place: Place, entry: Value) -> Value:
@@ -196,6 +262,33 @@ class GradientArguments(Arguments):
             return self.output_row(place.sequence, place.head, entry)
         first = place.sequence * self.kv_heads * self.kv_len
         return first + place.kv_head * self.kv_head_rows + entry * self.key_rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class CombineArguments:
+    """Those of the kernel that merges results. The others describe the target as they do O."""
+
+    target: Buffer
+    partial: Buffer
+    partial_statistics: Buffer = _ABSENT  # Gradients have none.
+    LSE: Buffer = _ABSENT
+    sinks: Buffer = _ABSENT
+    merges: Buffer = _ABSENT  # Without it, each row of the target has `splits` of `partial`.
+    blocks: Value
+    merged_rows: Value
+    merge_count: Value = _ABSENT
+    slot_count: Value
+    splits: Value
+    has_lse: Value
+    scale_log2: Value
+    heads: Value
+    length: Value
+    head_rows: Value
+    query_rows: Value
+    head_repeats: Value
+    pack: Value
+    pack_bits: Value
+    group: Value  # So many of the tables' heads have one of the target.
 
 
 def strides_of(name: str) -> list[str]:
@@ -227,8 +320,17 @@ def forward_parameters(dtype: str, options: ScoreOptions) -> Parameters:
 
 def gradient_parameters(dtype: str, options: ScoreOptions, by_key: bool) -> Parameters:
     of_queries = "O", "LSE", "dQ", "dLSE", "has_dlse"
-    of_keys = "dK", "dV", "kv_head", "key_rows", "members"
+    of_keys = "dK", "dV", "partial_dv", "kv_head_rows", "key_rows", "members"
     return _parameters(GradientArguments, dtype, options, of_queries if by_key else of_keys)
+
+
+def combine_parameters(
+    dtype: str, options: ScoreOptions, is_forward: bool, by_table: bool
+) -> Parameters:
+    absent = ("partial_statistics", "LSE", "sinks") * (not is_forward) + ("merge_", "merges") * (
+        not by_table
+    )
+    return _parameters(CombineArguments, dtype, options, absent)
 
 
 def sink_parameters() -> Parameters:
@@ -246,7 +348,10 @@ def _parameters(
     of_options |= {"slopes": options.alibi, "first_query": options.alibi}
     absent += tuple(name for name, is_on in of_options.items() if not is_on)
     elements = dict.fromkeys(("Q", "K", "V", "O", "dO", "dQ", "dK", "dV"), dtype)
-    elements |= dict.fromkeys(TABLES, "int32") | {"bias": options.bias}
+    elements |= dict.fromkeys(("target", "partial", "partial_dv"), dtype)
+    elements |= dict.fromkeys((*TABLES, "slots", "merges", "taken"), "int32") | {
+        "bias": options.bias
+    }
 
     def scalar(name: str) -> Scalar:
         if name.startswith(("scale", "softcap")):

@@ -7,12 +7,12 @@ reaches the kernels as tables and scalars.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from orchestrator.kernels.attention.arguments import (
-    STATISTICS,
     TABLES,
     ScoreOptions,
     inverse,
@@ -24,7 +24,9 @@ from orchestrator.kernels.common.softmax import LOG2_E
 from orchestrator.kernels.common.space import Params, ceil_div
 from orchestrator.masks.mask import Mask
 from orchestrator.ops.attention import Attention
-from orchestrator.planning.attention import AttentionPlan, JobShape
+from orchestrator.planning.attention.costs import Costs
+from orchestrator.planning.attention.tables import JOB_COLUMNS, SLOTS, JobShape, JobTables
+from orchestrator.planning.planners import Tables
 from orchestrator.planning.similarity import Order
 from orchestrator.util.errors import UsageError
 
@@ -32,7 +34,9 @@ from orchestrator.util.errors import UsageError
 Part = Literal["attention", "dq", "dkv"]
 FORWARD: tuple[Part, ...] = ("attention",)
 BACKWARD: tuple[Part, ...] = "dq", "dkv"
+PRODUCTS: dict[Part, int] = {"attention": 2, "dq": 3, "dkv": 4}  # Of a step.
 
+_PARTS = FORWARD + BACKWARD
 _CACHED_BYTES = 2**24  # Of keys and values, in L2.
 # Splitting a job's keys costs a second launch, which takes about as long as so many steps.
 _STEPS_OF_A_LAUNCH = 8
@@ -49,6 +53,13 @@ class KernelType(NamedTuple):
     options: ScoreOptions
 
 
+class Combine(NamedTuple):
+    """A kernel that merges results."""
+
+    kernel: Kernel
+    rows: Fraction = Fraction(1)  # For each of its thread blocks.
+
+
 @dataclass(frozen=True)
 class Variant:
     """A back end's kernel for one part, type and tile shape."""
@@ -57,10 +68,13 @@ class Variant:
     shape: JobShape
     kernel: Kernel
     order: Callable[[np.ndarray], Order]  # Of the jobs, from their numbers of steps.
+    costs: Costs
+    item_bytes: int
+    merge: Combine  # For rows that are in several jobs.
     by_query: bool = False  # It needs bits for each row.
     longest_span: float = math.inf  # Of a head's matrix that it visits, in elements.
-    slots: int = 0  # The thread blocks that the device runs at once.
-    combine: Kernel | None = None  # It merges the parts of jobs whose keys were split.
+    combine: Combine | None = None  # For jobs whose keys a call splits.
+    clear: Kernel | None = None  # Its thread blocks stay and count the jobs. This zeroes the count.
     sinks: Kernel | None = None  # It sums up their gradient.
 
 
@@ -126,14 +140,18 @@ class Jobs(NamedTuple):
     grain: int = 1
     long_jobs: int = 0
     are_even: bool = False
+    slots: int = 0
+    merges: int = 0
 
     @staticmethod
-    def of(plan: AttentionPlan, mask: Mask) -> "Jobs":
-        steps = plan.steps
+    def of(plan: JobTables, tables: Tables, mask: Mask) -> "Jobs":
+        steps, merges = plan.steps, tables.get("merges", np.zeros((0, JOB_COLUMNS)))
         most, mean = int(steps.max()), float(steps.mean())
         balance = int(np.count_nonzero(steps > 2 * mean)), most <= 1.25 * mean
-        layouts = mask.batch, mask.heads
-        return Jobs(len(steps), *layouts, plan.pack, most, plan.members, plan.grain, *balance)
+        layouts, merged = (mask.batch, mask.heads), (int(merges[:, SLOTS].sum()), len(merges))
+        return Jobs(
+            len(steps), *layouts, plan.pack, most, plan.members, plan.grain, *balance, *merged
+        )
 
 
 def table_name(part: Part, table: str) -> str:
@@ -162,53 +180,124 @@ def add_part(program: Program, part: Part, variant: Variant, sizes: Sizes, jobs:
 def _add_forward(
     program: Program, variant: Variant, sizes: Sizes, jobs: Jobs, scalars: dict[str, float]
 ) -> None:
-    unsplit, rows = int(scalars["blocks"]), sizes.rows
-    splits = _splits(variant, sizes, jobs.most_steps, unsplit)
+    unsplit = int(scalars["blocks"])
+    splits = 1 if jobs.slots else _splits(variant, sizes, jobs.most_steps, unsplit)
     is_read_once = unsplit == sizes.batch * sizes.kv_heads
     scalars |= {
         "blocks": unsplit * splits,
         "has_lse": int(sizes.has_lse),
-        "pack_bits": (jobs.pack - 1).bit_length(),
         "splits": splits,
         "splits_inverse": inverse(splits),
         # Keys that only one thread block reads needn't push anything else out of L2.
         "l2_policy": EVICT_FIRST if is_read_once else EVICT_NORMAL,
     }
-    lse = {} if sizes.has_lse else {"LSE": "jobs"}  # For what isn't used, any address will do.
-    unused = lse | ({"partial": "jobs"} if splits == 1 else {})
-    program.steps.append(Step("attention", unused, blocks=unsplit * splits, scalars=scalars))
+    rows = sizes.rows * splits if splits > 1 else jobs.slots * int(scalars["repeats"])
+    rooms = {"partial": sizes.head_dim * variant.item_bytes, "partial_statistics": 8}
+    buffers = _partials(program, "attention", rows, rooms)
+    buffers |= {} if sizes.has_lse else {"LSE": "jobs"}  # For what isn't used, any address will do.
+    _launch(program, "attention", variant, buffers, scalars)
+    target = scalars | {"length": sizes.q_len, "group": 1}
     if variant.combine and splits > 1:
-        program.reserve("partial", rows * splits * (sizes.head_dim + STATISTICS), 4, [])
-        program.kernels["combine"] = variant.combine
-        program.steps.append(Step("combine", lse, blocks=rows, scalars=scalars | {"blocks": rows}))
+        _add_combine(
+            program, "combine", variant.combine, buffers | {"target": "O"}, target, sizes.rows
+        )
+    elif rows:
+        _add_merge(program, "attention", variant, buffers | {"target": "O"}, target)
 
 
 def _add_backward(
     program: Program, part: Part, variant: Variant, sizes: Sizes, scalars: dict[str, float]
 ) -> None:
+    targets = {"partial": "dQ"} if part == "dq" else {"partial": "dK", "partial_dv": "dV"}
+    rows = int(scalars["slot_count"] * scalars["repeats"])
+    rooms = dict.fromkeys(targets, sizes.head_dim * variant.item_bytes)
     buffers = {table: table_name(part, table) for table in TABLES}
+    buffers |= _partials(program, part, rows, rooms)
     if part == "dq":
         program.reserve("statistics", 2 * sizes.rows, 4, [])
         buffers |= {} if sizes.has_dlse else {"dLSE": "LSE"}
     scalars |= {
-        "batch": sizes.batch,
         "scale": sizes.scoring.scale,
         "has_dlse": int(sizes.has_dlse),
-        "kv_heads": sizes.kv_heads,
         "kv_head_rows": 1 if sizes.by_token else sizes.kv_len,
         "key_rows": sizes.kv_heads if sizes.by_token else 1,
     }
-    program.steps.append(Step(part, buffers, blocks=int(scalars["blocks"]), scalars=scalars))
+    _launch(program, part, variant, buffers, scalars)
+    target = scalars | {"length": sizes.q_len, "group": 1, "has_lse": 0, "splits": 1}
+    if part == "dkv":
+        target |= {"heads": sizes.kv_heads, "length": sizes.kv_len, "group": sizes.group}
+        target |= {"head_rows": scalars["kv_head_rows"], "query_rows": scalars["key_rows"]}
+    for partial, name in targets.items() if rows else ():
+        _add_merge(program, part, variant, {"partial": buffers[partial], "target": name}, target)
     if variant.sinks:
         program.kernels["dsinks"], heads = variant.sinks, sizes.heads
         program.steps.append(Step("dsinks", {}, blocks=heads, scalars=scalars | {"blocks": heads}))
+
+
+def _partials(program: Program, part: Part, rows: int, rooms: dict[str, int]) -> dict[str, str]:
+    """The buffers for so many results that are merged. `rooms` has the bytes of a row of each."""
+    if rows >= 2**31:
+        raise UsageError(f"the plan would merge {rows:,} rows, and the limit is 2^31")
+    for name, size in rooms.items() if rows else ():
+        program.reserve(table_name(part, name), rows, size, [])
+    return {name: table_name(part, name if rows else "jobs") for name in rooms}
+
+
+def _launch(
+    program: Program,
+    part: Part,
+    variant: Variant,
+    buffers: dict[str, str],
+    scalars: dict[str, float],
+) -> None:
+    grid, taken = int(scalars["blocks"]), table_name(part, "jobs")
+    if variant.clear and grid > variant.costs.workers:
+        grid, taken = variant.costs.workers, f"taken.{_PARTS.index(part)}"
+        if "clear" not in program.kernels:
+            program.reserve("taken", len(_PARTS), 4, [(at, 1) for at in range(len(_PARTS))])
+            program.kernels["clear"], blocks = variant.clear, len(_PARTS)
+            program.steps.append(Step("clear", {}, blocks=blocks, scalars={"blocks": blocks}))
+    slots = table_name(part, "slots" if scalars["slot_count"] else "jobs")
+    buffers = buffers | {"taken": taken, "slots": slots}
+    program.steps.append(Step(part, buffers, blocks=grid, scalars=scalars | {"grid": grid}))
+
+
+def _add_merge(
+    program: Program,
+    part: Part,
+    variant: Variant,
+    buffers: dict[str, str],
+    scalars: dict[str, float],
+) -> None:
+    buffers = buffers | {"merges": table_name(part, "merges")}
+    rows = int(scalars["merge_count"] * scalars["repeats"])
+    _add_combine(program, merge_name(part), variant.merge, buffers, scalars, rows)
+
+
+def merge_name(part: Part) -> str:
+    return "merge" if part == "attention" else "sum"
+
+
+def _add_combine(
+    program: Program,
+    name: str,
+    combine: Combine,
+    buffers: dict[str, str],
+    scalars: dict[str, float],
+    rows: int,
+) -> None:
+    program.kernels[name], blocks = combine.kernel, math.ceil(rows / combine.rows)
+    scalars = scalars | {"blocks": blocks, "merged_rows": rows}
+    program.steps.append(Step(name, buffers, blocks=blocks, scalars=scalars))
 
 
 def _of_arrays(sizes: Sizes) -> dict[str, float]:
     scoring = sizes.scoring
     return {
         **dict(zip(_STRIDES, sizes.strides, strict=False)),
+        "batch": sizes.batch,
         "heads": sizes.heads,
+        "kv_heads": sizes.kv_heads,
         "group": sizes.group,
         "group_inverse": inverse(sizes.group),
         "q_len": sizes.q_len,
@@ -246,17 +335,24 @@ def _of_jobs(part: Part, sizes: Sizes, jobs: Jobs) -> dict[str, float]:
         **{f"{name}_inverse": inverse(value) for name, value in divisors.items()},
         "blocks": jobs.total * repeats,
         "pack": pack,
+        "pack_bits": (jobs.pack - 1).bit_length(),
+        "slot_count": jobs.slots,
+        "merge_count": jobs.merges,
         "members": jobs.members,
         "grain_bits": jobs.grain.bit_length() - 1,
         "long_jobs": jobs.long_jobs,
     }
 
 
+def splits_keys(variant: Variant, q_len: int, kv_len: int) -> bool:
+    """A few queries on many keys would leave most of a GPU idle, however the mask was planned."""
+    return variant.combine is not None and kv_len >= 4 * q_len
+
+
 def _splits(variant: Variant, sizes: Sizes, steps: int, blocks: int) -> int:
-    """A few queries on many keys would leave most of a GPU idle."""
-    if not variant.combine or sizes.kv_len < 4 * sizes.q_len:
+    if not splits_keys(variant, sizes.q_len, sizes.kv_len):
         return 1
-    splits = max(1, min(variant.slots // blocks, steps // _LEAST_STEPS_OF_A_SPLIT))
+    splits = max(1, min(variant.costs.workers // blocks, steps // _LEAST_STEPS_OF_A_SPLIT))
     each = ceil_div(steps, splits)
     return ceil_div(steps, each) if steps - each >= _STEPS_OF_A_LAUNCH else 1
 

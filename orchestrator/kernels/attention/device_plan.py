@@ -10,12 +10,17 @@ from orchestrator.kernels.attention.call import Jobs, Part, Sizes, table_name
 from orchestrator.kernels.attention.tvm_plan_job import BITMAPS
 from orchestrator.kernels.common.program import Kernel, Program, Step, for_any_size
 from orchestrator.kernels.common.space import ceil_div
-from orchestrator.planning.attention import JOB_COLUMNS, LOOK_AHEAD, JobShape, heads_to_pack
+from orchestrator.planning.attention.tables import JOB_COLUMNS, LOOK_AHEAD, JobShape, heads_to_pack
 from orchestrator.planning.forms import Form
 from orchestrator.util.errors import UsageError
 
 _MOST_TABLE_BYTES = 2**33
 Shapes = Mapping[Part, JobShape]
+
+
+def has_large_tiles(form: Form) -> bool:
+    """Whether many neighbouring queries are likely to keep the same keys."""
+    return form.name != "blocks" or min(form.block) >= 128
 
 
 def planners(form: str, shapes: Shapes, on_gpu: bool) -> dict[str, Kernel]:

@@ -1,9 +1,10 @@
 """Chooses the attention kernel's parameters, and writes its launch."""
 
 import math
+from fractions import Fraction
 
 from orchestrator.kernels.attention import arguments
-from orchestrator.kernels.attention.call import KernelType, Part, Variant
+from orchestrator.kernels.attention.call import PRODUCTS, Combine, KernelType, Part, Variant
 from orchestrator.kernels.attention.writing import Kernels
 from orchestrator.kernels.common.program import Kernel
 from orchestrator.kernels.common.space import Choice, Params, Space, Value, power_of_two
@@ -18,9 +19,8 @@ from orchestrator.kernels.common.tvm_recipe import Parameters, Pointer, Scalar
 from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import balance
-from orchestrator.planning.attention import JobShape
-from orchestrator.planning.planners import Tiles
-from orchestrator.planning.tiles import Tiler
+from orchestrator.planning.attention.costs import Costs
+from orchestrator.planning.attention.tables import JobShape
 from orchestrator.util.devices import Device
 
 _LARGEST_HEAD = 256
@@ -64,20 +64,9 @@ class _Triton(Kernels):
             and config["num_stages"] == (2 if config["tile_cols"] == 128 else 3)
         ]
 
-    def suggest(
-        self, part: Part, kind: KernelType, mask: Mask, device: Device, planner: Tiles, tiler: Tiler
-    ) -> Params:
-        bm, bn, _ = tiler.work.block
-
-        def cost(rows: int) -> float:
-            """A step loads its keys whatever the rows, which costs as much as 32 of them do."""
-            height, _ = planner.shape(tiler.work, rows, bn)
-            layouts = range(len(tiler.work.output))
-            blocks = sum(int(tiler.groups(at, height)[2].sum()) for at in layouts)
-            return blocks * -(-min(height * bm, mask.shape[0]) // rows) * (rows + 32)
-
+    def suggest(self, part: Part, kind: KernelType, mask: Mask, device: Device) -> list[Params]:
         tallest = _completed(part, kind, device, {})["tile_rows"]
-        return {"tile_rows": min((rows for rows in (64, 32, 16) if rows <= tallest), key=cost)}
+        return [{"tile_rows": rows} for rows in (64, 32, 16) if rows <= tallest]
 
     def variant(
         self, part: Part, kind: KernelType, run: int, device: Device, params: Params
@@ -89,24 +78,38 @@ class _Triton(Kernels):
         dims["OPTIONS"] = scores.softcap + 2 * scores.alibi + 4 * bool(scores.bias)
         tile = {"RUN": run, "ROWS": rows, "STEP": step, "ALIGN": alignment(dtype, head_dim)}
         shape, span = JobShape(rows, step, run), 2**32 * alignment(dtype, head_dim)
-        if part != "attention":
-            sides: Params = {"tile_rows": rows, "tile_cols": step}
-            types = arguments.gradient_parameters(dtype, scores, by_key=part == "dkv")
-            main = _kernel("triton_gradient", "gradient", types, dims | tile, sides, options)
-            return Variant(sides, shape, main, balance.for_queue, longest_span=span)
-        types = arguments.forward_parameters(dtype, scores)
         resident = shared_limit(device.arch) // _shared_bytes(part, kind, device, choice)
-        is_plain = device.kind == "cuda" and dtype != "float32" and not scores.changes_scores
-        if is_plain and _accumulators(part, kind, choice) <= 64:
-            options["maxnreg"] = 128  # A few more would cost a multiprocessor one program in four.
+        workers = device.units * max(1, min(resident, 16 // choice["num_warps"]))
+
+        def combine(by_table: bool) -> Combine:
+            types = arguments.combine_parameters(dtype, scores, part == "attention", by_table)
+            sides: Params = {"ROWS": 16, "PARTS": 2} if by_table else {"ROWS": 1, "PARTS": 32}
+            return Combine(
+                _kernel("triton", "combine", types, dims | sides), Fraction(sides["ROWS"])
+            )
+
+        if part != "attention":
+            own: Params = {"tile_rows": rows, "tile_cols": step}
+            types = arguments.gradient_parameters(dtype, scores, by_key=part == "dkv")
+            main = _kernel("triton_gradient", "gradient", types, dims | tile, own, options)
+        else:
+            is_plain = device.kind == "cuda" and dtype != "float32" and not scores.changes_scores
+            if is_plain and _accumulators(part, kind, choice) <= 64:
+                options["maxnreg"] = (
+                    128  # A few more would cost a multiprocessor one program in four.
+                )
+            own, types = dict(choice), arguments.forward_parameters(dtype, scores)
+            main = _kernel("triton", "attention", types, dims | tile, own, options)
         return Variant(
-            dict(choice),
+            own,
             shape,
-            _kernel("triton", "attention", types, dims | tile, dict(choice), options),
+            main,
             balance.for_queue,
+            _costs(part, kind, shape, workers, device),
+            ITEM_BYTES[dtype],
+            merge=combine(by_table=True),
             longest_span=span,
-            slots=device.units * max(1, min(resident, 16 // choice["num_warps"])),
-            combine=_kernel("triton", "combine", types, dims),
+            combine=combine(by_table=False) if part == "attention" else None,
         )
 
     def sink_gradient(self) -> Kernel:
@@ -120,6 +123,16 @@ space, shortlist, write = KERNELS.space, KERNELS.shortlist, KERNELS.write
 def alignment(dtype: str, head_dim: int) -> int:
     """Every stride is a multiple of so many elements."""
     return math.gcd(head_dim, 16 // ITEM_BYTES[dtype])
+
+
+def _costs(part: Part, kind: KernelType, shape: JobShape, workers: int, device: Device) -> Costs:
+    """A step loads its keys whatever the rows, which costs as much as 32 of them do."""
+    values = _padded(kind.head_dim) * (8 if kind.dtype == "float32" else 1)
+    step = PRODUCTS[part] * (shape.rows + 32) * shape.step * (values + 32) * 3e-4
+    step *= (1 if shape.run >= 8 else 1.15) * workers / device.units
+    row = kind.head_dim * ITEM_BYTES[kind.dtype] / 2000
+    alone = min(1.0, max(500 / step, 1.3 * device.units / workers))
+    return Costs(workers, step, 2 * shape.rows * row * workers, alone, 4000, row / 2)
 
 
 def _completed(part: Part, kind: KernelType, device: Device, given: Choice) -> Choice:

@@ -37,6 +37,34 @@ def rows_of(
 
 
 @triton.jit
+def slots_of(slots: tl.tensor, y: tl.tensor, repeat: tl.tensor, slot_count: tl.tensor) -> tl.tensor:
+    """The rows of `partial` for these rows of a job, or -1."""
+    slot = tl.load(slots + y, mask=y * 0 < slot_count, other=-1)
+    return tl.where(slot < 0, -1, repeat * slot_count + slot).to(tl.int64)
+
+
+@triton.jit
+def store_rows(
+    target: tl.tensor,
+    row: tl.tensor,
+    partial: tl.tensor,
+    slot: tl.tensor,
+    values: tl.tensor,
+    exists: tl.tensor,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    """Each into its slot, or else into its row of the target."""
+    d, rounded = tl.arange(0, PADDED_DIM)[None, :], values.to(target.dtype.element_ty)
+    tl.store(
+        target + row[:, None] * DIM + d, rounded, mask=(exists & (slot < 0))[:, None] & (d < DIM)
+    )
+    tl.store(
+        partial + slot[:, None] * DIM + d, rounded, mask=(exists & (slot >= 0))[:, None] & (d < DIM)
+    )
+
+
+@triton.jit
 def masked(
     scores: tl.tensor,
     bits: tl.tensor,

@@ -14,6 +14,8 @@ from orchestrator.kernels.attention.triton_common_kernel import (
     masked,
     quotient,
     rows_of,
+    slots_of,
+    store_rows,
 )
 
 
@@ -39,6 +41,9 @@ def gradient(
     dQ: tl.tensor,
     dK: tl.tensor,
     dV: tl.tensor,
+    partial: tl.tensor,
+    partial_dv: tl.tensor,
+    slots: tl.tensor,
     jobs: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -67,6 +72,7 @@ def gradient(
     q_len: tl.tensor,
     kv_len: tl.tensor,
     job_count: tl.tensor,
+    slot_count: tl.tensor,
     head_repeats: tl.tensor,
     pack: tl.tensor,
     members: tl.tensor,
@@ -187,12 +193,10 @@ def gradient(
             ds = p * (dp - delta) * derivative
             acc = tl.dot(ds.to(own.dtype), lefts, acc, input_precision="ieee")
 
-    place = row[:, None] * DIM + d[None, :]
+    slot = slots_of(slots + job * ROWS, y, repeat, slot_count)
+    store_rows(dK if BY_KEY else dQ, row, partial, slot, acc * scale, entry >= 0, DIM, PADDED_DIM)
     if BY_KEY:
-        tl.store(dK + place, (acc * scale).to(own.dtype), mask=inside)
-        tl.store(dV + place, dv.to(own.dtype), mask=inside)
-    else:
-        tl.store(dQ + place, (acc * scale).to(own.dtype), mask=inside)
+        store_rows(dV, row, partial_dv, slot, dv, entry >= 0, DIM, PADDED_DIM)
 
 
 @triton.jit

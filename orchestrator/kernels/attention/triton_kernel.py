@@ -1,6 +1,6 @@
 """Block-sparse attention with an online softmax. A program is one job of one sequence and head.
 
-kernels/attention/arguments.py describes the scalars, and planning/attention.py the tables.
+kernels/attention/arguments.py describes the scalars, and planning/attention/tables.py the tables.
 """
 
 import triton
@@ -13,6 +13,8 @@ from orchestrator.kernels.attention.triton_common_kernel import (
     masked,
     quotient,
     rows_of,
+    slots_of,
+    store_rows,
 )
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # Of float32.
@@ -20,7 +22,6 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)  # Of float32.
 # Past this score, the difference could take the weights out of range. Such scores are left
 # unscaled: float32 has them in steps of 8 or more, so only their order has a meaning.
 HUGE = tl.constexpr(2.0**26)
-STATISTICS = tl.constexpr(4)  # After a part's outputs come its maximum and its sum.
 
 
 @triton.jit
@@ -70,6 +71,8 @@ def attention(
     O: tl.tensor,
     LSE: tl.tensor,
     partial: tl.tensor,
+    partial_statistics: tl.tensor,
+    slots: tl.tensor,
     jobs: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -91,6 +94,7 @@ def attention(
     q_len: tl.tensor,
     kv_len: tl.tensor,
     job_count: tl.tensor,
+    slot_count: tl.tensor,
     head_repeats: tl.tensor,
     pack: tl.tensor,
     pack_bits: tl.tensor,
@@ -187,64 +191,93 @@ def attention(
         out = tl.dot(weights.to(v.dtype), v, out * row_scale[:, None], input_precision="ieee")
         row_max = new_max
     row_sum = tl.sum(sums, 1)
-    if splits == 1:
-        row, exists = output_rows(queries + y, first_row, pack_bits, head_rows, query_rows)
-        row_max, row_scale = scaled(row_max, softmax_scale), 1.0
-        if sinks is not None:
-            sink = tl.load(sinks + head, mask=exists, other=0.0)
-            row_max, row_sum, row_scale = with_sink(row_max, row_sum, sink)
-        if has_lse != 0:
-            tl.store(LSE + row, (row_max + tl.log2(row_sum)) / LOG2_E, mask=exists)
-        out *= (row_scale / tl.where(row_sum > 0, row_sum, 1.0))[:, None]
-        inside = exists[:, None] & (d < DIM)[None, :]
-        tl.store(O + row[:, None] * DIM + d[None, :], out.to(O.dtype.element_ty), mask=inside)
-    else:
-        row, exists = output_rows(queries + y, first_row, pack_bits, head_rows, query_rows)
-        part = partial + (row * splits + split) * (DIM + STATISTICS)
-        tl.store(part[:, None] + d[None, :], out, mask=exists[:, None] & (d < DIM)[None, :])
-        tl.store(part + DIM, row_max, mask=exists)
-        tl.store(part + DIM + 1, row_sum, mask=exists)
+    row, exists = output_rows(queries + y, first_row, pack_bits, head_rows, query_rows)
+    slot = slots_of(slots + job * ROWS, y, repeat, slot_count)
+    slot = tl.where(splits > 1, row * splits + split, slot)
+    tl.store(partial_statistics + slot * 2, row_max, mask=exists & (slot >= 0))
+    tl.store(partial_statistics + slot * 2 + 1, row_sum, mask=exists & (slot >= 0))
+    row_max, row_scale = scaled(row_max, softmax_scale), 1.0
+    if sinks is not None:  # A row that has a slot gets its sink when it is merged.
+        sink = tl.load(sinks + head, mask=exists & (slot < 0), other=float("-inf"))
+        row_max, row_sum, row_scale = with_sink(row_max, row_sum, sink)
+    if has_lse != 0:
+        tl.store(LSE + row, (row_max + tl.log2(row_sum)) / LOG2_E, mask=exists & (slot < 0))
+    out *= (row_scale / tl.where(row_sum > 0, row_sum, 1.0))[:, None]
+    store_rows(O, row, partial, slot, out, exists, DIM, PADDED_DIM)
 
 
 @triton.jit
 def combine(
-    O: tl.tensor,
-    LSE: tl.tensor,
+    target: tl.tensor,
     partial: tl.tensor,
+    partial_statistics: tl.tensor,
+    LSE: tl.tensor,
     sinks: tl.tensor,
+    merges: tl.tensor,
+    merged_rows: tl.tensor,
+    merge_count: tl.tensor,
+    slot_count: tl.tensor,
     splits: tl.tensor,
-    scale_log2: tl.tensor,
     has_lse: tl.tensor,
+    scale_log2: tl.tensor,
     heads: tl.tensor,
+    length: tl.tensor,
     head_rows: tl.tensor,
+    query_rows: tl.tensor,
+    head_repeats: tl.tensor,
+    pack: tl.tensor,
+    pack_bits: tl.tensor,
+    group: tl.tensor,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     OPTIONS: tl.constexpr,
+    ROWS: tl.constexpr,
+    PARTS: tl.constexpr,  # Of each row, at a time.
 ) -> None:
-    """Merges the parts of one row whose keys were split among programs."""
-    PARTS: tl.constexpr = 32
-    row, s, d = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS), tl.arange(0, PADDED_DIM)
-    partial += row * splits * (DIM + STATISTICS)
-    maxima = tl.full((PARTS,), LOWEST, tl.float32)
-    for first in range(0, splits, PARTS):
-        part = partial + (first + s) * (DIM + STATISTICS)
-        maxima = tl.maximum(maxima, tl.load(part + DIM, mask=first + s < splits, other=LOWEST))
-    row_max = tl.max(maxima, 0)
+    """Merges outputs by their parts' maxima and sums, or adds gradients up."""
+    number = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), merged_rows - 1)
+    if merges is None:
+        row, first, count = number, number.to(tl.int64) * splits, number * 0 + splits
+    else:
+        repeat, merge = number // merge_count, merges + (number % merge_count).to(tl.int64) * 6
+        entry, count = tl.load(merge + 2), tl.load(merge + 4)
+        head = tl.load(merge + 1) + repeat % head_repeats * pack + (entry & ((1 << pack_bits) - 1))
+        row = (tl.load(merge) + repeat // head_repeats) * heads * length + head // group * head_rows
+        row += (entry >> pack_bits) * query_rows
+        first = repeat.to(tl.int64) * slot_count + tl.load(merge + 3)
+    s, d, most = tl.arange(0, PARTS)[None, :], tl.arange(0, PADDED_DIM), tl.max(count, 0)
     softmax_scale = 1.0 if OPTIONS else scale_log2
-    scale = scale_for(row_max, softmax_scale)
-    sums, outs = tl.zeros((PARTS,), tl.float32), tl.zeros((PARTS, PADDED_DIM), tl.float32)
-    for first in range(0, splits, PARTS):
-        part, exists = partial + (first + s) * (DIM + STATISTICS), first + s < splits
-        own_max = tl.load(part + DIM, mask=exists, other=LOWEST)
-        weight = tl.exp2(scaled(own_max, scale) - scaled(row_max, scale))
-        sums += tl.load(part + DIM + 1, mask=exists, other=0.0) * weight
-        inside = exists[:, None] & (d < DIM)[None, :]
-        outs += tl.load(part[:, None] + d[None, :], mask=inside, other=0.0) * weight[:, None]
-    row_max, row_sum, row_scale = scaled(row_max, softmax_scale), tl.sum(sums, 0), 1.0
-    if sinks is not None:
-        sink = tl.load(sinks + row // head_rows % heads)
-        row_max, row_sum, row_scale = with_sink(row_max, row_sum, sink)
-    if has_lse != 0:
-        tl.store(LSE + row, (row_max + tl.log2(row_sum)) / LOG2_E)
-    out = tl.sum(outs, 0) * (row_scale / tl.where(row_sum > 0, row_sum, 1.0))
-    tl.store(O + row * DIM + d, out.to(O.dtype.element_ty), mask=d < DIM)
+    if partial_statistics is not None:
+        maxima = tl.full((ROWS, PARTS), LOWEST, tl.float32)
+        for done in range(0, most, PARTS):
+            own = partial_statistics + (first[:, None] + done + s) * 2
+            maxima = tl.maximum(maxima, tl.load(own, mask=done + s < count[:, None], other=LOWEST))
+        row_max = tl.max(maxima, 1)
+        scale = scale_for(row_max, softmax_scale)[:, None]
+    sums, outs = (
+        tl.zeros((ROWS, PARTS), tl.float32),
+        tl.zeros((ROWS, PARTS, PADDED_DIM), tl.float32),
+    )
+    for done in range(0, most, PARTS):
+        part, exists = first[:, None] + done + s, done + s < count[:, None]
+        inside = exists[:, :, None] & (d < DIM)[None, None, :]
+        values = tl.load(
+            partial + part[:, :, None] * DIM + d[None, None, :], mask=inside, other=0.0
+        ).to(tl.float32)
+        if partial_statistics is not None:
+            own_max = tl.load(partial_statistics + part * 2, mask=exists, other=LOWEST)
+            weight = tl.exp2(scaled(own_max, scale) - scaled(row_max[:, None], scale))
+            weight *= tl.load(partial_statistics + part * 2 + 1, mask=exists, other=0.0)
+            sums, values = sums + weight, values * weight[:, :, None]
+        outs += values
+    out = tl.sum(outs, 1)
+    if partial_statistics is not None:
+        row_max, row_sum, row_scale = scaled(row_max, softmax_scale), tl.sum(sums, 1), 1.0
+        if sinks is not None:
+            sink = tl.load(sinks + row // head_rows % heads)
+            row_max, row_sum, row_scale = with_sink(row_max, row_sum, sink)
+        if has_lse != 0:
+            tl.store(LSE + row, (row_max + tl.log2(row_sum)) / LOG2_E)
+        out *= (row_scale / tl.where(row_sum > 0, row_sum, 1.0))[:, None]
+    place = target + row.to(tl.int64)[:, None] * DIM + d[None, :]
+    tl.store(place, out.to(target.dtype.element_ty), mask=(d < DIM)[None, :])

@@ -1,74 +1,130 @@
-"""Merges the parts of rows whose keys were split among thread blocks.
+"""Merges the results of rows that were in several jobs, or whose job's keys were split.
 
-A warp has four values of a row, and its lanes share the parts.
+Outputs are weighted by their parts' maxima and sums, and gradients are added. On a GPU a thread has
+eight values of a row. Split keys give a few rows many parts, so there a warp shares them.
 """
 
 import operator
+from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
-
-from orchestrator.kernels.attention.arguments import ROW_MAX, ROW_SUM, STATISTICS, wide
+from orchestrator.kernels.attention.arguments import ROW_MAX, ROW_SUM, CombineArguments, wide
 from orchestrator.kernels.common import cuda
 from orchestrator.kernels.common.ir import (
-    Buffer,
     Value,
     Variable,
     allocate,
+    divide,
     let,
     maximum,
+    once,
+    parallel,
     serial,
     unroll,
     when,
 )
-from orchestrator.kernels.common.softmax import GPU, finish
+from orchestrator.kernels.common.softmax import CPU, GPU, LOWEST, finish
+from orchestrator.planning.attention.tables import (
+    ENTRY,
+    FIRST_SLOT,
+    HEAD,
+    JOB_COLUMNS,
+    SEQUENCE,
+    SLOTS,
+)
+
+THREADS = 256
+# TVM's simplifier would write these scalar series out inside each other, and never end.
+_CPU = CPU._replace(exp2=lambda x: once(CPU.exp2(once(x))), log2=lambda x: CPU.log2(once(x)))
 
 
-def combine(
-    O: Buffer,
-    LSE: Buffer,
-    partial: Buffer,
-    blocks: Value,
-    splits: Value,
-    has_lse: Value,
-    heads: Value,
-    head_rows: Value,
-    sinks: Buffer | None = None,
-    *,
+def threads_of_a_row(head_dim: int, by_table: bool) -> int:
+    return head_dim // 8 * (1 if by_table else 32)
+
+
+def combine(*, head_dim: int, on_gpu: bool, is_scaled: bool, **arguments: Any) -> None:
+    """`is_scaled` says whether the maxima have been multiplied by `scale_log2`."""
+    a = CombineArguments(**arguments)
+    if not on_gpu:
+        for number in parallel(a.merged_rows):
+            _merge(a, head_dim, is_scaled, number, let(0), let(0), on_gpu)
+        return
+    block, thread, _ = cuda.launch(a.blocks, THREADS)
+    index, each = (
+        let(wide(block) * THREADS + wide(thread)),
+        threads_of_a_row(head_dim, bool(a.merges)),
+    )
+    number, own = let((index // each).to("int32")), let((index % each).to("int32"))
+    with when(number < a.merged_rows):
+        piece, lane = (own, let(0)) if a.merges else (let(own // 32), let(own % 32))
+        _merge(a, head_dim, is_scaled, number, piece, lane, on_gpu)
+
+
+def _located(a: CombineArguments, number: Value) -> tuple[Value, Value, Value]:
+    """The row of the target, its first row of `partial`, and how many it has there."""
+    if not a.merges:
+        return number, let(wide(number) * wide(a.splits)), a.splits
+    repeat, merge = divide(number, a.merge_count)
+    sequences, packs = divide(repeat, a.head_repeats)
+    sequence, head, entry, first, count = (
+        let(a.merges[wide(merge) * JOB_COLUMNS + column])
+        for column in (SEQUENCE, HEAD, ENTRY, FIRST_SLOT, SLOTS)
+    )
+    head = divide(head + packs * a.pack + (entry & ((1 << a.pack_bits) - 1)), a.group)[0]
+    row = (sequence + sequences) * a.heads * a.length + head * a.head_rows
+    row = let(row + (entry >> a.pack_bits) * a.query_rows)
+    return row, let(wide(repeat) * wide(a.slot_count) + wide(first)), count
+
+
+def _merge(
+    a: CombineArguments,
     head_dim: int,
+    is_scaled: bool,
+    number: Value,
+    piece: Value,
+    lane: Value,
+    on_gpu: bool,
 ) -> None:
-    threads = cuda.launch(blocks, 8 * head_dim)
-    row, lane, piece = wide(threads.block), let(threads.thread % 32), let(threads.thread // 32)
-    row_max = Variable("float32", float(np.finfo(np.float32).min))
-    row_sum, acc = Variable("float32", 0), allocate("float32", 4)
-    acc.fill(0)
+    f, width, each = (GPU, 8, unroll) if on_gpu else (_CPU, head_dim, serial)
+    (row, first, count), lanes = _located(a, number), 1 if a.merges else 32
+    statistics, scale = a.partial_statistics, 1.0 if is_scaled else a.scale_log2
+    row_max, row_sum = Variable("float32", LOWEST), Variable("float32", 0)
+    acc = allocate("float32", width)
 
-    def raise_max(other: Value) -> None:
-        new_max = let(maximum(row_max, other))
-        row_scale = let(cuda.exp2(row_max - new_max))
-        row_max.set(new_max)
-        row_sum.set(row_sum * row_scale)
-        for i in unroll(4):
-            acc[i] *= row_scale
+    def parts() -> Iterator[Value]:
+        for turn in serial((count + (lanes - 1) - lane) // lanes):
+            yield let(first + wide(turn * lanes + lane))
 
-    for turn in serial((splits + 31 - lane) // 32):
-        first = let((row * wide(splits) + wide(turn * 32 + lane)) * ((head_dim + STATISTICS) // 4))
-        statistics = partial.load_piece(first + head_dim // 4, 4)
-        values = partial.load_piece(first + wide(piece), 4)
-        raise_max(statistics[ROW_MAX])
-        weight = let(cuda.exp2(statistics[ROW_MAX] - row_max))
-        row_sum.set(row_sum + statistics[ROW_SUM] * weight)
-        for i in unroll(4):
-            acc[i] += values[i] * weight
-    highest = Variable("float32", row_max)
-    cuda.across_lanes(highest, maximum, 32)
-    raise_max(highest)
-    cuda.across_lanes(row_sum, operator.add, 32)
-    sink = sinks[threads.block // head_rows % heads] if sinks else None
-    ending = finish(row_max, row_sum, sink, GPU)
-    with when((has_lse != 0) & (threads.thread == 0)):
-        LSE[row] = ending.lse()
-    for i in unroll(4):
+    for part in parts() if statistics else ():
+        row_max.set(maximum(row_max, statistics[part * 2 + ROW_MAX]))
+    cuda.across_lanes(row_max, maximum, lanes)
+    for i in each(width):
+        acc[i] = 0
+    for part in parts():
+        weight: Value | float = 1.0
+        if statistics:
+            share = f.exp2(let((statistics[part * 2 + ROW_MAX] - row_max) * scale))
+            weight = let(share * statistics[part * 2 + ROW_SUM])
+            row_sum.set(row_sum + weight)
+        own = on_gpu and a.partial.load_piece(part * (head_dim // 8) + wide(piece), 8)
+        for i in each(width):
+            value = own[i] if own else a.partial[part * head_dim + wide(i)]
+            acc[i] += value.to("float32") * weight
+    cuda.across_lanes(row_sum, operator.add, lanes)
+    row_scale: Value | float = 1.0
+    if statistics:
+        sink = a.sinks[row // a.head_rows % a.heads] if a.sinks else None
+        ending = finish(maximum(row_max * scale, LOWEST), row_sum, sink, f)
+        row_scale = ending.scale
+        with when((a.has_lse != 0) & (piece + lane == 0)):
+            a.LSE[wide(row)] = ending.lse()
+    merged = allocate(a.target.dtype, width)
+    for i in each(width):
         total = Variable("float32", acc[i])
-        cuda.across_lanes(total, operator.add, 32)
-        with when(lane == i):
-            O[row * head_dim + wide(piece * 4 + i)] = (total * ending.scale).to(O.dtype)
+        cuda.across_lanes(total, operator.add, lanes)
+        merged[i] = (total * row_scale).to(merged.dtype)
+    if on_gpu:
+        with when(lane == 0):
+            a.target.store_piece(wide(row) * (head_dim // 8) + wide(piece), merged)
+    for i in () if on_gpu else serial(width):
+        a.target[wide(row) * head_dim + wide(i)] = merged[i]

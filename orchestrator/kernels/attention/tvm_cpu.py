@@ -1,7 +1,8 @@
 """Attention on a CPU."""
 
 from orchestrator.kernels.attention import arguments, tvm_cpu_gradient_kernel, tvm_cpu_kernel
-from orchestrator.kernels.attention.call import KernelType, Part, Variant
+from orchestrator.kernels.attention.call import PRODUCTS, KernelType, Part, Variant
+from orchestrator.kernels.attention.tvm_combine import combine_for
 from orchestrator.kernels.attention.tvm_cpu_job import Config
 from orchestrator.kernels.attention.tvm_sinks_kernel import sink_gradient
 from orchestrator.kernels.attention.writing import Kernels
@@ -13,9 +14,8 @@ from orchestrator.kernels.common.vectors import TileShape
 from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import Problem
 from orchestrator.planning import balance
-from orchestrator.planning.attention import JobShape
-from orchestrator.planning.planners import Tiles
-from orchestrator.planning.tiles import Tiler
+from orchestrator.planning.attention.costs import Costs
+from orchestrator.planning.attention.tables import JobShape
 from orchestrator.util.devices import Device
 
 _LARGEST_HEAD = 512  # A job's queries and outputs lie on its thread's stack.
@@ -42,11 +42,11 @@ class _Cpu(Kernels):
     def shortlist_of(self, part: Part, space: Space) -> list[Params]:
         return [{"tile_cols": 16}, {"tile_cols": 64}, {"reg_strips": 1}, {"reg_strips": 2}]
 
-    def suggest(
-        self, part: Part, kind: KernelType, mask: Mask, device: Device, planner: Tiles, tiler: Tiler
-    ) -> Params:
+    def suggest(self, part: Part, kind: KernelType, mask: Mask, device: Device) -> list[Params]:
         """A job has a vector of rows or more, and where it can no more than one block's."""
-        return {"reg_strips": 2 if min(mask.block[0], mask.shape[0]) > vector_lanes(device) else 1}
+        return [
+            {"reg_strips": 2 if min(mask.block[0], mask.shape[0]) > vector_lanes(device) else 1}
+        ]
 
     def variant(
         self, part: Part, kind: KernelType, run: int, device: Device, params: Params
@@ -75,11 +75,22 @@ class _Cpu(Kernels):
             config.shape,
             for_any_size(kernel, part, types, dict(choice), c=config),
             order=lambda steps: balance.for_shares(steps + 1, device.units),
+            costs=_costs(part, kind, config.shape, lanes, device),
+            item_bytes=4,
+            merge=combine_for(part, kind, by_table=True, on_gpu=False),
             by_query=True,
         )
 
     def sink_gradient(self) -> Kernel:
         return for_any_size(sink_gradient, "dsinks", arguments.sink_parameters(), on_gpu=False)
+
+
+def _costs(part: Part, kind: KernelType, shape: JobShape, lanes: int, device: Device) -> Costs:
+    """A vector's multiply-add takes about 0.2 ns, and a row's way through memory 1 ns a value."""
+    step = PRODUCTS[part] * shape.rows * shape.step * kind.head_dim / lanes * 0.2
+    step *= 1 if shape.run > 1 else 1.1
+    row = kind.head_dim * 1.0
+    return Costs(device.units, step, shape.rows * row, 1.0, 5000, row / device.units)
 
 
 KERNELS = _Cpu()

@@ -26,7 +26,7 @@ from orchestrator.kernels.common.ir import (
     when,
 )
 from orchestrator.kernels.common.softmax import CPU, LOG2_E
-from orchestrator.planning.attention import STEPS
+from orchestrator.planning.attention.tables import STEPS
 
 
 def gradient(*, c: Config, **arguments: Any) -> None:
@@ -73,13 +73,11 @@ def gradient(*, c: Config, **arguments: Any) -> None:
                 for acc, matrix, weights in zip(sums, visited, (acc_dp, acc_s), strict=False):
                     job.accumulate(acc, matrix, weights)
 
-        job.store(
-            a.dK if a.by_key else a.dQ, rows, sums[0], job.each_row("float32", lambda _: a.scale)
-        )
-        if a.by_key:
-            job.store(
-                a.dV, rows, sums[1], job.each_row("float32", lambda _: constant(1, "float32"))
-            )
+        slots = job.slots(repeat)
+        for targets, acc, factor in zip(
+            a.results, sums, (a.scale, constant(1, "float32")), strict=False
+        ):
+            job.store(targets, rows, slots, acc, job.each_row("float32", lambda _: factor))
 
 
 def _statistics(

@@ -5,7 +5,7 @@ and its results lie transposed, with the rows side by side.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from orchestrator.kernels.attention.arguments import Arguments, Matrix, ScoreOptions, wide
@@ -24,7 +24,7 @@ from orchestrator.kernels.common.ir import (
     when,
 )
 from orchestrator.kernels.common.vectors import RegisterTile, TileShape, span, splat, transposed
-from orchestrator.planning.attention import FIRST_BITS, START, WHOLE_STEPS, JobShape
+from orchestrator.planning.attention.tables import FIRST_BITS, START, WHOLE_STEPS, JobShape
 
 
 @dataclass(frozen=True)
@@ -147,20 +147,38 @@ class Job:
         if rest:
             add(bands * self.tile.rows, rest)
 
-    def store(self, target: Buffer, rows: Buffer, sums: Buffer, scales: Buffer) -> None:
-        """Into these rows of the target, each with its scale."""
+    def slots(self, repeat: Value) -> Buffer:
+        found = allocate("int32", self.tile.width)
+        for y in serial(self.tile.width):
+            found[y] = self.a.slot(let(wide(self.job) * self.tile.width + wide(y)), repeat)
+        return found
+
+    def store(
+        self,
+        targets: tuple[Buffer, Buffer],
+        rows: Buffer,
+        slots: Buffer,
+        sums: Buffer,
+        scales: Buffer,
+    ) -> None:
+        """Each row with its scale, into its row of the first target, or its slot of the second."""
         lanes, head_dim = self.tile.lanes, self.head_dim
+
+        def destinations(y: Value) -> Iterator[tuple[Buffer, Value]]:
+            with when(slots[y] >= 0):
+                yield targets[1], let(wide(slots[y]) * head_dim)
+            with otherwise(), when(self.entry(y) >= 0):
+                yield targets[0], let(wide(rows[y]) * head_dim)
+
         for strip in serial(self.tile.strips):
             own = span(strip * lanes, lanes)
             for square in serial(self.squares):
                 lines = (sums[square * lanes + i, own] * scales[own] for i in range(lanes))
                 for i, column in enumerate(transposed(lines)):
-                    with when(self.entry(strip * lanes + i) >= 0):
-                        start = wide(rows[strip * lanes + i]) * head_dim
+                    for target, start in destinations(strip * lanes + i):
                         target[span(start + square * lanes, lanes)] = column
         for y in serial(self.tile.width):
-            with when(self.entry(y) >= 0):
-                start = let(wide(rows[y]) * head_dim)
+            for target, start in destinations(y):
                 for d in serial(self.squares * lanes, head_dim):
                     target[start + d] = sums[d, y] * scales[y]
 

@@ -2,12 +2,21 @@
 
 from typing import Any
 
-from orchestrator.kernels.attention.arguments import ForwardArguments, wide
+from orchestrator.kernels.attention.arguments import ForwardArguments
 from orchestrator.kernels.attention.tvm_cpu_job import Config, Job, VectorScores
 from orchestrator.kernels.attention.tvm_scores import Row, Scores
-from orchestrator.kernels.common.ir import Value, allocate, divide, parallel, serial, when
+from orchestrator.kernels.common.ir import (
+    Value,
+    allocate,
+    divide,
+    let,
+    maximum,
+    parallel,
+    serial,
+    when,
+)
 from orchestrator.kernels.common.softmax import CPU, VectorSoftmax
-from orchestrator.planning.attention import STEPS
+from orchestrator.planning.attention.tables import STEPS
 
 
 def attention(*, c: Config, **arguments: Any) -> None:
@@ -35,16 +44,18 @@ def attention(*, c: Config, **arguments: Any) -> None:
             job.accumulate(acc_o, values, acc_s, row_scale)
 
         rows = job.each_row("int32", lambda entry: a.o_row(place, entry))
-        scales, lse = (allocate("float32", c.tile.width) for _ in range(2))
-        sinks = a.sinks and job.each_row(
-            "float32", lambda e: a.sinks[place.head + a.unpacked(e)[1]]
-        )
+        slots = job.slots(repeat)
+        scales, lse, row_max, row_sum, sinks = (allocate("float32", c.tile.width) for _ in range(5))
+        for y in serial(c.tile.width) if a.sinks else ():
+            sinks[y] = a.sink(place.head + a.unpacked(maximum(job.entry(y), 0))[1], slots[y])
         for v, strip in enumerate(job.strips):
-            ending = softmax.finish(v, sinks[strip] if sinks else None)
-            scales[strip] = ending.scale
+            ending = softmax.finish(v, sinks[strip] if a.sinks else None)
+            scales[strip], row_sum[strip] = ending.scale, ending.row_sum
+            row_max[strip], lse[strip] = softmax.row_max[v], 0
             with when(a.has_lse != 0):
                 lse[strip] = ending.lse()
-        job.store(a.O, rows, acc_o, scales)
+        job.store((a.O, a.partial), rows, slots, acc_o, scales)
         for y in serial(c.tile.width):
-            with when((a.has_lse != 0) & (job.entry(y) >= 0)):
-                a.LSE[wide(rows[y])] = lse[y]
+            with when(job.entry(y) >= 0):
+                own = let(rows[y]), let(slots[y]), let(row_max[y]), let(row_sum[y])
+                a.store_statistics(*own, lambda: lse[y])

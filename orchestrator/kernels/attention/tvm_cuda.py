@@ -1,25 +1,45 @@
 """Attention on a Hopper GPU. The choices here were measured on an H100."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from orchestrator.kernels.attention import arguments, tvm_cuda_gradient_kernel, tvm_cuda_kernel
+from orchestrator.kernels.attention import arguments
 from orchestrator.kernels.attention.call import KernelType, Part, Variant
-from orchestrator.kernels.attention.tvm_combine_kernel import combine
-from orchestrator.kernels.attention.tvm_cuda_job import Config
+from orchestrator.kernels.attention.tvm_clear_kernel import clear
+from orchestrator.kernels.attention.tvm_combine import combine_for
+from orchestrator.kernels.attention.tvm_cuda_config import Config
+from orchestrator.kernels.attention.tvm_cuda_gradient_kernel import gradient
+from orchestrator.kernels.attention.tvm_cuda_kernel import attention
 from orchestrator.kernels.attention.tvm_sinks_kernel import sink_gradient
 from orchestrator.kernels.attention.writing import Kernels
 from orchestrator.kernels.common import hopper
 from orchestrator.kernels.common.program import Kernel, for_any_size
 from orchestrator.kernels.common.space import Choice, Params, Space, ceil_div
+from orchestrator.kernels.common.tvm_recipe import Pointer, Scalar
+from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import Problem
-from orchestrator.planning.attention import JobShape
+from orchestrator.planning.attention.costs import Costs
+from orchestrator.planning.attention.tables import LONGEST_RUN, JobShape
+from orchestrator.planning.copies import padded
 from orchestrator.planning.similarity import Order
 from orchestrator.util.devices import Device
 
 _LARGEST_HEAD = 128
-_OF_COMBINE = "O", "LSE", "partial", "blocks", "splits", "has_lse", "heads", "head_rows", "sinks"
-# Small thread blocks win: while one waits at its barrier, the others keep the tensor cores busy.
-_DEFAULT = {"tile_rows": 64, "tile_cols": 64, "stages": 3}
+_STAGES = 4
+# For a part and a head of up to 64 or 128 values, and then by tile: the nanoseconds that a
+# multiprocessor takes for a step, and for the rest of a job. The planner chooses among these tiles.
+_TIMES = {
+    ("attention", 64): {(64, 64): (270, 900), (64, 128): (520, 1200), (192, 64): (730, 2600)},
+    ("attention", 128): {(64, 64): (427, 2200), (128, 128): (1300, 4000), (192, 64): (975, 5300)},
+    ("dq", 64): {(64, 64): (320, 1400), (64, 128): (630, 1600)},
+    ("dq", 128): {(64, 64): (535, 3000), (128, 64): (990, 6500)},
+    ("dkv", 64): {(64, 64): (475, 1400), (128, 64): (920, 2400)},
+    ("dkv", 128): {(64, 64): (725, 2900), (128, 64): (1370, 4400)},
+}
+_GATHERING = 1.05  # A step without TMA, over one with it.
+_LONE_STEP = {1: 1.0, 2: 1.3, 3: 1.7}  # For one of so many thread blocks, over its share of a step.
+_MERGE_NS, _MERGED_VALUE_NS = 4000, 5e-4
 
 
 def unsupported(problem: Problem, device: Device) -> str | None:
@@ -34,45 +54,50 @@ def unsupported(problem: Problem, device: Device) -> str | None:
 
 class _Hopper(Kernels):
     def space_of(self, part: Part, kind: KernelType, rows: int, device: Device) -> Space:
-        axes = {"tile_rows": (64, 128), "tile_cols": (64, 128), "stages": (2, 3, 4)}
-        return Space(axes, lambda choice: _resident(part, kind, choice) > 0)
+        def allows(choice: Choice) -> bool:
+            config = _config(part, kind, LONGEST_RUN, choice)
+            return config.has_registers and config.tiles > 2 * choice["stages"] - 2
+
+        heights = (64, 128, 192) if part == "attention" else (64, 128)
+        return Space({"tile_rows": heights, "tile_cols": (64, 128), "stages": (2, 3, 4)}, allows)
 
     def shortlist_of(self, part: Part, space: Space) -> list[Params]:
-        if part != "attention":
-            changes: list[Params] = [{"stages": 2}, {"tile_cols": 128, "stages": 2}]
-            return [change for change in changes if space.allows(_DEFAULT | change)]
-        return [{"stages": 2}, {"tile_rows": 128}, {"tile_cols": 128, "stages": 2}]
+        """Each tile, with the most stages."""
+        return list({(one["tile_rows"], one["tile_cols"]): one for one in space}.values())
+
+    def suggest(self, part: Part, kind: KernelType, mask: Mask, device: Device) -> list[Params]:
+        return list(_tiles(part, kind))
+
+    def suggest_for_form(self, part: Part, kind: KernelType, has_large_tiles: bool) -> Params:
+        """Small heads gain little from tall tiles."""
+        tall = (tile for tile in _tiles(part, kind) if tile["tile_rows"] == 128)
+        return next(tall, {}) if has_large_tiles and kind.head_dim > 64 else {}
 
     def variant(
         self, part: Part, kind: KernelType, run: int, device: Device, params: Params
     ) -> Variant:
-        given = {name: int(value) for name, value in params.items()}
-        choice = _DEFAULT | given
-        if part != "attention":  # A third stage is worth less than another thread block.
-            choices = choice, choice | {"stages": 2} | given
-            choice = max(choices, key=lambda one: _resident(part, kind, one))
-        resident = max(1, _resident(part, kind, choice))
-        config = Config(kind.head_dim, run, kind.options, **choice, min_blocks=resident)
-        shape = JobShape(choice["tile_rows"], choice["tile_cols"], run)
-        if part != "attention":
-            types = arguments.gradient_parameters(kind.dtype, kind.options, by_key=part == "dkv")
-            main = for_any_size(
-                tvm_cuda_gradient_kernel.gradient, part, types, dict(choice), c=config
+        choice = {"tile_rows": 64, "tile_cols": 64} | {name: int(v) for name, v in params.items()}
+        config = _config(part, kind, run, choice)
+        choice["stages"] = ceil_div(config.tiles, 2)
+        if is_forward := part == "attention":
+            kernel, types = attention, arguments.forward_parameters(kind.dtype, kind.options)
+        else:
+            kernel, types = (
+                gradient,
+                arguments.gradient_parameters(kind.dtype, kind.options, part == "dkv"),
             )
-            return Variant(dict(choice), shape, main, _longest_first)
-        types = arguments.forward_parameters(kind.dtype, kind.options)
-        own = {name: types[name] for name in _OF_COMBINE if name in types}
-        # With small heads, registers are scarcer than shared memory. A tile of Q is a warpgroup's.
-        has_room = _resident(part, kind, choice, keeps_q_shared=True) == resident
-        is_shared = kind.head_dim <= 64 and choice["tile_rows"] == 64 and has_room
-        constants = {"c": config, "keeps_q_shared": is_shared}
         return Variant(
             dict(choice),
-            shape,
-            for_any_size(tvm_cuda_kernel.attention, part, types, dict(choice), **constants),
+            JobShape(config.tile_rows, config.tile_cols, run),
+            for_any_size(kernel, part, types, dict(choice), c=config),
             _longest_first,
-            slots=device.units * resident,
-            combine=for_any_size(combine, "combine", own, head_dim=kind.head_dim),
+            _costs(config, device),
+            item_bytes=2,
+            merge=combine_for(part, kind, by_table=True, on_gpu=True),
+            combine=combine_for(part, kind, by_table=False, on_gpu=True) if is_forward else None,
+            clear=for_any_size(
+                clear, "clear", {"taken": Pointer("int32"), "blocks": Scalar("int32")}
+            ),
         )
 
     def sink_gradient(self) -> Kernel:
@@ -87,17 +112,27 @@ def _longest_first(steps: np.ndarray) -> Order:
     return np.argsort(-steps, kind="stable")
 
 
-def _resident(part: Part, kind: KernelType, choice: Choice, keeps_q_shared: bool = False) -> int:
-    """How many thread blocks a multiprocessor holds, if none spills without the score options."""
-    rows, step, padded = choice["tile_rows"], choice["tile_cols"], ceil_div(kind.head_dim, 64) * 64
-    if part == "attention":  # The sums, the products and their weights, the queries, and the rest.
-        registers = padded // 2 + step * 3 // 4 + ceil_div(kind.head_dim, 32) * 8 + 32
-        own_lines = rows * (keeps_q_shared or rows > step)
-    else:
-        registers, own_lines = (1 + (part == "dkv")) * padded // 2 + step * 5 // 4 + 32, 2 * rows
-    if registers > 256:
-        return 0
-    registers = min(256, registers + 24 * kind.options.changes_scores)
-    statistics = 8 * step * choice["stages"] * (part == "dkv")
-    shared = 2 * padded * (2 * step * choice["stages"] + own_lines) + statistics
-    return min(hopper.REGISTERS // (2 * rows * registers), hopper.SHARED_BYTES // (shared + 1024))
+def _config(part: Part, kind: KernelType, run: int, choice: Choice) -> Config:
+    """A stage is a tile of each visited matrix. The last may have room for only one."""
+    sides, tiles = (choice["tile_rows"], choice["tile_cols"]), 2 * choice.get("stages", _STAGES)
+    return Config(part, kind.head_dim, run, kind.options, *sides, tiles).fitted()
+
+
+def _tiles(part: Part, kind: KernelType) -> Iterator[Params]:
+    """Those that were timed, and have their registers with these score options."""
+    for rows, cols in _TIMES[part, padded(kind.head_dim, 64)]:
+        if _config(part, kind, LONGEST_RUN, {"tile_rows": rows, "tile_cols": cols}).has_registers:
+            yield {"tile_rows": rows, "tile_cols": cols}
+
+
+def _costs(c: Config, device: Device) -> Costs:
+    """A tile that was not timed goes by its area."""
+    times = _TIMES[c.part, padded(c.head_dim, 64)]
+    by_area = times[64, 64][0] * c.consumers * c.tile_cols // 64, times[64, 64][1] * c.consumers
+    step, job = times.get((c.tile_rows, c.tile_cols), by_area)
+    factor, blocks = 1 if c.uses_tma else _GATHERING, c.min_blocks
+    slot = _MERGED_VALUE_NS * c.head_dim * (2.5 if c.part == "dkv" else 1)
+    alone = _LONE_STEP[blocks] / blocks
+    return Costs(
+        device.units * blocks, step * factor * blocks, job * blocks, alone, _MERGE_NS, slot
+    )

@@ -1,7 +1,7 @@
 """Attention's backward pass on Hopper. tvm_cpu_gradient_kernel.py has its formulas.
 
-By query, a thread block has some queries and gathers their keys and values, which gives dQ. By key
-it has some keys and gathers their queries and dO, for each head that shares them, which gives dK
+By query, a job has some queries and visits their keys and values, which gives dQ. By key
+it has some keys and visits their queries and dO, for each head that shares them, which gives dK
 and dV. That takes seven products where five would do, but no atomic sums.
 
 The threads work on one product's result while the tensor cores run the next.
@@ -12,15 +12,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from orchestrator.kernels.attention.arguments import GradientArguments, Matrix, wide
+from orchestrator.kernels.attention.arguments import GradientArguments, wide
+from orchestrator.kernels.attention.tvm_cuda_config import Config
 from orchestrator.kernels.attention.tvm_cuda_job import (
-    Config,
     FragmentScores,
     Rows,
+    Task,
     Visit,
-    scheduled,
 )
-from orchestrator.kernels.attention.tvm_cuda_ring import GradientRing
+from orchestrator.kernels.attention.tvm_cuda_producer import Producer, tensor_maps
+from orchestrator.kernels.attention.tvm_cuda_stages import Stages
 from orchestrator.kernels.attention.tvm_scores import Scores
 from orchestrator.kernels.common import cuda, wgmma
 from orchestrator.kernels.common.ir import (
@@ -32,141 +33,135 @@ from orchestrator.kernels.common.ir import (
     load_if,
     maximum,
     once,
+    otherwise,
     select,
     serial,
     unroll,
     when,
 )
-from orchestrator.kernels.common.pipeline import await_copies, commit_copies
-from orchestrator.kernels.common.shared_memory import SwizzledTile, shared_memory
+from orchestrator.kernels.common.shared_memory import SwizzledTile
 from orchestrator.kernels.common.softmax import GPU, LOG2_E
-from orchestrator.planning.attention import STEPS
 
 
 def gradient(*, c: Config, **arguments: Any) -> None:
-    a, dtype, last = GradientArguments(**arguments), arguments["Q"].dtype, c.stages - 1
-    threads = cuda.launch(a.blocks, 2 * c.tile_rows, c.min_blocks)
-    # A job's own operands stay in shared memory. In registers they are no faster, and the ptxas of
-    # CUDA 13.0 then overwrites them with the weights of the later products.
-    sizes = c.stages * 2 * c.tile_size, 2 * c.rows_size, c.stages * c.tile_cols // 2 * a.by_key
-    stages, own_room, statistics_room = shared_memory(threads, *sizes)
-    own_tiles = [SwizzledTile(own_room + i * c.rows_size, c.tile_rows) for i in range(2)]
-    top = cuda.warpgroup(threads) * (64 * 8) if c.tile_rows > 64 else 0
-    of_warpgroup = [SwizzledTile(tile.region + top, c.tile_rows) for tile in own_tiles]
-    job, repeat = scheduled(a, threads.block)
-    first = a.locate(a.table_row(job, 0), repeat)
-    rows = Rows(c, a, threads.thread, a.table_row(job, 0))
+    a = GradientArguments(**arguments)
+    maps = tensor_maps(c, a)
+    stages = Stages(c, a)
+    with when(stages.role == c.consumers):
+        Producer(stages, maps).produce()
+    with otherwise():
+        for task in stages.consumed():
+            _differentiate(c, a, stages, task)
+
+
+def _differentiate(c: Config, a: GradientArguments, stages: Stages, task: Task) -> None:
+    job, repeat, split = task
+    dtype, first = a.Q.dtype, a.locate(a.table_row(job, 0), repeat)
+    rows = Rows(c, a, stages.threads.thread, a.table_row(job, 0))
     out_row = once(select(rows.exists, a.gradient_row(first, rows.entry), -1))
     scores = Scores(a, c.options, GPU, a.by_key)
     acc_s, acc_dp = (allocate("float32", c.tile_cols // 2) for _ in range(2))
     p, ds = (allocate("uint32", c.tile_cols // 4) for _ in range(2))  # In pairs, for wgmma.
     sums = [allocate("float32", c.panels * 32) for _ in range(1 + a.by_key)]  # dQ, or dK and dV.
+    of_rows = None if a.by_key else _RowStatistics(a, rows, out_row)
+    stages.await_own()
+    if of_rows:
+        of_rows.finish(stages.own_tile(1))
     for acc in sums:
         acc.fill(0)
 
-    def multiply(acc: Buffer, which: int) -> None:
+    def multiply(acc: Buffer, which: int, stage: Value) -> None:
+        """In registers the own operands are no faster, and CUDA 13.0's ptxas may overwrite them."""
+        own = stages.own_tile(which, stages.role)
+        wgmma.fence()
         for i in range(c.squares):
-            left = wgmma.by_lines(of_warpgroup[which], i)
-            right = wgmma.by_lines(ring.tile(stage, which), i)
+            left, right = wgmma.by_lines(own, i), wgmma.by_lines(stages.tile(stage), i)
             wgmma.multiply(dtype, acc.slice(0, len(acc)), left, right, add=i > 0)
         wgmma.commit()
 
-    def accumulate(weights: Buffer, which: int) -> None:
+    def accumulate(weights: Buffer, which: int, stage: Value) -> None:
         cuda.pin(weights)
         wgmma.fence()
         for i in range(c.tile_cols // 16):
-            acc, right = sums[which], wgmma.by_columns(ring.tile(stage, which), i)
+            acc, right = sums[which], wgmma.by_columns(stages.tile(stage), i)
             wgmma.multiply(dtype, acc.slice(0, len(acc)), weights.slice(4 * i, 4), right)
         wgmma.commit()
 
-    def statistic(which: int, square: Value) -> Callable[[Value], Value]:
+    def statistic(which: int, stage: Value) -> Callable[[Value], Value]:
+        """The log-sum-exp or the delta for each of a thread's registers."""
         if of_rows:
             values = of_rows.of_fragments
             return lambda register: values[which * 2 + register // 2 % 2]
-        return ring.statistics(let(stage), which, square)
+        words, room = allocate("uint32", c.tile_cols // 4), stages.statistics(stage)
+        for square in unroll(c.tile_cols // 16):
+            words.view("uint32x4", c.tile_cols // 16)[square] = room[square * 4 + rows.lane % 4]
+        return lambda register: words[register // 4 * 2 + register % 2].bits_as("float32")
 
-    def exponentiate(step: Value) -> None:
+    def exponentiate(step: Value, lse: Callable[[Value], Value]) -> None:
         """From the products to `p`. `acc_s` keeps P, times the softcap's derivative."""
         pair = allocate("float32", 2)
-        for square in unroll(c.tile_cols // 16):
-            lse = statistic(0, square)
-            for word in unroll(4):
-                for i in unroll(2):
-                    register = square * 8 + word * 2 + i
-                    score, derivative = options.changed(acc_s, step, register)
-                    power = let(score * scores.scale_log2 - lse(word * 2 + i))
-                    if c.options.changes_scores:  # A large bias leaves the log-sum-exp few digits.
-                        power = select(power > 0.0, 0.0, power)
-                    cuda.ptx("ex2.approx.ftz.f32", pair[i], power)
-                    acc_s[register] = pair[i] if derivative is None else pair[i] * derivative
-                if a.by_key:
-                    cuda.round_pair(dtype, p[square * 4 + word], pair[0], pair[1])
+        for word in unroll(len(p)):
+            for i in unroll(2):
+                register = word * 2 + i
+                score, derivative = options.changed(acc_s, step, register)
+                power = let(score * scores.scale_log2 - lse(register))
+                if c.options.changes_scores:  # A large bias leaves the log-sum-exp few digits.
+                    power = select(power > 0.0, 0.0, power)
+                cuda.ptx("ex2.approx.ftz.f32", pair[i], power)
+                acc_s[register] = pair[i] if derivative is None else pair[i] * derivative
+            if a.by_key:
+                cuda.round_pair(dtype, p[word], pair[0], pair[1])
 
-    def differentiate() -> None:
-        for square in unroll(c.tile_cols // 16):
-            delta = statistic(1, square)
-            for word in unroll(4):
-                pair = (
-                    acc_s[square * 8 + i] * (acc_dp[square * 8 + i] - delta(i))
-                    for i in (word * 2, word * 2 + 1)
-                )
-                cuda.round_pair(dtype, ds[square * 4 + word], *pair)
+    def weigh(delta: Callable[[Value], Value]) -> None:
+        def weight(i: Value) -> Value:
+            return cuda.half_of(dtype, p[i // 2], i % 2) if c.rounds_weights else acc_s[i]
+
+        for word in unroll(len(ds)):
+            pair = (weight(i) * (acc_dp[i] - delta(i)) for i in (word * 2, word * 2 + 1))
+            cuda.round_pair(dtype, ds[word], *pair)
 
     for member in serial(a.group, rolled=True) if a.by_key else [0]:
-        place, row = first._replace(head=let(first.head + member)), a.table_row(job, member)
-        visit = Visit(rows, row, 0, let(a.field(row, STEPS)), a.visited_len)
-        start = let(wide(a.output_row(place.sequence, place.head, 0)) * 2)
-        of_columns = Matrix(a.statistics, start, let(a.query_rows * 2)) if a.by_key else None
-        ring = GradientRing(visit, stages, a.visited(place), of_columns, statistics_room)
-        options = FragmentScores(visit, scores, scores.row(place.sequence, place.head, rows.entry))
-        of_rows = None if a.by_key else _RowStatistics(a, rows, out_row)
+        visit = Visit(rows, a.table_row(job, member), split)
+        own_row = scores.row(first.sequence, let(first.head + member), rows.entry)
+        options = FragmentScores(visit, scores, own_row)
         visit.load_mask(0)
-        with when(member == 0):
-            for tile, matrix in zip(own_tiles, a.own(place), strict=True):
-                rows.load(tile, matrix.buffer, matrix.row(rows.entry), [*ring.runs, visit.kept])
-        commit_copies()
-        ring.start()
-        if of_rows:
-            await_copies(last)
-            of_rows.finish(own_tiles[1])
-
-        stage, previous = Variable("int32", 0), Variable("int32", last)
-        kept = allocate("int32", len(visit.kept))
         for step in serial(visit.steps, rolled=True):
-            await_copies(c.stages - 2, for_wgmma=True)
-            wgmma.fence()
-            multiply(acc_s, 0)
-            multiply(acc_dp, 1)
-            for i in unroll(len(kept)):
-                kept[i] = visit.kept[i]
-            visit.load_mask(step + 1)
-            ring.load_next(step, let(previous))
+            left = stages.take()
+            lse = statistic(0, left)  # Once the products run, they leave shared memory no time.
+            multiply(acc_s, 0, left)
+            right = stages.take()
+            multiply(acc_dp, 1, right)
             wgmma.wait(1, acc_s)
-            visit.apply_mask(acc_s, step, kept)
-            exponentiate(step)
+            visit.apply_mask(acc_s, step)
+            visit.load_mask(step + 1)
+            exponentiate(step, lse)
             if a.by_key:
-                accumulate(p, 1)
+                accumulate(p, 1, right)
             else:
                 cuda.pin(acc_s)
             wgmma.wait(int(a.by_key), acc_dp)
-            differentiate()
-            accumulate(ds, 0)
-            previous.set(stage)
-            stage.set(select(stage == last, 0, stage + 1))
+            weigh(statistic(1, right))
+            accumulate(ds, 0, left)
+            if a.by_key:
+                wgmma.wait(1, sums[1])
+            stages.ring.release(right)
             wgmma.wait(0, *sums)
-        await_copies(0)
+            stages.ring.release(left)
 
-    tiles = [SwizzledTile(stages + i * c.rows_size, c.tile_rows) for i in range(2)]
-    rows.store(a.dK if a.by_key else a.dQ, out_row, lambda i: sums[0][i] * a.scale, tiles[0])
-    if a.by_key:
-        rows.store(a.dV, out_row, lambda i: sums[1][i], tiles[1])
+    slot = a.slot(rows.place, repeat)
+    for which, (target, partial) in enumerate(a.results):
+        address, factor = (
+            rows.destinations(target, out_row, partial, slot),
+            1.0 if which else a.scale,
+        )
+        rows.store(address, lambda i: sums[which][i] * factor, stages.own_tile(which))
 
 
 class _RowStatistics:
     """The log-sum-exp and the delta of a job's queries, which it also leaves for the keys."""
 
     def __init__(self, a: GradientArguments, rows: Rows, out_row: Value) -> None:
-        """Its loads start here, ahead of the copies."""
+        """Its loads start here."""
         self._a, self._rows, self._out_row = a, rows, out_row
         own, c = once(maximum(out_row, 0)), rows.c
         self._lse = once(a.LSE[wide(own)])

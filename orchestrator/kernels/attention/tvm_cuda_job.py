@@ -1,17 +1,23 @@
 """What a thread block of Hopper's attention works on in either pass: its rows, and their visit."""
 
+import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from orchestrator.kernels.attention.arguments import Arguments, ScoreOptions, divide_by, wide
+from orchestrator.kernels.attention.arguments import (
+    Arguments,
+    ForwardArguments,
+    divide_by,
+    wide,
+)
+from orchestrator.kernels.attention.tvm_cuda_config import Config
 from orchestrator.kernels.attention.tvm_scores import Row, Scores
 from orchestrator.kernels.common import cuda, mma
 from orchestrator.kernels.common.ir import (
     Buffer,
     Int,
     Value,
-    Variable,
     allocate,
     below,
     let,
@@ -22,50 +28,23 @@ from orchestrator.kernels.common.ir import (
     unroll,
     when,
 )
-from orchestrator.kernels.common.pipeline import copy_async
 from orchestrator.kernels.common.shared_memory import SwizzledTile
-from orchestrator.kernels.common.space import ceil_div
-from orchestrator.planning.attention import FIRST_BITS, START, WHOLE_STEPS
+from orchestrator.planning.attention.tables import FIRST_BITS, START, STEPS, WHOLE_STEPS
 
 
-@dataclass(frozen=True)
-class Config:
-    """The kernels' constants."""
+class Task(NamedTuple):
+    """What a thread block does next."""
 
-    head_dim: int
-    run: int  # So many columns of a visit are neighbours.
-    options: ScoreOptions
-    tile_rows: int
-    tile_cols: int
-    stages: int
-    min_blocks: int
-
-    @property
-    def pieces(self) -> int:
-        """Of 16 bytes, in a row of Q, K or V."""
-        return self.head_dim // 8
-
-    @property
-    def panels(self) -> int:
-        return ceil_div(self.head_dim, 64)
-
-    @property
-    def squares(self) -> int:
-        return ceil_div(self.head_dim, 16)
-
-    @property
-    def tile_size(self) -> int:
-        """The pieces of one step's keys, or of its values."""
-        return self.panels * self.tile_cols * 8
-
-    @property
-    def rows_size(self) -> int:
-        """The pieces of one of a job's own operands."""
-        return self.panels * self.tile_rows * 8
+    job: Value
+    repeat: Value
+    split: Value
 
 
-def scheduled(a: Arguments, block: Value) -> tuple[Value, Value]:
-    """The job and the repeat that have this place in the grid."""
+def scheduled(a: Arguments, block: Value) -> Task:
+    """The task that has this place in the order of all."""
+    split = let(0)
+    if isinstance(a, ForwardArguments):
+        block, split = divide_by(block, a.splits, a.splits_inverse)
     is_long = let(block < a.long_jobs * a.repeats)
     index = once(block - select(is_long, 0, a.long_jobs * a.repeats))
     # A turn is one job for some repeats. Rounds of turns over the short jobs follow the long.
@@ -73,11 +52,21 @@ def scheduled(a: Arguments, block: Value) -> tuple[Value, Value]:
     turn, repeat = divide_by(index, once(select(is_long, a.repeats, a.together)), inverse)
     rounds, short_job = divide_by(turn, a.job_count - a.long_jobs, a.short_jobs_inverse)
     job = once(select(is_long, turn, a.long_jobs + short_job))
-    return job, once(select(is_long, 0, rounds * a.together) + repeat)
+    return Task(job, once(select(is_long, 0, rounds * a.together) + repeat), split)
+
+
+def share_of(a: Arguments, row: Value, split: Value) -> tuple[Int, Value]:
+    """Of the steps of a row of the tables, the first that this split has, and how many."""
+    steps = cuda.from_lane(a.field(row, STEPS), 0)
+    if not isinstance(a, ForwardArguments):
+        return 0, steps
+    share = divide_by(steps + a.splits - 1, a.splits, a.splits_inverse)[0]
+    first = once(minimum(split * share, steps))
+    return first, once(minimum(share, steps - first))
 
 
 class Rows:
-    """A warp has 16 of a job's rows. It copies four of them a turn, with eight threads for each.
+    """A warp has 16 of a job's rows. It stores four of them a turn, with eight threads for each.
 
     A lane works out where one of its warp's rows lies, and the others ask it.
     """
@@ -86,7 +75,8 @@ class Rows:
         self.c, self.a, self.thread = c, a, thread
         self.lane = let(thread % 32)
         self.warp_top = let(thread // 32 * 16)
-        given = let(a.queries[wide(job) * c.tile_rows + wide(self.warp_top + self.lane % 16)])
+        self.place = let(wide(job) * c.tile_rows + wide(self.warp_top + self.lane % 16))
+        given = let(a.queries[self.place])
         self.exists, self.entry = given >= 0, maximum(given, 0)
 
     def of_turn(self, own: Value, turn: Int) -> Value:
@@ -105,58 +95,43 @@ class Rows:
         piece, count = panel * 8 + self.lane % 8, self.c.pieces
         return minimum(piece, count - 1) if count % 8 else piece
 
-    def copy_piece(
-        self, target: Value, source: Value, panel: Int, l2_policy: Value | None = None
-    ) -> None:
-        """With zeros past the head's end."""
-        count = self.c.pieces
-        copy_async(
-            target, source, below(panel * 8 + self.lane % 8, count, may_pass=count % 8), l2_policy
-        )
-
-    def load(self, tile: SwizzledTile, operand: Buffer, start: Value, after: list[Buffer]) -> None:
-        """The copies seem to need what is loaded into `after`, or ptxas would load that later."""
-        own, loaded = once(operand.number_of(start)), Variable("int32", 0)
-        for buffer in after:
-            for i in unroll(len(buffer)):
-                loaded.set(loaded | buffer[i])
-        zero = let(loaded & (self.a.grain_bits >> 30))
-        for turn in unroll(4):
-            row = self.of_turn(own, turn)
-            for panel in unroll(self.c.panels):
-                source = (row + wide(self.piece_of(panel) * 16 + zero)).as_address()
-                self.copy_piece(tile.address(self.line(turn), self.lane % 8, panel), source, panel)
-
-    def store(
-        self, target: Buffer, own: Value, value: Callable[[Value], Value], tile: SwizzledTile
-    ) -> None:
-        """The sums pass through shared memory, so that eight threads store 128 bytes.
-
-        `own` is a lane's row of the target, or -1. No warp may still be reading the tile.
-        """
-        c, pieces = self.c, target.in_pieces(8)
-        rows = [self.of_turn(own, turn) for turn in range(4)]
+    def store(self, rows: list[Value], value: Callable[[Value], Value], tile: SwizzledTile) -> None:
+        """The sums pass through the warp's rows of the tile, so eight threads store 128 bytes."""
+        c = self.c
         for i in unroll(c.squares):
             address = tile.fragment(self.warp_top, i, self.lane)
-            mma.store_fragment(target.dtype, address, value, 8 * i)
+            mma.store_fragment(self.a.Q.dtype, address, value, 8 * i)
         cuda.sync_warp()
-        for turn, row in enumerate(rows):
-            line = let(wide(row) * c.pieces)
-            for panel in unroll(c.panels):
-                with when((row >= 0) & (panel * 8 + self.lane % 8 < c.pieces)):
-                    piece = tile.piece(self.line(turn), self.lane % 8, panel)
-                    pieces[line + wide(panel * 8 + self.lane % 8)] = piece
+        words = allocate("uint32", 16 * c.panels)
+        places = list(enumerate(itertools.product(range(4), range(c.panels))))
+        for at, (turn, panel) in places:  # All loads first, so that none waits for a store.
+            piece = tile.piece(self.line(turn), self.lane % 8, panel)
+            words.view("uint32x4", len(places))[at] = piece
+        for at, (turn, panel) in places:
+            piece = panel * 8 + self.lane % 8
+            with when((rows[turn] != 0) & below(piece, c.pieces, may_pass=c.pieces % 8)):
+                address = (rows[turn] + wide(piece * 16)).as_address()
+                cuda.ptx("st.global.v4.b32", address, *words.slice(4 * at, 4))
+
+    def destinations(self, target: Buffer, row: Value, partial: Buffer, slot: Value) -> list[Value]:
+        """For `store`: the address of each turn's row, or 0 where the job has none."""
+        direct, merged = (
+            buffer.number_of(wide(number) * self.c.head_dim)
+            for buffer, number in ((target, row), (partial, slot))
+        )
+        own = once(select(self.exists, select(slot < 0, direct, merged), 0))
+        return [self.of_turn(own, turn) for turn in range(4)]
 
 
 class Visit:
-    """So many steps of a job from its step `first` on, among `length` tokens."""
+    """A split's steps of one row of the tables."""
 
-    def __init__(self, rows: Rows, job: Value, first: Int, steps: Value, length: Value) -> None:
-        self.rows, self.c, self.a, self.length = rows, rows.c, rows.a, length
-        self.start = let(self.a.field(job, START) + first * (self.c.tile_cols // self.c.run))
-        self.whole_steps = let(self.a.field(job, WHOLE_STEPS) - first)
-        self.steps = steps
-        self.first_bits = let(self.a.field(job, FIRST_BITS) - self.whole_steps)
+    def __init__(self, rows: Rows, row: Value, split: Value) -> None:
+        self.rows, self.c, self.a = rows, rows.c, rows.a
+        first, self.steps = share_of(self.a, row, split)
+        self.start = let(self.a.field(row, START) + first * (self.c.tile_cols // self.c.run))
+        self.whole_steps = let(cuda.from_lane(self.a.field(row, WHOLE_STEPS), 0) - first)
+        self.first_bits = let(self.a.field(row, FIRST_BITS) - self.whole_steps)
         # The bits of a warp's rows for one step, spread over its lanes.
         self.kept = allocate("int32", self.c.tile_cols // 64)
         self.kept.fill(0)
@@ -169,8 +144,8 @@ class Visit:
                 word, row = pair * 2 + lane // 16, self.rows.warp_top + lane % 16
                 self.kept[pair] = self.a.bits[wide(first + ((word * c.tile_rows + row) >> shift))]
 
-    def apply_mask(self, acc_s: Buffer, step: Value, kept: Buffer) -> None:
-        lane = self.rows.lane
+    def apply_mask(self, acc_s: Buffer, step: Value) -> None:
+        lane, kept = self.rows.lane, self.kept
         with when(step >= self.whole_steps):
             words = allocate("int32", 4 * len(kept))  # By word, and then by this thread's row.
             for i in unroll(len(words)):
@@ -186,7 +161,7 @@ class Visit:
         place = octet + self.rows.lane % 4 * 2 + register % 2
         first = wide(let(self.start + step * (self.c.tile_cols // run)))
         found = self.a.keys[first + wide((octet if run >= 8 else place) // run)]
-        return let(minimum(found + place % run, self.length - 1))
+        return let(minimum(found + place % run, self.a.visited_len - 1))
 
 
 class FragmentScores:

@@ -22,7 +22,7 @@ from orchestrator.kernels.common.ir import (
     serial,
     when,
 )
-from orchestrator.planning.attention import JOB_COLUMNS, LONGEST_RUN, JobShape
+from orchestrator.planning.attention.tables import JOB_COLUMNS, LONGEST_RUN, JobShape
 
 RUN = LONGEST_RUN
 WHOLE_RUN = 2**RUN - 1

@@ -20,7 +20,7 @@ from orchestrator.kernels.attention.tvm_plan_transposed import TransposedPlan
 from orchestrator.kernels.common import cuda
 from orchestrator.kernels.common.ir import Value, parallel
 from orchestrator.kernels.common.tvm_recipe import Parameters, Pointer, Scalar
-from orchestrator.planning.attention import JobShape
+from orchestrator.planning.attention.tables import JobShape
 
 STRIDES = [f"{of}_{axis}" for of in ("source", "ends") for axis in ("batch", "head", "row", "item")]
 

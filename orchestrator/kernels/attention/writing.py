@@ -16,9 +16,10 @@ from orchestrator.kernels.attention.call import (
     Sizes,
     Variant,
     add_part,
+    splits_keys,
     table_name,
 )
-from orchestrator.kernels.attention.device_plan import add_planning
+from orchestrator.kernels.attention.device_plan import add_planning, has_large_tiles
 from orchestrator.kernels.common.program import Kernel, Program, Written
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.masks.algebra import transposed
@@ -26,7 +27,11 @@ from orchestrator.masks.mask import Mask
 from orchestrator.ops.attention import Attention, attention_of
 from orchestrator.ops.base import Problem
 from orchestrator.planning import forms
-from orchestrator.planning.attention import LONGEST_RUN, AttentionPlan, plan_attention, run_for
+from orchestrator.planning.attention.by_blocks import ByBlocks
+from orchestrator.planning.attention.by_tokens import ByTokens
+from orchestrator.planning.attention.choice import Chooser
+from orchestrator.planning.attention.plan import AttentionPlan
+from orchestrator.planning.attention.tables import LONGEST_RUN, run_for
 from orchestrator.planning.planners import Layout, OnDevice, Plan, Planner, Tables, Tiles
 from orchestrator.planning.tiles import Tiler, Work
 from orchestrator.util.devices import Device
@@ -51,10 +56,12 @@ class Kernels(ABC):
     @abstractmethod
     def shortlist_of(self, part: Part, space: Space) -> list[Params]: ...
 
-    def suggest(
-        self, part: Part, kind: KernelType, mask: Mask, device: Device, planner: Tiles, tiler: Tiler
-    ) -> Params:
-        """The parameters that it would choose by the mask, which is transposed for `dkv`."""
+    @abstractmethod
+    def suggest(self, part: Part, kind: KernelType, mask: Mask, device: Device) -> list[Params]:
+        """Parameters among which the planner chooses. The mask is transposed for `dkv`."""
+
+    def suggest_for_form(self, part: Part, kind: KernelType, has_large_tiles: bool) -> Params:
+        """For a mask that is planned on the device."""
         return {}
 
     @abstractmethod
@@ -99,8 +106,8 @@ class Kernels(ABC):
         if op.pass_ == "both" and not op.lse:
             program.reserve("LSE", sizes.rows, 4, [])
         if isinstance(planner, OnDevice):
-            variants = self.for_any_mask(parts, kind, device, params)
             form, tables = forms.of_mask(mask, planner.form)
+            variants = self.for_any_mask(parts, kind, device, params, has_large_tiles(form))
             shapes = {part: variant.shape for part, variant in variants.items()}
             jobs = add_planning(program, form, shapes, sizes, device.kind != "cpu")
             plan = Plan(planner.name, Layout.MATRIX, tables)
@@ -110,7 +117,7 @@ class Kernels(ABC):
             variants = {part: one.variant for part, one in planned.items()}
             jobs = {part: one.jobs for part, one in planned.items()}
             tables = {name: t for one in planned.values() for name, t in one.tables.items()}
-            plan = planned[parts[0]].plan.plan(problem, planner, tables)
+            plan = planned[parts[0]].plan.described(problem, tables, table_name(parts[0], "merges"))
         chosen: Params = {}
         for part, variant in variants.items():
             add_part(program, part, variant, sizes, jobs[part])
@@ -118,11 +125,17 @@ class Kernels(ABC):
         return plan, program, chosen
 
     def for_any_mask(
-        self, parts: tuple[Part, ...], kind: KernelType, device: Device, params: Params
+        self,
+        parts: tuple[Part, ...],
+        kind: KernelType,
+        device: Device,
+        params: Params,
+        has_large_tiles: bool,
     ) -> dict[Part, Variant]:
-        return {
-            p: self._complete(p, kind, LONGEST_RUN, device, params_of(p, params)) for p in parts
+        choices = {
+            p: self.suggest_for_form(p, kind, has_large_tiles) | params_of(p, params) for p in parts
         }
+        return {p: self._complete(p, kind, LONGEST_RUN, device, own) for p, own in choices.items()}
 
     def planned(
         self,
@@ -133,27 +146,47 @@ class Kernels(ABC):
         planner: Tiles,
         params: Params,
     ) -> dict[Part, Planned]:
-        mask, work, group = (
-            problem.masks["output"],
-            planner.work(problem),
-            attention_of(problem).group,
-        )
-        tiler, members, found = Tiler(work), 1, {}
+        op, mask, work = attention_of(problem), problem.masks["output"], planner.work(problem)
+        members, found = 1, {}
+        tiler, tokens = _sources(mask, work, planner)
         for part in parts:
-            if part == "dkv":  # It comes last.
-                mask, members = transposed(mask), group if mask.heads > 1 else 1
+            if by_key := part == "dkv":  # It comes last.
+                mask, members = transposed(mask), op.group if mask.heads > 1 else 1
                 output = np.ascontiguousarray(work.output.swapaxes(1, 2))
-                tiler = Tiler(Work((*mask.block, work.block[2]), 1, output).coarser(heads=members))
-            own = self.suggest(part, kind, mask, device, planner, tiler) | params_of(part, params)
-            variant = self._complete(part, kind, run_for(mask.block[1]), device, own)
-            heads = group if part == "attention" else 1
-            plan = plan_attention(
-                mask, planner, tiler, variant.shape, heads, variant.by_query, members
-            )
-            tables = plan.tables(variant.order(plan.steps))
+                work = Work((*mask.block, work.block[2]), 1, output).coarser(heads=members)
+                tiler, tokens = _sources(mask, work, planner)
+            runs = {run_for(mask.block[1]), *[1] * bool(tokens)}
+            variants = self._variants(part, kind, mask, device, params_of(part, params), runs)
+            chosen, plan = Chooser(
+                variants,
+                ByBlocks(mask, planner, tiler, op.group if part == "attention" else 1, members),
+                tokens,
+                matrices=op.batch * op.heads // (op.group if by_key else 1),
+                visits=op.group // members if by_key else 1,
+                call_splits=splits_keys(variants[0], *mask.shape),
+            ).choose()
+            tables = plan.jobs.tables(variants[chosen].order(plan.jobs.steps))
             named = {table_name(part, name): table for name, table in tables.items()}
-            found[part] = Planned(variant, plan, Jobs.of(plan, mask), named)
+            found[part] = Planned(variants[chosen], plan, Jobs.of(plan.jobs, tables, mask), named)
         return found
+
+    def _variants(
+        self,
+        part: Part,
+        kind: KernelType,
+        mask: Mask,
+        device: Device,
+        given: Params,
+        runs: set[int],
+    ) -> list[Variant]:
+        choices = (own | given for own in self.suggest(part, kind, mask, device))
+        distinct = {frozenset(choice.items()): choice for choice in choices}.values()
+        longest_first = sorted(runs, reverse=True)
+        return [
+            self._complete(part, kind, run, device, one)
+            for one in distinct
+            for run in longest_first
+        ]
 
     def _complete(
         self, part: Part, kind: KernelType, run: int, device: Device, params: Params
@@ -169,6 +202,12 @@ class Kernels(ABC):
             part: self.space_of(part, kind, op.kv_len if part == "dkv" else op.q_len, device)
             for part in _parts_of(op)
         }
+
+
+def _sources(mask: Mask, work: Work, planner: Tiles) -> tuple[Tiler, ByTokens | None]:
+    """Layouts that share their jobs' rows aren't reordered."""
+    suits = ByTokens.suits(mask, planner) and len(work.output) == mask.layouts
+    return Tiler(work), ByTokens(mask, planner) if suits else None
 
 
 def params_of(part: Part, params: Params) -> Params:

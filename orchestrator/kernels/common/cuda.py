@@ -78,6 +78,16 @@ def sync_warpgroup(barrier: Value) -> None:
     emit(T.cuda.warpgroup_sync, barrier)
 
 
+def sync_some(barrier: Int, threads: int) -> None:
+    """Until so many threads have come here."""
+    ptx("bar.sync", let(barrier).to("uint32"), constant(threads, "uint32"))
+
+
+def is_elected() -> Value:
+    """True in one lane of a warp. What that lane does can use the warp's uniform registers."""
+    return once(apply(T.cuda.elect_sync)) != 0
+
+
 def sync_cluster() -> None:
     """It orders no loads or stores, which would cost a fence over the whole GPU."""
     ptx("barrier.cluster.arrive.relaxed")
@@ -141,9 +151,21 @@ def atomic_or(words: Buffer, index: Value, bits: Value) -> None:
     emit(partial(T.cuda.func_call, source_code=code), "or_into", words.address(index), bits)
 
 
+def atomic_increment(word: Buffer) -> Value:
+    """Its value before."""
+    code = "__forceinline__ __device__ int increment(int* at) { return atomicAdd(at, 1); }\n"
+    call = partial(T.cuda.func_call, source_code=code, return_type="int32")
+    return once(apply(call, "increment", word.address(0)))
+
+
 def round_pair(dtype: str, word: Value, low: Value, high: Value) -> None:
     """Two floats into the halves of one register."""
     ptx(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", word, high, low)
+
+
+def half_of(dtype: str, word: Value, half: Value) -> Value:
+    """One of the two floats that `round_pair` has put into a register."""
+    return (word >> (half * 16).to("uint32")).to("uint16").bits_as(dtype).to("float32")
 
 
 def set_registers(count: int, more: bool) -> None:

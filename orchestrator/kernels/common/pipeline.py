@@ -63,6 +63,19 @@ def fence_async_proxy() -> None:
     ptx("fence.proxy.async.shared::cta")
 
 
+def prefetch(address: Value) -> None:
+    """Its line, into L2."""
+    ptx("prefetch.global.L2", address)
+
+
+def initialized(threads: ThreadBlock) -> None:
+    """All threads call this once they have made their pipelines."""
+    if threads.cluster > 1:
+        sync_cluster()
+    else:
+        sync_block()
+
+
 class Pipeline:
     """Stages that a producer fills and consumer warps empty. Each thread keeps its own place.
 
@@ -84,10 +97,6 @@ class Pipeline:
             ptx("mbarrier.init.shared.b64", self._full(thread), constant(arrivals, "uint32"))
             ptx("mbarrier.init.shared.b64", self._empty(thread), constant(releases, "uint32"))
             ptx("fence.mbarrier_init.release.cluster")
-        if threads.cluster > 1:
-            sync_cluster()
-        else:
-            sync_block()
         self.phase = Variable("int32", 0)
         self.stage = Variable("int32", 0)
         self.previous = Variable("int32")
@@ -119,8 +128,12 @@ class Pipeline:
         """Arrive once this thread's `copy_async` have landed."""
         ptx("cp.async.mbarrier.arrive.noinc.shared.b64", self.full)
 
+    def hold_for_copies(self) -> None:
+        """The stage also waits for this thread's `copy_async`. That is none of the `arrivals`."""
+        ptx("cp.async.mbarrier.arrive.shared.b64", self.full)
+
     def write_note(self, word: int, value: Value) -> None:
-        """A stage has two words, in which the producer can tell the consumers what it holds."""
+        """A stage has four words, in which the producer can tell the consumers what it holds."""
         self._words[self._note(word)] = value
 
     def note(self, word: Int) -> Value:
@@ -154,4 +167,4 @@ class Pipeline:
         return self._barriers.address(stage * 2 + 1)
 
     def _note(self, word: Int) -> Int:
-        return self._barriers.start * 4 + 2 + self.stage * 8 + word
+        return self._barriers.start * 4 + 2 + self.stage * 8 + word // 2 * 4 + word % 2

@@ -33,7 +33,7 @@ from orchestrator.kernels.common.ir import (
 )
 
 LOG2_E = math.log2(math.e)
-_LOWEST = float(np.finfo(np.float32).min)
+LOWEST = float(np.finfo(np.float32).min)
 _LARGEST_SUM = 2.0**12  # Of a thread's probabilities in one step, under an earlier `row_max`.
 _HUGE = 2.0**24
 
@@ -56,6 +56,7 @@ class Ending(NamedTuple):
 
     scale: Value  # For its outputs. Those of a row without keys are zeros, and stay so.
     lse: Callable[[], Value]
+    row_sum: Value
 
 
 def finish(row_max: Value, row_sum: Value, sink: Value | None, f: Functions) -> Ending:
@@ -68,7 +69,7 @@ def finish(row_max: Value, row_sum: Value, sink: Value | None, f: Functions) -> 
         row_max, row_sum = new_max, let(row_sum * row_scale + f.exp2(sink - new_max))
     scale = f.reciprocal(select(row_sum > 0.0, row_sum, 1.0))
     scale = once(scale if row_scale is None else scale * row_scale)
-    return Ending(scale, lambda: (row_max + f.log2(row_sum)) * math.log(2))
+    return Ending(scale, lambda: (row_max + f.log2(row_sum)) * math.log(2), row_sum)
 
 
 class VectorSoftmax:
@@ -82,7 +83,7 @@ class VectorSoftmax:
         self._strips = list(map(tile.strip, range(tile.strips)))
         self.row_max = allocate(vector_of("float32", tile.lanes), tile.strips)
         self.row_sum = allocate(vector_of("float32", tile.lanes), tile.strips)
-        self.row_max.fill(_LOWEST)
+        self.row_max.fill(LOWEST)
         self.row_sum.fill(0)
 
     def online_softmax(self, scores: Buffer) -> list[Value]:
@@ -106,9 +107,7 @@ class VectorSoftmax:
     def finish(self, strip: int, sink: Value | None) -> Ending:
         row_max = self.row_max[strip]
         scaled = row_max * vectors.splat(self._scale_log2, row_max.lanes)
-        return finish(
-            let(select(scaled < _LOWEST, _LOWEST, scaled)), self.row_sum[strip], sink, CPU
-        )
+        return finish(let(select(scaled < LOWEST, LOWEST, scaled)), self.row_sum[strip], sink, CPU)
 
 
 class FragmentSoftmax:
@@ -129,26 +128,43 @@ class FragmentSoftmax:
         self.row_max = allocate("float32", 2)
         self.row_sum = allocate("float32", 2)
         self.step_sum = allocate("float32", 2)
-        self.row_max.fill(_LOWEST)
+        self.row_max.fill(LOWEST)
         self.row_sum.fill(0)
         self.largest_sum = Variable("float32", _LARGEST_SUM)
 
-    def online_softmax(self, step: Value) -> None:
-        """From `acc_s` to `probabilities`. It rescales `acc_o` if the maximum changes."""
-        step_sum = self.step_sum
-        step_sum[0], step_sum[1] = math.inf, 0
-        with when(step > 0):
-            self._exponentiate()
+    def start(self) -> None:
+        """The first step, from `acc_s` to `probabilities`."""
+        self._with_new_max(self.probabilities, rescales=False)
+        self._add_sums()
+
+    def online_softmax(self, await_product: Callable[[], None], zero: Value) -> None:
+        """A later step, while the tensor cores add the last one's product to `acc_o`.
+
+        ptxas mustn't know that `zero` is 0. It would keep the new probabilities in the registers of
+        the last, and then wait for each wgmma.
+        """
+        own = allocate("uint32", len(self.probabilities))
+        self._exponentiate(own)
         # NaN in one of a thread's rows must not hide an overflow in the other.
-        with when(cuda.fails_in_any_lane(step_sum[0] + step_sum[1] <= self.largest_sum)):
-            self._raise_max()
-            with when(cuda.in_any_lane(_is_huge(self.row_max[0]) | _is_huge(self.row_max[1]))):
-                self.largest_sum.set(-1)
-                self._exponentiate(rounded=True)
-            with otherwise():
-                self._exponentiate()
+        with when(cuda.fails_in_any_lane(self.step_sum[0] + self.step_sum[1] <= self.largest_sum)):
+            await_product()
+            self._with_new_max(own, rescales=True)
+        await_product()
+        for word in unroll(len(own)):
+            self.probabilities[word] = own[word] ^ zero.to("uint32")
+        self._add_sums()
+
+    def _with_new_max(self, probabilities: Buffer, rescales: bool) -> None:
+        self._raise_max(rescales)
+        with when(cuda.in_any_lane(_is_huge(self.row_max[0]) | _is_huge(self.row_max[1]))):
+            self.largest_sum.set(-1)
+            self._exponentiate(probabilities, rounded=True)
+        with otherwise():
+            self._exponentiate(probabilities)
+
+    def _add_sums(self) -> None:
         for row in unroll(2):
-            self.row_sum[row] += step_sum[row]
+            self.row_sum[row] += self.step_sum[row]
         cuda.pin(self._acc_o, self.probabilities)
 
     def finish(self, row: int, sink: Value | None) -> Ending:
@@ -161,7 +177,7 @@ class FragmentSoftmax:
         cuda.across_lanes(row_sum, operator.add, 4)
         return row_sum
 
-    def _exponentiate(self, rounded: bool = False) -> None:
+    def _exponentiate(self, probabilities: Buffer, rounded: bool = False) -> None:
         pair, scale = allocate("float32", 2), self._scale_log2
         for word in unroll(len(self.probabilities)):
             for i in unroll(2):
@@ -173,9 +189,9 @@ class FragmentSoftmax:
                 self.step_sum[word] = pair[0] + pair[1]
             with otherwise():
                 self.step_sum[word % 2] += pair[0] + pair[1]
-            cuda.round_pair(self._dtype, self.probabilities[word], pair[0], pair[1])
+            cuda.round_pair(self._dtype, probabilities[word], pair[0], pair[1])
 
-    def _raise_max(self) -> None:
+    def _raise_max(self, rescales: bool) -> None:
         scores = self._acc_s
         for row in unroll(2):
             new_max = Variable("float32", maximum(*scores.slice(row * 2, 2)))
@@ -187,9 +203,9 @@ class FragmentSoftmax:
             ptx("ex2.approx.ftz.f32", row_scale, self.row_max[row] - new_max)
             self.row_max[row] = new_max
             self.row_sum[row] *= row_scale
-            for i in unroll(len(self._acc_o) // 2):
+            for i in unroll(len(self._acc_o) // 2) if rescales else ():
                 self._acc_o[i // 2 * 4 + row * 2 + i % 2] *= row_scale
 
 
 def _is_huge(row_max: Value) -> Value:
-    return (apply(T.fabs, row_max) > _HUGE) & (row_max > _LOWEST)
+    return (apply(T.fabs, row_max) > _HUGE) & (row_max > LOWEST)

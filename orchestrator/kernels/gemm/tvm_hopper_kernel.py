@@ -20,7 +20,7 @@ from orchestrator.kernels.common.ir import (
     unroll,
     when,
 )
-from orchestrator.kernels.common.pipeline import Pipeline, fence_async_proxy
+from orchestrator.kernels.common.pipeline import Pipeline, fence_async_proxy, initialized
 from orchestrator.kernels.common.shared_memory import Region, SwizzledTile, shared_memory
 from orchestrator.kernels.common.space import ceil_div
 from orchestrator.kernels.common.tma import TensorMap, await_stores
@@ -56,7 +56,7 @@ class Config:
 def matmul(A: Buffer, B: Buffer, O: Buffer, *, c: Config) -> None:
     a_map = _map_of(A, c.a)
     b_map = _map_of(B, c.b)
-    o_map = TensorMap(O, c.a.lines, c.b.lines, lines=16)
+    o_map = TensorMap.of_contiguous(O, c.a.lines, c.b.lines, lines=16)
     threads = cuda.launch(c.clusters * c.cluster, 128 * (c.consumers + 1), c.min_blocks, c.cluster)
     stage_size, steps = (c.consumers + c.panels) * PANEL, ceil_div(c.a.k, 64)
     stages, outputs, barriers = shared_memory(
@@ -65,6 +65,7 @@ def matmul(A: Buffer, B: Buffer, O: Buffer, *, c: Config) -> None:
     role = cuda.warpgroup(threads)
     rank = let(threads.block % c.cluster)
     pipeline = Pipeline(threads, barriers, c.stages, arrivals=1, warps=4 * c.consumers)
+    initialized(threads)
 
     def load_step(matrix: Value, top: Value, left: Value, front: Value) -> None:
         stage = (stages + pipeline.stage * stage_size).computed()
@@ -149,7 +150,7 @@ def _tiles(c: Config, block: Value, rank: Value) -> Iterator[tuple[Value, Value,
 
 def _map_of(operand: Buffer, factor: Matrices) -> TensorMap:
     sides = (factor.lines, factor.k) if factor.k_is_last else (factor.k, factor.lines)
-    return TensorMap(operand, *sides, lines=64)
+    return TensorMap.of_contiguous(operand, *sides, lines=64)
 
 
 def _box(factor: Matrices, matrix: Value, line: Value, front: Value) -> tuple[Value, Value, Value]:

@@ -28,7 +28,12 @@ from orchestrator.kernels.common.ir import (
     unroll,
     when,
 )
-from orchestrator.kernels.common.pipeline import Pipeline, copy_async, fence_async_proxy
+from orchestrator.kernels.common.pipeline import (
+    Pipeline,
+    copy_async,
+    fence_async_proxy,
+    initialized,
+)
 from orchestrator.kernels.common.shared_memory import Region, SwizzledTile, shared_memory
 from orchestrator.kernels.common.space import ceil_div
 from orchestrator.kernels.masked_matmul.tvm_pack_kernel import Packing
@@ -93,6 +98,7 @@ def product(
     for field in unroll(4):
         next_job[field] = jobs[0, threads.block, field]
     pipeline = Pipeline(threads, barriers, c.stages, arrivals=129, warps=4 * c.consumers)
+    initialized(threads)
     stages = _Stages(c, pipeline, i_stages, w_stages)
     # Equal shares of the registers don't do for two consumers with 128 sums each.
     is_tight = c.consumers == 2 and c.part_rows * c.reach == 256
