@@ -16,6 +16,39 @@ def longformer(head: Any, i: Any, j: Any) -> Any:
     return (j < 2) | (i < 2) | (abs(j - i) < 257)
 
 
+def dilated(i: Any, j: Any) -> Any:
+    return (abs(i - j) <= 1024) & ((i - j) % 4 == 0)
+
+
+def dilated_shuffled(head: Any, i: Any, j: Any) -> Any:
+    tokens = np.random.default_rng(0).permutation(8192)
+    return dilated(tokens[i], tokens[j])
+
+
+def dilated_by_hand(head: Any, i: Any, j: Any) -> Any:
+    """With the tokens sorted by their residues."""
+    return dilated(*(x % 2048 * 4 + x // 2048 for x in (i, j)))
+
+
+def natten2d_by_hand(head: Any, i: Any, j: Any) -> Any:
+    return _in_tiles(i, j, (128, 128), (13, 13), tile=8)
+
+
+def video3d_by_hand(head: Any, i: Any, j: Any) -> Any:
+    return _in_tiles(i, j, (16, 32, 32), (7, 11, 11), tile=4)
+
+
+def _in_tiles(i: Any, j: Any, grid: tuple[int, ...], window: tuple[int, ...], tile: int) -> Any:
+    """A neighbourhood whose tokens are numbered in squares or cubes."""
+    axes, shape = len(grid), [side // tile for side in grid] + [tile] * len(grid)
+    own, other = (np.unravel_index(x, shape) for x in (i, j))
+    kept = np.True_
+    for axis, (side, width) in enumerate(zip(grid, window, strict=True)):
+        query, key = (x[axis] * tile + x[axes + axis] for x in (own, other))
+        kept = kept & (abs(query.clip(width // 2, side - 1 - width // 2) - key) <= width // 2)
+    return kept
+
+
 def axial(head: Any, i: Any, j: Any) -> Any:
     """Each of 96 x 96 pixels sees its row and its column."""
     return (i // 96 == j // 96) | (i % 96 == j % 96)
@@ -38,7 +71,8 @@ def hunyuan(head: Any, i: Any, j: Any) -> Any:
     """A video of 30 x 48 x 80 tokens, of which each sees 19 x 25 x 25."""
 
     def along(stride: int, side: int, reach: int) -> Any:
-        centre = (i // stride % side).clip(reach, side - 1 - reach)
+        own, last = i // stride % side, side - 1 - reach
+        centre = (abs(own - reach) - abs(own - last) + side - 1) // 2  # Clipped to those two.
         return abs(centre - j // stride % side) <= reach
 
     return along(48 * 80, 30, 9) & along(80, 48, 12) & along(1, 80, 12)

@@ -1,12 +1,18 @@
-"""Times the ten masks of experiments/attention.yaml beside the peers, each with its short list.
+"""Times attention beside its peers, each with its short list.
 
-    .venv/bin/python benchmarks/attention_peers.py forward | backward
+    .venv/bin/python benchmarks/attention_peers.py forward | backward | hunyuan
 
-It needs a Hopper GPU and the peers extra. The experiment's own sweep compiles the peers one after
+The first two have the ten masks of experiments/attention.yaml, and the five of
+attention_held_out.yaml. `forward` also has some of the ten with their tokens in other orders.
+
+It needs a Hopper GPU and the peers extra. An experiment's own sweep compiles the peers one after
 the other. Here each mask has a process that compiles and checks its candidates. When all are done,
 the harness times one mask at a time, with all of its candidates in turns.
 """
 
+import dataclasses
+import functools
+import math
 import multiprocessing
 import os
 import statistics
@@ -15,6 +21,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
+import attention_masks
 from hydra.types import RunMode
 from sweeps import RUN, microseconds, run_suite, table
 
@@ -32,16 +39,32 @@ from orchestrator.config.loader import config_loader
 from orchestrator.config.validate import Validator, space_settings
 from orchestrator.engine.point import Request
 from orchestrator.kernels.common.space import Params
+from orchestrator.masks.formula import spelt_out
+from orchestrator.masks.function import Function
 from orchestrator.measure.harness import open_bench
 from orchestrator.measure.records import Runnable, Timing
 from orchestrator.measure.sampling import time_in_turns
 from orchestrator.measure.workload import Workload
+from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Dense, Planner, Tiles
 from orchestrator.util import devices
 
 _PEERS = {"FlexAttention": Torch(), "FlashAttention-4": Flash(), "cuDNN": Cudnn(), "SDPA": Torch()}
-_LEAST, _MEAN = 0.75, 1.15  # The backward pass's targets, against the best peer.
+# For each pass: the targets against the best peer, on each of the ten and in their geometric mean.
+_TARGETS = {"forward": (0.97, 1.5), "backward": (0.9, 1.3)}
+_TAKE_FORMULAS = "FlexAttention", "FlashAttention-4"
+_BY_HAND = "dilated", "natten2d", "video3d"
+
+Times = dict[str, float]  # Each column's best.
+
+
+class Case(NamedTuple):
+    """A point of an experiment, perhaps with another mask."""
+
+    experiment: str
+    name: str
+    rule: str = ""  # Only our untuned kernel runs such a mask.
 
 
 class Entry(NamedTuple):
@@ -51,11 +74,15 @@ class Entry(NamedTuple):
     backend: Backend
     planner: Planner
     params: Params
+    formula: str | None = None  # In place of the tables in which it would look the mask up.
 
 
-def _requests(pass_: str) -> dict[str, Request]:
+Maker = partial[tuple[Problem, list[Entry]]]
+
+
+def _requests(pass_: str, experiment: str) -> dict[str, Request]:
     """The experiment's points for one back end, by case."""
-    arguments = ["+experiment=attention", "backend=tvm", f"op.pass={pass_}"]
+    arguments = [f"+experiment={experiment}", "backend=tvm", f"op.pass={pass_}"]
     loader = config_loader([])
     master = loader.load_configuration("config", arguments, RunMode.MULTIRUN, from_shell=False)
     space = space_of(loader, master, arguments)
@@ -65,60 +92,115 @@ def _requests(pass_: str) -> dict[str, Request]:
         return {request.config["case"]: request for request in requests}
 
 
-def _problem(request: Request) -> Problem:
-    assert request.options.dtype != "auto"
-    return request.op.problem(request.masks["mask"], request.options.dtype)
+def _entries_of(column: str, problem: Problem, formula: str | None = None) -> list[Entry]:
+    backend, planner = _PEERS.get(column, Tvm()), Dense() if column == "SDPA" else Tiles()
+    listed = backend.shortlist(problem, _gpu(), planner)
+    listed += [{}] * (column == "FlexAttention")  # Its default is not in its list.
+    return [Entry(column, backend, planner, params, formula) for params in listed]
 
 
-def _entries(case: str, problem: Problem, device: devices.Device) -> list[Entry]:
-    entries = [Entry("ours", Tvm(), Tiles(), {}), Entry("our Triton", Triton(), Tiles(), {})]
-    for column, backend in ({"ours, tuned": Tvm()} | _PEERS).items():
-        if column != "SDPA" or case == "causal":  # With any other mask it is no faster than dense.
-            planner = Dense() if column == "SDPA" else Tiles()
-            listed = backend.shortlist(problem, device, planner)
-            listed += [{}] * (column == "FlexAttention")  # Its default is not in its list.
-            entries += [Entry(column, backend, planner, params) for params in listed]
-    return entries
+def _case(pass_: str, case: Case) -> tuple[Problem, list[Entry]]:
+    request, ours = _requests(pass_, case.experiment)[case.name], Entry("ours", Tvm(), Tiles(), {})
+    mask = _rule(case.rule) if case.rule else request.masks["mask"]
+    problem = request.op.problem(mask, "bfloat16")
+    if case.rule:
+        planner = Tiles(reorder="never" if case.rule.endswith("by_hand") else "auto")
+        return problem, [ours._replace(planner=planner)]
+    entries = [ours, Entry("our Triton", Triton(), Tiles(), {})]
+    for column in ("ours, tuned", *_PEERS):
+        if column != "SDPA" or case.name == "causal":  # Elsewhere it is no faster than dense.
+            entries += _entries_of(column, problem)
+    if case.experiment != "attention" and isinstance(mask, Function):
+        formula = _formula(mask.function.rpartition(":")[2])
+        entries += [
+            one for column in _TAKE_FORMULAS for one in _entries_of(column, problem, formula)
+        ]
+    return problem, entries
 
 
-def _measured(pass_: str, all_checked: Any, turn: Any, case: str) -> dict[str, float]:
-    """Each column's best time."""
+def _video(column: str) -> tuple[Problem, list[Entry]]:
+    op = Attention(batch=1, heads=24, q_len=115200, kv_len=115200, head_dim=128)
+    problem = op.problem(_rule("hunyuan_mod"), "bfloat16")
+    if column not in _PEERS:
+        planner = Tiles(reorder="auto" if column == "ours" else "never")
+        return problem, [Entry(column, Tvm(), planner, {})]
+    entries = _entries_of(column, problem, _formula("hunyuan"))
+    return problem, [one for one in entries if int(one.params.get("tile_rows", 64)) >= 64]
+
+
+def _rule(name: str) -> Function:
+    return Function(function=f"{attention_masks.__file__}:{name}", unit="element", args={})
+
+
+def _formula(name: str) -> str | None:
+    return spelt_out(partial(getattr(attention_masks, name), 0), "i", "j")
+
+
+@functools.cache
+def _gpu() -> devices.Device:
+    return next(iter(devices.probe().gpus.values()))
+
+
+def _measured(all_checked: Any, turn: Any, make: Maker) -> tuple[Times, float]:
+    """With the useful operations of a call."""
     try:
-        device = next(iter(devices.probe().gpus.values()))
-        request = _requests(pass_)[case]
-        problem, settings = _problem(request), request.options.measure
+        (problem, entries), device, passed = make(), _gpu(), []
+        settings = _requests("forward", "attention")["causal"].options.measure
         workload = Workload(open_bench(device, settings), problem, device, settings, long=True)
-        passed = []
-        for entry in _entries(case, problem, device):
+        for entry in entries:
             try:
-                candidate = entry.backend.generate(problem, device, entry.planner, entry.params)
-                loaded = workload.admit(
-                    Runnable(entry.backend, candidate.plan, compiled(candidate))
-                )
-                passed.append((entry, loaded.call))
+                own = dataclasses.replace(problem, formula=entry.formula or problem.formula)
+                candidate = entry.backend.generate(own, device, entry.planner, entry.params)
+                runnable = Runnable(entry.backend, candidate.plan, compiled(candidate))
+                passed.append((entry, workload.admit(runnable).call))
             except Exception as error:
-                print(case, entry.column, entry.params, repr(error)[:300], file=sys.stderr)
-        assert passed, f"{case}: no candidate has passed the check"
-        workload.bench.warm_up([passed[0][1]])  # The profiler's first start takes seconds.
+                print(make.args, entry.column, entry.params, repr(error)[:300], file=sys.stderr)
+        if passed:
+            workload.bench.warm_up([passed[0][1]])  # The profiler's first start takes seconds.
     finally:
         all_checked.wait()
     with turn:
-        timings = time_in_turns(workload.bench, [call for _, call in passed], settings)
-    times: dict[str, list[float]] = {}
+        calls = [call for _, call in passed]
+        timings = time_in_turns(workload.bench, calls, settings) if calls else []
+    times: Times = {}
     for (entry, _), timing in zip(passed, timings, strict=True):
         assert isinstance(timing, Timing), timing
-        print(case, entry.column, entry.params, f"{timing.median_us:.1f}", file=sys.stderr)
-        times.setdefault(entry.column, []).append(timing.median_us)
-    times["ours, tuned"] += times["ours"]
-    return {column: min(own) for column, own in times.items()}
+        print(make.args, entry.column, entry.params, f"{timing.median_us:.1f}", file=sys.stderr)
+        for column in (entry.column, *["ours, tuned"] * (entry.column == "ours")):
+            times[column] = min(times.get(column, math.inf), timing.median_us)
+    return times, problem.op.flops(problem) or 0.0
+
+
+def _each_in_a_process(makers: list[Maker]) -> list[tuple[Times, float]]:
+    os.chdir(RUN.parent)  # The experiments name their rules from there.
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(makers), context) as pool:
+        work = partial(_measured, manager.Barrier(len(makers)), manager.Lock())
+        return list(pool.map(work, makers))
 
 
 def _suite(pass_: str) -> dict[str, bool]:
-    os.chdir(RUN.parent)  # The experiment names its rules from there.
-    context, cases = multiprocessing.get_context("spawn"), list(_requests(pass_))
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        work = partial(_measured, pass_, manager.Barrier(len(cases)), manager.Lock())
-        rows = dict(zip(cases, pool.map(work, cases), strict=True))
+    os.chdir(RUN.parent)  # The experiments name their rules from there.
+    ten, held_out = (
+        [Case(experiment, name) for name in _requests(pass_, experiment)]
+        for experiment in ("attention", "attention_held_out")
+    )
+    orders = [Case("attention", name, f"{name}_by_hand") for name in _BY_HAND]
+    orders = [*orders, Case("attention", "dilated", "dilated_shuffled")] * (pass_ == "forward")
+    cases = ten + held_out + orders
+    found = _each_in_a_process([partial(_case, pass_, case) for case in cases])
+    rows = {case: times for case, (times, _) in zip(cases, found, strict=True)}
+    ratios, _ = (_beside_peers({case.name: rows[case] for case in own}) for own in (ten, held_out))
+    least, mean = _TARGETS[pass_]
+    behind = max(row["ours"] / row["ours, tuned"] for row in rows.values())
+    return {
+        f"{least} on each of the ten": min(ratios) >= least,
+        f"{mean} in their mean": statistics.geometric_mean(ratios) >= mean,
+        f"tuning=none is within 10% of our best: {behind:.3f}": behind <= 1.1,
+    } | (_beside_other_orders(rows, orders) if orders else {})
+
+
+def _beside_peers(rows: dict[str, Times]) -> list[float]:
     columns = ["ours", "ours, tuned", "our Triton", *_PEERS]
     ratios = [min(row[p] for p in _PEERS if p in row) / row["ours"] for row in rows.values()]
     lines = (
@@ -126,12 +208,35 @@ def _suite(pass_: str) -> dict[str, bool]:
         for (case, row), ratio in zip(rows.items(), ratios, strict=True)
     )
     table(["mask", *columns, "best peer ÷ ours"], lines)
-    mean = statistics.geometric_mean(ratios)
-    print(f"geometric mean: {mean:.2f}")
-    if pass_ == "forward":
-        return {}
-    return {f"{_LEAST} on each": min(ratios) >= _LEAST, f"{_MEAN} in the mean": mean >= _MEAN}
+    print(f"geometric mean: {statistics.geometric_mean(ratios):.2f}\n")
+    return ratios
+
+
+def _beside_other_orders(rows: dict[Case, Times], orders: list[Case]) -> dict[str, bool]:
+    times = {
+        case.rule: (rows[case._replace(rule="")]["ours"], rows[case]["ours"]) for case in orders
+    }
+    table(
+        ["mask", "as given", "in that order"],
+        ([k, *map(microseconds, v)] for k, v in times.items()),
+    )
+    given, shuffled = times.pop("dilated_shuffled")
+    return {
+        "within 10% of the order by hand": all(own <= 1.1 * hand for own, hand in times.values()),
+        "shuffled takes at most 1.3 times as long": shuffled <= 1.3 * given,
+    }
+
+
+def hunyuan() -> dict[str, bool]:
+    """115,200 tokens, and 24 heads of 128. Here each column has a process."""
+    columns = "ours", "ours, not reordered", *_TAKE_FORMULAS, "cuDNN"
+    found = _each_in_a_process([partial(_video, column) for column in columns])
+    rows = {c: (own[c], flops) for c, (own, flops) in zip(columns, found, strict=True) if own}
+    lines = ([c, f"{us / 1e3:.1f}", f"{flops / us / 1e6:.0f}"] for c, (us, flops) in rows.items())
+    table(["", "ms", "useful TFLOP/s"], lines)
+    return {"ours is the fastest": min(rows, key=rows.__getitem__) == "ours"}
 
 
 if __name__ == "__main__":
-    run_suite(__doc__, {pass_: partial(_suite, pass_) for pass_ in ("forward", "backward")})
+    suites = {pass_: partial(_suite, pass_) for pass_ in _TARGETS}
+    run_suite(__doc__, suites | {"hunyuan": hunyuan})

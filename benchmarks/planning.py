@@ -10,15 +10,19 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+import attention_masks
 import numpy as np
 from sweeps import finish, table
 
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.masks.base import MaskSource
 from orchestrator.masks.compound import Intersection
+from orchestrator.masks.function import Function
 from orchestrator.masks.patterns import Fixed, Random, Stride, Window
-from orchestrator.masks.token_patterns import Causal
+from orchestrator.masks.token_patterns import Causal, Neighbourhood
+from orchestrator.ops.attention import Attention
 from orchestrator.ops.base import Problem
 from orchestrator.ops.masked_matmul import Sddmm, Spmm
 from orchestrator.planning import boxes
@@ -86,6 +90,33 @@ def timed(work: Callable[[], None]) -> float:
     return time.perf_counter() - started
 
 
+def attention() -> dict[str, bool]:
+    """From a mask of 16,384 tokens to the tables of one pass on an H100, with 16 heads of 128."""
+    tokens = np.random.default_rng(0).permutation(16384)
+    rules: dict[str, Callable[[Any, Any], Any]] = {
+        "dilated": attention_masks.dilated,
+        "dilated, shuffled": lambda i, j: attention_masks.dilated(tokens[i], tokens[j]),
+        "strided": partial(attention_masks.strided, 0),
+        "longformer": partial(attention_masks.longformer, 0),
+        "random 1% of the elements": lambda i, j: (tokens[i] * 31 + 7) * tokens[j] % 16381 < 164,
+    }
+    masks: dict[str, MaskSource] = {
+        "causal": Causal(offset=0),
+        "natten2d": Neighbourhood(grid=[128, 128], window=[13, 13]),
+        "video3d": Neighbourhood(grid=[16, 32, 32], window=[7, 11, 11]),
+    }
+    for name, rule in rules.items():
+        by_head = partial(lambda rule, head, i, j: rule(i, j), rule)
+        masks[name] = Function(function=name, unit="element", args={}, callable=by_head)
+    sizes, seconds = {"batch": 1, "heads": 16, "q_len": 16384, "kv_len": 16384, "head_dim": 128}, {}
+    for name, mask in masks.items():
+        ops = (Attention.model_validate(sizes | {"pass": one}) for one in ("forward", "backward"))
+        seconds[name] = [timed(partial(tiles, H100, op.problem(mask, "bfloat16"))) for op in ops]
+    lines = ([name, *(f"{s:.1f}" for s in own)] for name, own in seconds.items())
+    table(["mask", "forward, s", "backward, s"], lines)
+    return {"attention's planning takes at most 3 s": max(map(max, seconds.values())) <= 3}
+
+
 def fill() -> dict[str, bool]:
     """Kept blocks over all the places of 64 x 64 tiles, at 4096 tokens and block 16."""
     patterns = {
@@ -111,4 +142,4 @@ def fill() -> dict[str, bool]:
 
 
 if __name__ == "__main__":
-    finish(speed() | fill())
+    finish(speed() | attention() | fill())

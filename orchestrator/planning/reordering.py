@@ -7,8 +7,6 @@ end: that suits bands, of which matching would leave some rows without a partner
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
-from scipy.sparse import csgraph
 
 from orchestrator.planning.similarity import Bits, Order, count
 
@@ -117,10 +115,12 @@ def _matching(
 
 def _by_distance(bits: Bits, pairs: _Pairs) -> Order:
     """Along paths through rows that share most of their columns, from an end of each component."""
+    from scipy.sparse import csgraph, csr_array  # That takes 0.2 s, and most plans need no order.
+
     sizes = np.concatenate([count(bits[some]) for some in _in_turns(len(bits), bits)])
     close = 3 * pairs.distances <= sizes[pairs.left] + sizes[pairs.right]
     edges = pairs.left[close].astype(np.int32), pairs.right[close].astype(np.int32)
-    graph = sparse.csr_array((pairs.distances[close] + 0.01, edges), shape=(len(bits),) * 2)
+    graph = csr_array((pairs.distances[close] + 0.01, edges), shape=(len(bits),) * 2)
     _, components = csgraph.connected_components(graph, directed=False)
     order = np.argsort(components, kind="stable")
     lasts = np.flatnonzero(np.diff(components[order], append=-1))

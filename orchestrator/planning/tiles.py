@@ -16,6 +16,7 @@ from orchestrator.masks.joint import joint_density
 from orchestrator.masks.mask import Grid, Mask
 from orchestrator.ops.base import Problem
 from orchestrator.planning import similarity
+from orchestrator.planning.reordering import reordered
 from orchestrator.planning.similarity import Bits, Order, packed
 from orchestrator.util.errors import StageError, Status
 
@@ -99,6 +100,7 @@ def pooled(grid: Grid, *factors: int) -> Grid:
 
 MOST_TABLE_ENTRIES = 2**28
 _TILES_AT_ONCE = 2**12
+_SMALL_BLOCK, _USUAL_TILE = 8, 64  # Rows.
 _DEEP = 256  # Values of k.
 
 
@@ -189,7 +191,7 @@ class Tiler:
     def __init__(self, work: Work) -> None:
         self.work, self._started = work, time.perf_counter()
         self.groups = functools.cache(self._find_groups)
-        self._chains = functools.cache(self._find_chains)
+        self._orders = functools.cache(self._find_orders)
         self._column_order = functools.cache(self._find_column_order)
         self.tiling = functools.cache(self._tiling)
 
@@ -230,7 +232,7 @@ class Tiler:
         output = self.work.output[layout]
         groups = np.flatnonzero(output.any(axis=1)).astype(np.int32)[:, None]
         if height > 1:
-            members = sorted(similarity.cut(*self._chains(layout), height), key=lambda g: g[0])
+            members = sorted(self._cheapest_cut(layout, height), key=lambda group: group[0])
             groups = np.full((len(members), height), -1, dtype=np.int32)
             for group, rows in zip(groups, members, strict=True):
                 group[: len(rows)] = rows
@@ -239,12 +241,25 @@ class Tiler:
         places = np.flatnonzero(used if self.work.input is None else used[:, order])
         return groups, order[places % len(order)], np.count_nonzero(used, axis=1)
 
-    def _find_chains(self, layout: int) -> tuple[Order, list[Bits]]:
+    def _cheapest_cut(self, layout: int, height: int) -> list[Order]:
+        orders, features = self._orders(layout)
+        cuts = [similarity.cut(order, features, height) for order in orders]
+
+        def columns(groups: list[Order]) -> int:
+            return sum(int(similarity.count(np.bitwise_or.reduce(features[0][g]))) for g in groups)
+
+        return min(cuts, key=columns) if len(cuts) > 1 else cuts[0]
+
+    def _find_orders(self, layout: int) -> tuple[list[Order], list[Bits]]:
+        """The chain, and for an output of small blocks the order that attention gives tokens."""
         grids = (self.work.output, self.work.weight)
         features = [similarity.packed(grid[layout]) for grid in grids if grid is not None]
         occupied = np.flatnonzero(features[0].any(axis=1))
-        order = similarity.chain(np.hstack(features)[occupied], len(self.work.output))
-        return occupied[order], features
+        rows = np.hstack(features)[occupied]
+        orders = [similarity.chain(rows, len(self.work.output))]
+        if not self.work.skips_k and self.work.block[0] <= _SMALL_BLOCK:
+            orders.append(reordered(rows, _USUAL_TILE // self.work.block[0]))
+        return [occupied[order] for order in orders], features
 
     def _find_column_order(self, layout: int) -> Order:
         if self.work.input is None:

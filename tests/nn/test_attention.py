@@ -39,6 +39,7 @@ def test_strided_arrays_are_read_where_they_lie(place, monkeypatch):
                 q.transpose(1, 2),
                 *(x[:, :, :1].expand(2, 70, 4, 32).transpose(1, 2) for x in (k, v)),
             ],
+            [q.transpose(1, 2), k.transpose(1, 2), v[:, :1].expand_as(k).transpose(1, 2)],
         ]
         with monkeypatch.context() as patch:
             for name in ("clone", "contiguous"):

@@ -11,10 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from orchestrator import nn
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.nn import builds
+from orchestrator.nn.functional import ScoreArguments, attend
 from orchestrator.store.store import FOLDER, Store
 from orchestrator.store.winners import Winner, family_key
 from tests import support
-from tests.attentions import Case
+from tests.attentions import FORCED, Case, band_and_stride
 from tests.nn.reference import DTYPES, arrays, assert_near, assert_trains, defined, of_documents
 from tests.nn.test_attention import CAUSAL, causal, plans  # noqa: F401
 from tests.nn.test_graphs import compiled, documents
@@ -201,3 +202,21 @@ def test_each_pass_takes_its_own_winner(tmp_path, plans):  # noqa: F811
 def test_bad_options_get_their_cause(options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         nn.attention(*arrays("cpu", 20, 20), **options)
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_a_mask_in_two_parts_trains(place, by_token, monkeypatch):
+    monkeypatch.setattr("orchestrator.nn.calls.Tiles", lambda: FORCED[0])
+    kept = band_and_stride(torch.arange(300)[:, None], torch.arange(290))
+    for dtype in DTYPES[place]:
+        options, mask = ScoreArguments(None, None, None, None), nn.Mask(kept)
+        call = partial(
+            attend,
+            mask=mask,
+            scale=None,
+            options=options,
+            return_lse=True,
+            by_token=by_token,
+            workdir=".",
+        )
+        assert_trains(call, arrays(place, 300, 290, dtype=dtype), kept)

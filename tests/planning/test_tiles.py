@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.masks.compound import Intersection
 from orchestrator.masks.patterns import Fixed, Stride, Window
-from orchestrator.masks.token_patterns import Causal
+from orchestrator.masks.token_patterns import Causal, Neighbourhood
 from orchestrator.planning import balance, similarity
 from orchestrator.planning.planners import Tiles
 from orchestrator.planning.tiles import Tiler, Work
@@ -63,6 +63,12 @@ def test_tiles_of_64_by_64_are_well_filled_however_the_mask_is_ordered(pattern, 
     grid = grid if seed is None else shuffled(grid, seed)
     tiling = Tiler(Work((16, 16, 64), 1, grid[None])).tiling(4, 4)
     assert grid.sum() / (len(tiling) * 16) >= 0.85
+
+
+def test_small_blocks_of_an_image_are_tiled_in_squares():
+    grid = Neighbourhood(grid=[32, 32], window=[7, 7]).mask((1024, 1024), (1, 1)).blocks
+    _, _, columns = Tiler(Work((1, 1, 64), 1, grid)).groups(0, 64)
+    assert columns.mean() < 14 * 14  # Two lines of the image have 8 x 32.
 
 
 def test_rows_and_columns_are_gathered_by_their_operands_masks():

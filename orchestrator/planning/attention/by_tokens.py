@@ -107,12 +107,15 @@ class ByTokens:
 def _bits_of(mask: Mask, layout: int) -> Bits:
     (m, n), (bm, bn), (_, down, across) = mask.shape, mask.block, mask.blocks.shape
     bits = np.zeros((m, -(-n // 64)), dtype=np.uint64)
-    by_octets, height = bn % 8 == 0, max(1, _STRIP // (n * bm))
-    palette = np.packbits(mask.palette, axis=2, bitorder="little") if by_octets else mask.palette
+    palette, by_octets, height = mask.palette, bn % 8 == 0, max(1, _STRIP // (n * bm))
+    if by_octets:  # A block's row then moves in one piece, or in a few.
+        palette = np.ascontiguousarray(np.packbits(palette, 2, bitorder="little"))
+        palette = palette.view(f"u{math.gcd(bn // 8, 8)}")
     for top in range(0, down, height):
         lines = np.arange(top, min(top + height, down))
         strip = as_matrix(palette[mask.crossing(layout, lines, np.arange(across))])[: m - top * bm]
-        octets = strip if by_octets else np.packbits(strip, axis=1, bitorder="little")
+        strip = np.ascontiguousarray(strip)
+        octets = strip.view(np.uint8) if by_octets else np.packbits(strip, 1, bitorder="little")
         bits.view(np.uint8)[top * bm :][: len(strip), : -(-n // 8)] = octets[:, : -(-n // 8)]
     bits[:, -1] &= np.uint64(2**64 - 1 >> -n % 64)  # A whole block may stick out.
     return bits

@@ -46,7 +46,9 @@ class Load(NamedTuple):
         """For each job. The shortest that it tries are a good part of a worker's share."""
         shortest = max(_SHORTEST_PIECE, _PIECE * self.steps.sum() * self.repeats / costs.workers)
         lengths = math.inf, *(shortest * factor for factor in (8, 4, 2, 1))
-        cuts = [np.ceil(self.steps / each).clip(1, _MOST_PIECES).astype(int) for each in lengths]
+        cuts: list[np.ndarray] = [
+            np.ceil(self.steps / each).clip(1, _MOST_PIECES).astype(int) for each in lengths
+        ]
         return cuts[int(np.argmin([self.time(costs, pieces) for pieces in cuts]))]
 
 
