@@ -22,6 +22,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import attention_masks
+import torch
 from hydra.types import RunMode
 from sweeps import RUN, microseconds, run_suite, table
 
@@ -155,6 +156,7 @@ def _measured(all_checked: Any, turn: Any, make: Maker) -> tuple[Times, float]:
                 passed.append((entry, workload.admit(runnable).call))
             except Exception as error:
                 print(make.args, entry.column, entry.params, repr(error)[:300], file=sys.stderr)
+            torch.cuda.empty_cache()  # The others share the GPU's memory.
         if passed:
             workload.bench.warm_up([passed[0][1]])  # The profiler's first start takes seconds.
     finally:

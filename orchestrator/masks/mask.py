@@ -140,6 +140,11 @@ class Mask:
         kept += int(np.count_nonzero(self.patterns, axis=(1, 2))[self.kinds].sum())
         return kept / (self.layouts * m * n)
 
+    @property
+    def kept(self) -> float:
+        """The number of kept elements, in all layouts."""
+        return self.density * self.layouts * self.shape[0] * self.shape[1]
+
     @functools.cached_property
     def palette(self) -> Grid:
         """The elements of an empty block, of a whole one, and of each pattern."""

@@ -16,9 +16,8 @@ from orchestrator.kernels.attention.call import (
     Part,
     Sizes,
     Variant,
-    add_part,
-    merge_name,
 )
+from orchestrator.kernels.attention.launches import add_part, merge_name
 from orchestrator.kernels.common.program import Kernel, Program
 from orchestrator.masks.mask import Mask
 from orchestrator.nn import builds

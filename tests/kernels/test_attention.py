@@ -18,6 +18,7 @@ from orchestrator.masks.base import Pattern
 from orchestrator.masks.patterns import Longformer, Window
 from orchestrator.masks.token_patterns import Causal, Document, Sliding
 from orchestrator.measure import harness
+from orchestrator.measure.buffers import Workspace
 from orchestrator.planning.planners import Dense, OnDevice, Tiles
 from orchestrator.util.errors import Status
 from tests import attentions, support
@@ -258,7 +259,10 @@ def test_offsets_of_queries_hold_past_two_to_the_31(backend):
     shapes = problem.op.input_shapes() | {"O": problem.op.output_shape()}
     arrays = {n: torch.randn(s, dtype=torch.float16, device="cuda") for n, s in shapes.items()}
     tables = {name: torch.tensor(table, device="cuda") for name, table in entry.plan.tables.items()}
-    backend.prepare(entry.build, problem, device, arrays | tables)()
+    spans = Workspace(
+        harness.open_bench(device, support.QUICK), entry.build.manifest.workspace
+    ).spans
+    backend.prepare(entry.build, problem, device, arrays | tables | spans)()
     q, k, v = (arrays[name][:, -1:, -64:].double().cpu().numpy() for name in "QKV")
     expected = dataclasses.replace(case, q_len=64, heads=1).reference(q, k, v)
     np.testing.assert_allclose(arrays["O"][-1:, -64:].cpu(), expected, atol=3e-3)

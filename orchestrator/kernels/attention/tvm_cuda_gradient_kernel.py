@@ -20,7 +20,7 @@ from orchestrator.kernels.attention.tvm_cuda_job import (
     Task,
     Visit,
 )
-from orchestrator.kernels.attention.tvm_cuda_producer import Producer, tensor_maps
+from orchestrator.kernels.attention.tvm_cuda_producer import consumed
 from orchestrator.kernels.attention.tvm_cuda_stages import Stages
 from orchestrator.kernels.attention.tvm_scores import Scores
 from orchestrator.kernels.common import cuda, wgmma
@@ -33,7 +33,6 @@ from orchestrator.kernels.common.ir import (
     load_if,
     maximum,
     once,
-    otherwise,
     select,
     serial,
     unroll,
@@ -45,13 +44,8 @@ from orchestrator.kernels.common.softmax import GPU, LOG2_E
 
 def gradient(*, c: Config, **arguments: Any) -> None:
     a = GradientArguments(**arguments)
-    maps = tensor_maps(c, a)
-    stages = Stages(c, a)
-    with when(stages.role == c.consumers):
-        Producer(stages, maps).produce()
-    with otherwise():
-        for task in stages.consumed():
-            _differentiate(c, a, stages, task)
+    for stages, task in consumed(c, a):
+        _differentiate(c, a, stages, task)
 
 
 def _differentiate(c: Config, a: GradientArguments, stages: Stages, task: Task) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from orchestrator.kernels.attention.arguments import ForwardArguments
 from orchestrator.kernels.attention.tvm_cuda_config import Config
 from orchestrator.kernels.attention.tvm_cuda_job import FragmentScores, Rows, Task, Visit
-from orchestrator.kernels.attention.tvm_cuda_producer import Producer, tensor_maps
+from orchestrator.kernels.attention.tvm_cuda_producer import consumed
 from orchestrator.kernels.attention.tvm_cuda_stages import Stages
 from orchestrator.kernels.attention.tvm_scores import Scores
 from orchestrator.kernels.common import wgmma
@@ -20,7 +20,6 @@ from orchestrator.kernels.common.ir import (
     allocate,
     let,
     once,
-    otherwise,
     select,
     serial,
     unroll,
@@ -31,13 +30,8 @@ from orchestrator.kernels.common.softmax import GPU, FragmentSoftmax
 
 def attention(*, c: Config, **arguments: Any) -> None:
     a = ForwardArguments(**arguments)
-    maps = tensor_maps(c, a)
-    stages = Stages(c, a)
-    with when(stages.role == c.consumers):
-        Producer(stages, maps).produce()
-    with otherwise():
-        for task in stages.consumed():
-            _attend(c, a, stages, task)
+    for stages, task in consumed(c, a):
+        _attend(c, a, stages, task)
 
 
 def _attend(c: Config, a: ForwardArguments, stages: Stages, task: Task) -> None:

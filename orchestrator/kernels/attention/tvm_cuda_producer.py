@@ -6,6 +6,7 @@ A job's own rows may lie anywhere, so they are always gathered.
 
 import functools
 import operator
+from collections.abc import Iterator
 
 from orchestrator.kernels.attention.arguments import (
     Arguments,
@@ -31,6 +32,7 @@ from orchestrator.kernels.common.ir import (
     maximum,
     minimum,
     once,
+    otherwise,
     select,
     serial,
     unroll,
@@ -44,7 +46,18 @@ from orchestrator.planning.attention.tables import START
 _BARRIER = 1
 
 
-def tensor_maps(c: Config, a: Arguments) -> list[TensorMap]:
+def consumed(c: Config, a: Arguments) -> Iterator[tuple[Stages, Task]]:
+    """Launch the kernel with its producer. The loop over this is that of the consumers."""
+    maps = _tensor_maps(c, a)
+    stages = Stages(c, a)
+    with when(stages.role == c.consumers):
+        _Producer(stages, maps).produce()
+    with otherwise():
+        for task in stages.each_task():
+            yield stages, task
+
+
+def _tensor_maps(c: Config, a: Arguments) -> list[TensorMap]:
     """Of the visited matrices. They are made before the launch."""
     sides = (a.heads, a.q_len) if c.part == "dkv" else (a.kv_heads, a.kv_len)
     return [
@@ -58,7 +71,7 @@ def tensor_maps(c: Config, a: Arguments) -> list[TensorMap]:
     ]
 
 
-class Producer:
+class _Producer:
     """A lane looks up one of its warp's tokens, and the others ask it."""
 
     def __init__(self, stages: Stages, maps: list[TensorMap]) -> None:

@@ -46,7 +46,7 @@ class Stages:
         """Its job is -1 if there are no more."""
         return Task(*(cuda.from_lane(self.tasks.note(word), 0) for word in range(3)))
 
-    def consumed(self) -> Iterator[Task]:
+    def each_task(self) -> Iterator[Task]:
         """The consumers' loop."""
         if self.c.moves_registers:
             cuda.set_registers(self.c.consumer_registers, more=True)

@@ -15,11 +15,10 @@ from orchestrator.kernels.attention.call import (
     Part,
     Sizes,
     Variant,
-    add_part,
-    splits_keys,
     table_name,
 )
 from orchestrator.kernels.attention.device_plan import add_planning, has_large_tiles
+from orchestrator.kernels.attention.launches import add_part, splits_keys
 from orchestrator.kernels.common.program import Kernel, Program, Written
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.masks.algebra import transposed

@@ -39,7 +39,6 @@ class ByTokens:
 
     def __init__(self, mask: Mask, planner: Tiles) -> None:
         self.mask, self._planner = mask, planner
-        self.kept = mask.density * mask.layouts * mask.shape[0] * mask.shape[1]
         self.parts = functools.cache(self._find_parts)
         self.steps = functools.cache(self._count_steps)
         self._unions = functools.cache(self._find_unions)
@@ -109,8 +108,8 @@ def _bits_of(mask: Mask, layout: int) -> Bits:
     bits = np.zeros((m, -(-n // 64)), dtype=np.uint64)
     palette, by_octets, height = mask.palette, bn % 8 == 0, max(1, _STRIP // (n * bm))
     if by_octets:  # A block's row then moves in one piece, or in a few.
-        palette = np.ascontiguousarray(np.packbits(palette, 2, bitorder="little"))
-        palette = palette.view(f"u{math.gcd(bn // 8, 8)}")
+        words = np.packbits(palette, bitorder="little").view(f"u{math.gcd(bn // 8, 8)}")
+        palette = words.reshape(len(palette), bm, -1)
     for top in range(0, down, height):
         lines = np.arange(top, min(top + height, down))
         strip = as_matrix(palette[mask.crossing(layout, lines, np.arange(across))])[: m - top * bm]

@@ -48,7 +48,7 @@ class Chooser:
     tokens: ByTokens | None  # If it may reorder them.
     matrices: int
     visits: int  # A job goes through its steps so often.
-    call_splits: bool  # Each call cuts its jobs itself.
+    call_splits: bool  # Each call cuts the jobs itself, and can merge nothing else.
 
     def choose(self) -> tuple[int, AttentionPlan]:
         """With the number of its kernel."""
@@ -80,12 +80,13 @@ class Chooser:
         """Of several layouts, the one in the middle is searched first, and may end the search."""
         mask, shape = self.blocks.mask, self.kernels[best.kernel].shape
         computed = self.blocks.steps(shape).sum() * shape.rows * shape.step
-        if not 0 < tokens.kept < _FULL_ENOUGH * computed:
+        if not 0 < mask.kept < _FULL_ENOUGH * computed:
             return False
         return self._by_tokens(tokens, [mask.layouts // 2] * mask.layouts).time < best.time
 
     def _by_tokens(self, tokens: ByTokens, layouts: Sequence[int]) -> _Option:
-        splits = [False, True] if self._slots(True, layouts) else [False]
+        may_split = not self.call_splits and self._slots(True, layouts)
+        splits = [False, True] if may_split else [False]
         options = []
         for is_split in splits[-1:] if self.blocks.planner.split == "always" else splits:
             for number, kernel in enumerate(self.kernels):
@@ -109,7 +110,8 @@ class Chooser:
         if self.blocks.planner.split == "never" and not self.call_splits:
             return np.ones(len(load.steps), dtype=int)
         pieces, is_forced = load.best_pieces(kernel.costs), self.blocks.planner.split == "always"
-        return np.where(is_forced & (load.steps > load.steps.mean()), pieces.clip(min=2), pieces)
+        is_long = load.steps >= max(2, load.steps.mean())
+        return np.where(is_forced & is_long, pieces.clip(min=2), pieces)
 
     def _time(self, kernel: Kernel, steps: np.ndarray, slots: int = 0) -> float:
         load = self._load(kernel, steps, slots)

@@ -39,9 +39,8 @@ class AttentionPlan:
                 problem, self.blocks.tiling(shape), tables, elapsed_ms, Layout.MATRIX
             )
             return dataclasses.replace(plan, stats=plan.stats | stats)
-        mask, tiles = self.blocks.mask, int(self.jobs.steps.sum())
-        kept = mask.density * mask.layouts * mask.shape[0] * mask.shape[1]
-        fill = kept / (tiles * shape.rows * shape.step) if tiles else 1.0
+        tiles = int(self.jobs.steps.sum())
+        fill = self.blocks.mask.kept / (tiles * shape.rows * shape.step) if tiles else 1.0
         figures = {"tiles": tiles, "tile_fill": fill, "padding": 1 - fill, "split_ms": elapsed_ms}
         as_given, parts = self._projections()
         return Plan(
