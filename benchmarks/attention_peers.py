@@ -66,6 +66,7 @@ class Case(NamedTuple):
     experiment: str
     name: str
     rule: str = ""  # Only our untuned kernel runs such a mask.
+    by_formula: bool = False  # Only the peers that can compute the mask, where they look it up.
 
 
 class Entry(NamedTuple):
@@ -81,6 +82,7 @@ class Entry(NamedTuple):
 Maker = partial[tuple[Problem, list[Entry]]]
 
 
+@functools.cache
 def _requests(pass_: str, experiment: str) -> dict[str, Request]:
     """The experiment's points for one back end, by case."""
     arguments = [f"+experiment={experiment}", "backend=tvm", f"op.pass={pass_}"]
@@ -107,15 +109,14 @@ def _case(pass_: str, case: Case) -> tuple[Problem, list[Entry]]:
     if case.rule:
         planner = Tiles(reorder="never" if case.rule.endswith("by_hand") else "auto")
         return problem, [ours._replace(planner=planner)]
+    if case.by_formula:
+        assert isinstance(mask, Function)
+        formula = _formula(mask.function.rpartition(":")[2])
+        return problem, [e for peer in _TAKE_FORMULAS for e in _entries_of(peer, problem, formula)]
     entries = [ours, Entry("our Triton", Triton(), Tiles(), {})]
     for column in ("ours, tuned", *_PEERS):
         if column != "SDPA" or case.name == "causal":  # Elsewhere it is no faster than dense.
             entries += _entries_of(column, problem)
-    if case.experiment != "attention" and isinstance(mask, Function):
-        formula = _formula(mask.function.rpartition(":")[2])
-        entries += [
-            one for column in _TAKE_FORMULAS for one in _entries_of(column, problem, formula)
-        ]
     return problem, entries
 
 
@@ -189,9 +190,17 @@ def _suite(pass_: str) -> dict[str, bool]:
     )
     orders = [Case("attention", name, f"{name}_by_hand") for name in _BY_HAND]
     orders = [*orders, Case("attention", "dilated", "dilated_shuffled")] * (pass_ == "forward")
-    cases = ten + held_out + orders
+    functions = (
+        c
+        for c in held_out
+        if isinstance(_requests(pass_, c.experiment)[c.name].masks["mask"], Function)
+    )
+    cases = ten + held_out + orders + [case._replace(by_formula=True) for case in functions]
+    rows: dict[Case, Times] = {}
     found = _each_in_a_process([partial(_case, pass_, case) for case in cases])
-    rows = {case: times for case, (times, _) in zip(cases, found, strict=True)}
+    for case, (times, _) in zip(cases, found, strict=True):
+        row = rows.setdefault(case._replace(by_formula=False), {})
+        row |= {column: min(time, row.get(column, time)) for column, time in times.items()}
     ratios, _ = (_beside_peers({case.name: rows[case] for case in own}) for own in (ten, held_out))
     least, mean = _TARGETS[pass_]
     behind = max(row["ours"] / row["ours, tuned"] for row in rows.values())
