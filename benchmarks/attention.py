@@ -1,6 +1,6 @@
 """Measures attention on masks that change, that are large, or that have few queries.
 
-    .venv/bin/python benchmarks/attention.py changing | rules                # on a CPU
+    .venv/bin/python benchmarks/attention.py changing | orders | rules       # on a CPU
     .venv/bin/python benchmarks/attention.py changing | topk | decode | video | heads
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 from attention_masks import ranks
-from sweeps import Row, microseconds, run_suite, sweep, table
+from sweeps import Row, grid_sweep, microseconds, run_suite, sweep, table
 
 _RULES = Path(__file__).with_name("attention_masks.py")
 _ATTENTION = "op=attention", "device=cuda", "dtype=bfloat16", "head_dim=128"
@@ -206,6 +206,36 @@ def heads() -> dict[str, bool]:
     return {"it runs": bool(_large({"band_by_head": "seq_len=100000 heads=40"}))}
 
 
+def orders() -> dict[str, bool]:
+    """On a CPU, with and without reordering and splitting."""
+    masks = {
+        "dilated": {"mask": "dilated", "mask.window": 513},
+        "natten2d": {"mask": "neighbourhood2d", "mask.grid": "[64,64]", "mask.window": "[13,13]"},
+        "video3d": {"mask": "neighbourhood3d", "mask.grid": "[16,16,16]", "mask.window": "[5,7,7]"},
+        "strided": {"mask": "function", "mask.function": f"{_RULES}:strided"},
+    }
+    plans = [dict.fromkeys(("plan.reorder", "plan.split"), when) for when in ("never", "auto")]
+    common = ["op=attention", "device=cpu", "seq_len=4096", "plan=tiles", "measure.max_time=4"]
+    with tempfile.TemporaryDirectory() as folder:
+        rows = grid_sweep(
+            folder, common, *(mask | plan for mask in masks.values() for plan in plans)
+        )
+    rows.sort(key=lambda row: row["point"])
+    pairs = dict(zip(masks, zip(rows[::2], rows[1::2], strict=True), strict=True))
+    table(
+        ["mask", "by blocks, ms", "by default, ms", "its parts"],
+        (
+            [name, *(f"{row['time_us'] / 1e3:.1f}" for row in pair), pair[1]["reordered_parts"]]
+            for name, pair in pairs.items()
+        ),
+    )
+    return {
+        "none is slower": all(
+            new["time_us"] <= 1.05 * old["time_us"] for old, new in pairs.values()
+        )
+    }
+
+
 # Prints the seconds from a rule to its plan's tables, in a new process and without the imports.
 _PLANNING = f"""
 import pathlib, time
@@ -234,5 +264,5 @@ def rules() -> dict[str, bool]:
 
 
 if __name__ == "__main__":
-    suites = changing, topk, decode, video, heads, rules
+    suites = changing, topk, decode, video, heads, orders, rules
     run_suite(__doc__, {suite.__name__: suite for suite in suites})

@@ -129,7 +129,8 @@ def _costs(part: Part, kind: KernelType, shape: JobShape, workers: int, device: 
     """A step loads its keys whatever the rows, which costs as much as 32 of them do."""
     values = _padded(kind.head_dim) * (8 if kind.dtype == "float32" else 1)
     step = PRODUCTS[part] * (shape.rows + 32) * shape.step * (values + 32) * 3e-4
-    step *= (1 if shape.run >= 8 else 1.15) * workers / device.units
+    gathering = 1.15 if shape.rows >= 64 else 2.2  # Few warps can't hide a load for each key.
+    step *= (1 if shape.run >= 8 else gathering) * workers / device.units
     row = kind.head_dim * ITEM_BYTES[kind.dtype] / 2000
     alone = min(1.0, max(500 / step, 1.3 * device.units / workers))
     return Costs(workers, step, 2 * shape.rows * row * workers, alone, 4000, row / 2)
