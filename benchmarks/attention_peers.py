@@ -195,13 +195,10 @@ def _suite(pass_: str) -> dict[str, bool]:
         for c in held_out
         if isinstance(_requests(pass_, c.experiment)[c.name].masks["mask"], Function)
     )
-    cases = ten + held_out + orders + [case._replace(by_formula=True) for case in functions]
-    rows: dict[Case, Times] = {}
-    found = _each_in_a_process([partial(_case, pass_, case) for case in cases])
-    for case, (times, _) in zip(cases, found, strict=True):
-        row = rows.setdefault(case._replace(by_formula=False), {})
-        row |= {column: min(time, row.get(column, time)) for column, time in times.items()}
-    ratios, _ = (_beside_peers({case.name: rows[case] for case in own}) for own in (ten, held_out))
+    rows = _timed(pass_, ten + orders)  # Together, the two would not fit into 80 GB.
+    ratios = _beside_peers({case.name: rows[case] for case in ten})
+    rows |= _timed(pass_, held_out + [case._replace(by_formula=True) for case in functions])
+    _beside_peers({case.name: rows[case] for case in held_out})
     least, mean = _TARGETS[pass_]
     behind = max(row["ours"] / row["ours, tuned"] for row in rows.values())
     return {
@@ -209,6 +206,15 @@ def _suite(pass_: str) -> dict[str, bool]:
         f"{mean} in their mean": statistics.geometric_mean(ratios) >= mean,
         f"tuning=none is within 10% of our best: {behind:.3f}": behind <= 1.1,
     } | (_beside_other_orders(rows, orders) if orders else {})
+
+
+def _timed(pass_: str, cases: list[Case]) -> dict[Case, Times]:
+    rows: dict[Case, Times] = {}
+    found = _each_in_a_process([partial(_case, pass_, case) for case in cases])
+    for case, (times, _) in zip(cases, found, strict=True):
+        row = rows.setdefault(case._replace(by_formula=False), {})
+        row |= {column: min(time, row.get(column, time)) for column, time in times.items()}
+    return rows
 
 
 def _beside_peers(rows: dict[str, Times]) -> list[float]:
