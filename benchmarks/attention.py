@@ -58,7 +58,7 @@ def _device_us(call: Callable[[], object], repeats: int = 20) -> dict[str, float
 def _planning_and_attention_us(call: Callable[[], object]) -> tuple[float, float]:
     times = _device_us(call)
     (planning,) = (us for name, us in times.items() if name.startswith("plan_"))
-    return planning, times["attention_kernel"]
+    return planning, times["attention_kernel"] + times.get("clear_kernel", 0)
 
 
 def changing() -> dict[str, bool]:
