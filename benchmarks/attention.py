@@ -1,7 +1,7 @@
 """Measures attention on masks that change, that are large, or that have few queries.
 
-    .venv/bin/python benchmarks/attention.py changing | orders | rules    # on a CPU
-    .venv/bin/python benchmarks/attention.py changing | blocks | topk | decode | video | heads
+    .venv/bin/python benchmarks/attention.py changing | orders | rules       # on a CPU
+    .venv/bin/python benchmarks/attention.py changing | topk | decode | video | heads
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
@@ -16,7 +16,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import kernel_cases
 import numpy as np
 from attention_masks import ranks
 from sweeps import Row, grid_sweep, microseconds, run_suite, sweep, table
@@ -175,21 +174,6 @@ def topk() -> dict[str, bool]:
     return {"planning is at most 2%": share <= 0.02, "the point takes at most 30 s": seconds <= 30}
 
 
-def blocks() -> dict[str, bool]:
-    """Masks of whole blocks, with small heads."""
-    with tempfile.TemporaryDirectory() as folder:
-        cases = kernel_cases.attention(Path(folder))
-        grids = (case.grid | {"backend": ["tvm", "triton"]} for case in cases)
-        rows = grid_sweep(folder, ["device=cuda", "plan=tiles", "measure.max_time=0.3"], *grids)
-    rows.sort(key=lambda row: row["point"])
-    lines = []
-    for case, tvm, triton in zip(cases, rows[::2], rows[1::2], strict=True):
-        kept, ours, dense = _figures(tvm)
-        lines.append([case.block, case.name, kept, ours, microseconds(triton["time_us"]), dense])
-    table(["block", "mask", "kept", "TVM", "Triton", "SDPA"], lines)
-    return {}
-
-
 def decode() -> dict[str, bool]:
     keys = "heads=32 op.kv_heads=8 op.q_len=1 op.kv_len=32768 mask=random mask.sparsity=0.75"
     with tempfile.TemporaryDirectory() as folder:
@@ -280,5 +264,5 @@ def rules() -> dict[str, bool]:
 
 
 if __name__ == "__main__":
-    suites = changing, blocks, topk, decode, video, heads, orders, rules
+    suites = changing, topk, decode, video, heads, orders, rules
     run_suite(__doc__, {suite.__name__: suite for suite in suites})

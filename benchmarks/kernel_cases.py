@@ -1,4 +1,4 @@
-"""The cases of sparse.py and attention.py, as config keys."""
+"""The cases of sparse.py, as config keys."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 SPARSITIES = 0.5, 0.75, 0.9
-_PATTERNS = "stride", "fixed", "window", "random"
 _HEADS = {"heads": 32, "seq_len": 4096}
 _CUBE = {"heads": 1, "seq_len": 4096, "head_dim": 4096}
 
@@ -41,8 +40,10 @@ def _random(op: str, block: int, sparsity: float, keys: dict[str, Any]) -> Case:
 
 
 def gpu() -> list[Case]:
+    masks = "stride", "fixed", "window", "random"
     return [
-        *(_pattern("sddmm", block, mask, _HEADS) for block in (16, 32, 64) for mask in _PATTERNS),
+        *(_pattern("sddmm", block, mask, _HEADS) for block in (16, 32, 64) for mask in masks),
+        *(_pattern("attention", block, mask, _HEADS) for block in (16, 64) for mask in masks),
         *(_random("spmm", b, s, _CUBE) for b in (16, 32, 64, 128) for s in SPARSITIES),
     ]
 
@@ -53,19 +54,12 @@ def around_break_even() -> list[Case]:
     return [_random("spmm", block, sparsity, _CUBE) for block in more for sparsity in more[block]]
 
 
-def attention(folder: Path) -> list[Case]:
-    return [
-        *(_pattern("attention", block, mask, _HEADS) for block in (16, 64) for mask in _PATTERNS),
-        *(Case("attention", 16, name, _HEADS | keys) for name, keys in _variants(folder).items()),
-    ]
-
-
-def _variants(folder: Path) -> dict[str, dict[str, Any]]:
-    """Of an output's mask and shape. It writes a mask into the folder."""
+def others(folder: Path, files: list[Path]) -> list[Case]:
+    """It writes a mask into the folder. A DeepSpeed config is for attention, any other file a W."""
     rows, columns = np.random.default_rng(0).permuted([range(256)] * 2, axis=1)
     offsets = rows[:, None] - columns
     np.save(folder / "shuffled.npy", (abs(offsets) < 4) | (columns == 0) | (offsets % 4 == 0))
-    return {
+    variants: dict[str, dict[str, Any]] = {
         **{name: {"mask": name} for name in ("bigbird", "longformer", "document")},
         "shuffled stride": {"mask": "file", "mask.path": "shuffled.npy", "mask.unit": "block"},
         "stride, head size 128": {"head_dim": 128},
@@ -73,11 +67,6 @@ def _variants(folder: Path) -> dict[str, dict[str, Any]]:
         "stride, 1,000 tokens": {"seq_len": 1000},
         "stride, 16,384 tokens": {"seq_len": 16384, "heads": 8},
     }
-
-
-def others(folder: Path, files: list[Path]) -> list[Case]:
-    """A DeepSpeed config is for SDDMM, and any other file a W."""
-    variants = _variants(folder)
     weights: dict[str, dict[str, Any]] = {
         "shuffled stride": _CUBE | variants["shuffled stride"],
         "90%, bfloat16": _CUBE | {"mask": "random", "dtype": "bfloat16"},
@@ -91,7 +80,11 @@ def others(folder: Path, files: list[Path]) -> list[Case]:
             keys = {"mask": "file", "mask.path": f"'{file}'"}
             weights[file.name] = keys | {"heads": 1, "head_dim": 4096}
     return [
-        *(Case("sddmm", 16, name, _HEADS | keys) for name, keys in variants.items()),
+        *(
+            Case(op, 16, name, _HEADS | keys)
+            for op in ("sddmm", "attention")
+            for name, keys in variants.items()
+        ),
         *(Case("spmm", 16, name, keys) for name, keys in weights.items()),
     ]
 

@@ -96,15 +96,18 @@ def gpu(folder: Path, files: list[Path]) -> dict[str, bool]:
 
 
 def _against_torch(results: Results) -> Iterable[Figure]:
-    def mean(op: str, block: int, peer: Side = _TORCH_TUNED) -> float:
+    def mean(op: str, block: int, peer: Side = _TORCH_TUNED, without: str = "") -> float:
         return geometric_mean(
             sides[peer]["time_us"] / _ours(sides)
             for case, sides in results.items()
-            if (case.op, case.block) == (op, block)
+            if (case.op, case.block) == (op, block) and case.name != without
         )
 
     for block, target in {16: 4, 32: 2, 64: 1.15}.items():
         yield f"SDDMM, block {block}: torch / ours", mean("sddmm", block), "at least", target
+    name = "attention, block 16 without the random mask: torch / ours"
+    yield name, mean("attention", 16, without="random"), "at least", 1.8
+    yield "attention, block 64: torch / ours", mean("attention", 64), "at least", 1.2
     for name, peer in {"tuned torch": _TORCH_TUNED, "torch's defaults": _TORCH}.items():
         for block, target in {16: 4.5, 32: 2.5, 64: 1.5, 128: 1.4}.items():
             yield (
