@@ -163,11 +163,12 @@ class Result:
             yield note
         if isinstance(self.verdict.roofline, Failure):
             yield f"the device's roofline is not known ({self.verdict.roofline.message})"
+        is_reordered = self.verdict.winner.plan_stats.get("reordered_parts")
         for group, source in request.masks.items():
             if not isinstance(source, Dense) and group in request.op.roles:
                 mask = self.point.problem.masks[request.op.roles[group]]
                 yield from filter(None, (leaf.remark(mask.block) for leaf in source.leaves()))
-                if mask.block_density == 1:
+                if mask.block_density == 1 and not is_reordered:
                     yield (
                         f"{group} has no empty {mask.block[0]} x {mask.block[1]} block, "
                         "so it lets no work be skipped"

@@ -243,3 +243,14 @@ def test_an_interrupted_script_ends_with_all_of_its_processes(project):
         assert "KeyboardInterrupt" in script.communicate(timeout=60)[1]
     wait_for(lambda: not any(is_alive(one.pid) for one in family), 10)
     assert project.statuses()["RUNNING"] == 0
+
+
+def test_attention_finds_the_order_of_a_mask_that_has_no_empty_block(tmp_path):
+    tokens = np.random.default_rng(0).permutation(512)
+    kept = abs(tokens[:, None] - tokens) < 20
+    overrides = ["plan.reorder=auto,never", "measure.max_time=0.01"]
+    keys = {"op": "attention", "mask": kept, "heads": 2, "plan": "tiles", "device": "cpu"}
+    frame = orchestrator.sweep(**keys, overrides=overrides, workdir=tmp_path)
+    assert list(frame.status) == ["ok", "ok"]
+    assert list(frame.reordered_parts) == [1, 0]
+    assert ["no empty" in str(note) for note in frame.note] == [False, True]

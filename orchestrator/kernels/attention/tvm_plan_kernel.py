@@ -1,4 +1,4 @@
-"""Plans attention on the device. It writes the tables of planning/attention.py.
+"""Plans attention on the device. It writes the tables of planning/attention/tables.py.
 
 A job has neighbouring queries, and a thread block or a CPU's thread plans it:
 
