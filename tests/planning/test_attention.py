@@ -171,6 +171,18 @@ def test_a_mask_that_no_order_helps_keeps_its_blocks(source):
     assert (stats["reordered_parts"], stats["merged_rows"]) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        Sliding(window=40, sinks=3, causal=True),
+        Document(lengths=None, count=100, seed=0, causal=True),
+    ],
+)
+def test_a_mask_that_is_in_order_is_not_searched(source, monkeypatch):
+    monkeypatch.setattr("orchestrator.planning.attention.by_tokens.reordered", None)
+    assert on_an_h100(source, 4096)[1].stats["reordered_parts"] == 0
+
+
 def test_only_the_diagonal_of_a_causal_mask_needs_bits_and_its_jobs_share_them():
     plan, _ = planned(attentions.CASES["causal, 1025"], planner=Tiles(reorder="never"))
     assert (plan.jobs[:, STEPS] - plan.jobs[:, WHOLE_STEPS]).max() <= 2

@@ -21,7 +21,8 @@ _MOST_ELEMENTS = 2**34  # Of all layouts together. Each takes a bit.
 _STRIP = 2**22  # Elements that are unpacked at once.
 _SIDE = 64  # Orders and parts are found for jobs of so many rows and keys a step.
 _SHARED_BY = 4  # A key is in the first part if more of a job's queries than this keep it.
-_SAMPLED_JOBS = 16
+_SAMPLED_JOBS, _SAMPLED_STRIPS = 16, 8
+_LEAST_DISTANCE = 2.5
 
 
 class Part(NamedTuple):
@@ -49,6 +50,17 @@ class ByTokens:
         is_fine = mask.partial.size > 0 or min(mask.block) < 8 or planner.reorder == "always"
         fits = mask.layouts * mask.shape[0] * mask.shape[1] <= _MOST_ELEMENTS
         return planner.reorders and is_fine and fits
+
+    def is_in_order(self, layout: int) -> bool:
+        """Whether a query differs from the next by about a key at each end, as in a window.
+
+        No order beats that, and a few rows tell it without unpacking the mask.
+        """
+        m, distances = self.mask.shape[0], []
+        for top in ((2 * at + 1) * m // (2 * _SAMPLED_STRIPS) for at in range(_SAMPLED_STRIPS)):
+            bits = packed(self.mask.rows(layout, slice(top, min(m, top + _SIDE))))
+            distances += count(bits[1:] ^ bits[:-1]).tolist()
+        return sum(distances) <= _LEAST_DISTANCE * len(distances)
 
     def _count_steps(self, shape: JobShape, is_split: bool, layout: int) -> np.ndarray:
         """Of each of a layout's jobs, without making the tables."""

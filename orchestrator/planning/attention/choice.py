@@ -80,9 +80,10 @@ class Chooser:
         """Of several layouts, the one in the middle is searched first, and may end the search."""
         mask, shape = self.blocks.mask, self.kernels[best.kernel].shape
         computed = self.blocks.steps(shape).sum() * shape.rows * shape.step
-        if not 0 < mask.kept < _FULL_ENOUGH * computed:
+        middle = mask.layouts // 2
+        if not 0 < mask.kept < _FULL_ENOUGH * computed or tokens.is_in_order(middle):
             return False
-        return self._by_tokens(tokens, [mask.layouts // 2] * mask.layouts).time < best.time
+        return self._by_tokens(tokens, [middle] * mask.layouts).time < best.time
 
     def _by_tokens(self, tokens: ByTokens, layouts: Sequence[int]) -> _Option:
         may_split = not self.call_splits and self._slots(True, layouts)
