@@ -166,7 +166,8 @@ def test_an_inverse_gives_the_exact_quotient(number, divisor):
 def test_few_queries_have_their_keys_split_and_their_heads_packed(planner):
     problem = CASES["few queries on many keys"].problem("float16")
     for backend in (Tvm(), TRITON):
-        steps = backend.generate(problem, support.gpu_model("sm_90"), planner, {}).assembly.steps
+        how = support.gpu_model("sm_90"), planner, {"tile_cols": 64}
+        steps = backend.generate(problem, *how).assembly.steps
         assert [step.part for step in steps[-2:]] == ["attention", "combine"]
         assert steps[-2].scalars["pack"] == 3
 

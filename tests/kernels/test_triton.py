@@ -70,7 +70,7 @@ def test_offsets_hold_past_two_to_the_31():
 def test_it_compiles_without_a_gpu(name, arch, binary, instruction):
     device = support.gpu_model(arch)
     assert TRITON.unsupported(PROBLEMS[name], device) is None
-    build = support.runnable(PROBLEMS[name], device, TRITON).build
+    build = support.runnable(PROBLEMS[name], device, TRITON, Tiles(split="never")).build
     launch = build.manifest.launches[-1]
     assert build.files[launch.binary or build.manifest.binary].startswith(b"\x7fELF")
     assert (launch.binary or build.manifest.binary).endswith(binary)

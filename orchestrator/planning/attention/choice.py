@@ -65,10 +65,8 @@ class Chooser:
             best = by_tokens if is_forced else min(best, by_tokens)
         kernel, is_split, parts = self.kernels[best.kernel], best.source == "two parts", []
         if self.tokens and best.source != "blocks":
-            tables, parts = (
-                self.tokens.tables(kernel.shape, is_split),
-                self.tokens.parts(0)[is_split],
-            )
+            tables = self.tokens.tables(kernel.shape, is_split)
+            parts = self.tokens.parts(0)[is_split]
         else:
             tables = self.blocks.tables(kernel.shape, kernel.by_query)
         if not self.call_splits:
