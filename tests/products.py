@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 
 from orchestrator.masks import build
 from orchestrator.masks.base import MaskSource
+from orchestrator.masks.entries import EntryMask
 from orchestrator.masks.mask import ONE_MATRIX
 from orchestrator.masks.patterns import Absent
-from orchestrator.ops.masked_matmul import MaskedMatmul
+from orchestrator.ops.masked_matmul import MaskedMatmul, Spmm
 from orchestrator.planning import boxes
-from orchestrator.planning.planners import Boxes, Dense, Layout, OnDevice, Tiles
+from orchestrator.planning.planners import Bitmap, Boxes, Csr, Dense, Layout, OnDevice, Tiles
 from orchestrator.planning.tiles import Work
 from tests import support
 
@@ -77,8 +78,8 @@ def merged(found, cost, margin=0.0):
 
 
 def planner(name, problem, most=12):
-    if name == "device":
-        return OnDevice()
+    if name in ("device", "csr", "bitmap"):
+        return {"device": OnDevice, "csr": Csr, "bitmap": Bitmap}[name]()
     if name in ("dense", "tiles"):
         return Dense() if name == "dense" else Tiles()
     work = Work.of(problem)
@@ -145,6 +146,37 @@ WEIGHTS = {
     ),
     "many matrices": Case((64, 24, 128), (16, 16, 16), SOME, options=STATIC | {"batch": 150}),
 }
+# Only O has a mask, so it can be stored by entry.
+SAMPLED = {
+    "exact": Case((70, 45, 64), (16, 16, 64), o=EXACT),
+    "by head, odd": Case((33, 50, 21), (8, 8, 21), o=HEADS),
+    "deep, shared": Case(
+        (20, 30, 140), (4, 4, 140), o=HEADS, options={"shared_w": True, "shared_i": True}
+    ),
+    "single elements": Case((40, 37, 64), (1, 1, 64), o=FEW, options={"shared_i": True}),
+    "empty": Case((20, 20, 64), (4, 4, 64), o=EMPTY),
+}
+
+
+class Graph(MaskSource):
+    """Comes as entries. A few of its rows and columns have most of them, and many have none."""
+
+    edges: int
+    nodes: tuple[int, int]
+    seed: int = 0
+
+    def stored_entries(self, block):
+        drawn = np.random.default_rng(self.seed).random((2, self.edges)) ** [[8], [2]]
+        return EntryMask.of_entries(self.nodes, *(drawn * np.c_[list(self.nodes)]).astype(int))
+
+    def mask(self, shape, block, stack=ONE_MATRIX):
+        return self.stored_entries(block).in_blocks(block)
+
+    def problem(self, op, width, dtype="float32", **options):
+        """`width` is the side that the mask doesn't have."""
+        free, own = ("n", "k") if op is Spmm else ("k", "n")
+        sizes = {"batch": 1, "heads": 2, "m": self.nodes[0], own: self.nodes[1], free: width}
+        return op(**sizes | {"by_entry": True} | options).problem(self, dtype)
 
 
 def needed(work):
@@ -160,6 +192,11 @@ def computed(problem, device, entry):
     (w, i, out), layout = support.arrays_after_a_call(problem, device, entry), entry.plan.layout
     if layout is Layout.MATRIX:
         return w, i, out
+    if layout is Layout.ENTRIES:
+        kept = problem.masks["output"].dense()
+        dense = np.zeros((problem.repeats, *kept.shape))
+        dense[:, kept] = out[:, :, 0, 0]
+        return w, i, dense.reshape(problem.op.output_shape())
     stored, (matrices, m, n) = layout.stored(problem), problem.op.output_shape()
     blocks = np.zeros((problem.repeats, *stored.shape, *out.shape[2:]))
     blocks[:, stored] = out

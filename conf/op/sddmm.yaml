@@ -8,3 +8,4 @@ block_m: ${block}
 block_n: ${block}
 shared_w: false
 shared_i: false
+by_entry: null

@@ -9,3 +9,4 @@ block_k: ${block}
 shared_w: false
 shared_i: false
 static_w: true
+by_entry: null

@@ -4,13 +4,13 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
 from orchestrator.backends.dependencies import Dependencies
 from orchestrator.kernels.common.program import Step
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.planners import Plan, Planner
+from orchestrator.planning.planners import Compressed, FinerTiles, Plan, Planner
 from orchestrator.runtime.build import Build, Span
 from orchestrator.runtime.launcher import Call
 from orchestrator.util.component import Component
@@ -69,6 +69,8 @@ class Backend(Component):
 
     imports: ClassVar[tuple[str, ...]] = ()  # Modules of `prepare` that are slow to import.
     plans_on_device: ClassVar[bool] = False  # Whether its attention takes `plan=device`.
+    # Those that only some back ends know. It is never asked about the others of them.
+    further_plans: ClassVar[tuple[type[Planner], ...]] = ()
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         """Why this problem can't run on this device, if it can't."""
@@ -77,6 +79,13 @@ class Backend(Component):
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
         """The same for one way of covering a problem that it supports."""
         return None
+
+    @final
+    def refusal(self, problem: Problem, device: Device, planner: Planner) -> str | None:
+        """Why it won't be given this plan: for a reason of the plan's, or one of its own."""
+        if isinstance(planner, Compressed | FinerTiles) and type(planner) not in self.further_plans:
+            return f"backend {type(self).__name__.lower()} has no plan {planner.name}"
+        return planner.unsuited(problem) or self.unsupported_plan(problem, device, planner)
 
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
         """All that a search may try. Like the short list, it is asked for on the driver."""

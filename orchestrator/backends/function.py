@@ -12,7 +12,7 @@ from pydantic import Field, InstanceOf
 from orchestrator.backends.base import Backend, Candidate
 from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.planners import Dense, Layout, Plan, Planner, Tiles
+from orchestrator.planning.planners import Csr, Dense, Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.launcher import Call, Returning
 from orchestrator.util.callables import Pickled
@@ -22,6 +22,8 @@ from orchestrator.util.user_modules import UserModule
 
 class Function(Backend):
     """It gets the op's inputs, and returns the outputs."""
+
+    further_plans = (Csr,)
 
     callable: InstanceOf[Pickled] = Field(exclude=True)
 
@@ -37,14 +39,15 @@ class Function(Backend):
         return None
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
-        if not isinstance(planner, Tiles) or (isinstance(planner, Dense) and problem.masks):
+        is_usual = isinstance(planner, Csr if problem.by_entry else Tiles)
+        if not is_usual or (isinstance(planner, Dense) and problem.masks):
             return "a function follows no plan: use plan=auto"
         return None
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
-        layout = Layout.KEPT_BLOCKS if _is_packed(problem) else Layout.MATRIX
+        layout = planner.layout(problem) if _is_packed(problem) else Layout.MATRIX
         return Candidate(self, Plan("function", layout), "", {}, device.arch, {})
 
     def compile(self, candidate: Candidate) -> Build:
@@ -59,7 +62,7 @@ class Function(Backend):
         if device.kind == "cpu":
             arrays = _as_it_takes_them(function, arrays)
         call = functools.partial(function, *arrays)
-        if not _is_packed(problem):
+        if not _is_packed(problem) or problem.by_entry:
             return Returning(call)
         return Returning(call, functools.partial(_packed, problem))
 

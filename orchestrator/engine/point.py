@@ -1,6 +1,7 @@
 """One point of a sweep: as the user asked for it, and on the device that it got."""
 
 import functools
+import math
 import weakref
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,20 +10,26 @@ from pydantic import Field
 
 from orchestrator.backends.base import Backend
 from orchestrator.backends.custom.function import Baseline
+from orchestrator.backends.function import Function
 from orchestrator.backends.library.backend import Library
 from orchestrator.masks.base import MaskSource
+from orchestrator.measure.buffers import least_bytes
 from orchestrator.measure.harness import conditions_key
 from orchestrator.measure.records import MeasureSettings
-from orchestrator.ops.base import BlockSide, DType, Op, Problem, Size
+from orchestrator.ops.base import ITEM_BYTES, BlockSide, DType, Op, Problem, Size
 from orchestrator.ops.custom.given import Given
 from orchestrator.ops.strict import check_masks
 from orchestrator.ops.user import UserOp
-from orchestrator.planning.planners import Planner
+from orchestrator.planning.planners import Csr, Planner
 from orchestrator.search.base import Strategy, Tuner
+from orchestrator.search.plans import Auto
 from orchestrator.util.caches import per_sweep
 from orchestrator.util.component import Settings
 from orchestrator.util.devices import Device
 from orchestrator.util.keys import digest
+
+# On a CPU, one call on a dense copy of more than this would take many seconds.
+_MOST_DENSE_BYTES = 2**32
 
 
 class Timeouts(Settings):
@@ -73,6 +80,12 @@ class Request:
             check_masks(self.op, self.config["op"], self.masks, self.options.block)
 
     @property
+    def suits_entries(self) -> bool:
+        """Whether a large, very sparse matrix is best stored by entry for this point."""
+        has_csr = Csr in self.backend.further_plans and isinstance(self.plan, Auto | Csr)
+        return has_csr and self.options.baseline != "own" and not isinstance(self.backend, Function)
+
+    @property
     def mask_choices(self) -> dict[str, str]:
         """The option of each mask, and of each part of one, by its key in the config."""
         return {k: v for k, v in self.choices.items() if k.partition(".")[0] in self.masks}
@@ -116,7 +129,8 @@ class Point:
 
     @property
     def problem(self) -> Problem:
-        return _problem(self.request.op, self.dtype, tuple(self.request.masks.items()))
+        op = self.request.op if self.request.suits_entries else self.request.op.preferring_blocks()
+        return _problem(op, self.dtype, tuple(self.request.masks.items()))
 
     @property
     def baseline(self) -> Backend | None:
@@ -132,7 +146,21 @@ class Point:
         """What the baseline runs. Speedups over different ones don't compare."""
         if self.request.options.baseline == "own":
             return f"{self.request.choices['backend']} dense"
-        return Library().name_for(self.problem, self.device) if self.baseline else None
+        is_named = self.baseline and self.dense_fits
+        return Library().name_for(self.problem, self.device) if is_named else None
+
+    @functools.cached_property
+    def dense_fits(self) -> bool:
+        """If not, a sparse library stands in for the dense one."""
+        problem, memory = self.problem, self.memory or math.inf
+        if self.request.options.baseline == "own" or Csr().unsuited(problem):
+            return True
+        ((role, mask),), size = problem.masks.items(), ITEM_BYTES[problem.dtype]
+        dense = size * math.prod(mask.shape) * problem.op.output_shape()[0]
+        if not problem.by_entry:
+            return role == "weight" or dense + least_bytes(problem) <= memory
+        is_quick = self.device.kind != "cpu" or dense <= _MOST_DENSE_BYTES
+        return is_quick and dense + least_bytes(problem) <= memory / 2
 
     @property
     def lacks_torch(self) -> bool:
@@ -150,7 +178,7 @@ class Point:
         """Covers all that the point's candidates come from, so it is known without making them."""
         request = self.request
         conditions = conditions_key(self.problem, self.device, request.options.measure)
-        kernels = request.backend, request.plan, request.tuning, self.baseline
+        kernels = request.backend, request.plan, request.tuning, self.baseline, self.dense_fits
         return digest(conditions, *kernels, self.has_roofline)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.backends.custom.function import OwnFunction
 from orchestrator.backends.library.backend import Library
+from orchestrator.backends.library.csr import CsrLibrary
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.engine.point import Point
 from orchestrator.masks.patterns import Dense
@@ -91,7 +92,8 @@ class Result:
             "threads": threads if point.device.kind == "cpu" else None,
             "dtype": point.dtype_used,
             "baseline": options.baseline,
-            "baseline_name": point.baseline_name,
+            "baseline_name": self.verdict.baseline_name or point.baseline_name,
+            "sparse_baseline": not point.dense_fits,
             "status": str(failure.status if failure else Status.OK),
             "error": self._error(),
             "note": "; ".join(self._notes()) or None,
@@ -154,6 +156,12 @@ class Result:
             yield "the times are those of Triton's interpreter, and say nothing about a GPU"
         if isinstance(baseline, Library) and (note := baseline.note(problem, device)):
             yield note
+        if not self.point.dense_fits and (name := self.verdict.baseline_name):
+            yield f"a dense matrix doesn't fit, so the speedup is over {name}"
+        if isinstance(request.backend, CsrLibrary) and request.backend.untimed_transpose:
+            yield "the time leaves out the transposing of I"
+        if problem.by_entry:
+            yield f"{'W' if 'weight' in problem.masks else 'O'} is stored by entry"
         if self.point.lacks_torch and not self.point.baseline:
             yield "torch is not installed, so the code's baseline is left out"
         if (params := self.verdict.stand_in) is not None:
@@ -163,15 +171,15 @@ class Result:
             yield note
         if isinstance(self.verdict.roofline, Failure):
             yield f"the device's roofline is not known ({self.verdict.roofline.message})"
-        is_reordered = self.verdict.winner.plan_stats.get("reordered_parts")
+        looks_inside = any(map(winner.plan_stats.get, ("reordered_parts", "skipped_work")))
         for group, source in request.masks.items():
             if not isinstance(source, Dense) and group in request.op.roles:
                 mask = self.point.problem.masks[request.op.roles[group]]
                 yield from filter(None, (leaf.remark(mask.block) for leaf in source.leaves()))
-                if mask.block_density == 1 and not is_reordered:
+                if mask.block_density == 1 and not looks_inside:
                     yield (
                         f"{group} has no empty {mask.block[0]} x {mask.block[1]} block, "
-                        "so it lets no work be skipped"
+                        "and this plan skips only whole blocks"
                     )
 
     def _figures(self) -> dict[str, float]:
@@ -184,7 +192,7 @@ class Result:
             "trials": distinct(self.verdict.trials),
         }
         for name, value in winner.plan_stats.items():
-            if name in PLAN_FIGURES:  # The cache turns counts into floats.
+            if name in (*PLAN_FIGURES, "skipped_work"):  # The cache turns counts into floats.
                 figures[name] = int(value) if float(value).is_integer() else value
         if self.verdict.failure or isinstance(kernel, Failure):
             return figures

@@ -6,6 +6,7 @@ import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from orchestrator.engine.baselines import Baseline, Baselines
 from orchestrator.engine.history import History
 from orchestrator.engine.point import Point
 from orchestrator.engine.result import Result
@@ -16,7 +17,7 @@ from orchestrator.masks.patterns import Absent
 from orchestrator.measure.buffers import least_bytes
 from orchestrator.measure.records import Outcome, Timing, is_disturbed
 from orchestrator.ops.custom.given import Given
-from orchestrator.planning.planners import Dense, OnDevice, Plan
+from orchestrator.planning.planners import Csr, Dense, OnDevice, Plan
 from orchestrator.search import steps
 from orchestrator.search.base import SearchContext, Strategy, Verdict
 from orchestrator.search.steps import Attempt, Comparison, Proposal, Trial
@@ -60,6 +61,8 @@ def _unsupported(point: Point) -> str | None:
             return f"op={problem.op.name} takes no {group}: use {group}=none"
     if isinstance(problem.op, Given) and problem.masks and point.baseline is backend:
         return "baseline=own has no dense form of your kernel: define the function baseline"
+    if problem.by_entry and Csr not in backend.further_plans:
+        return f"backend {point.request.choices['backend']} takes no mask that is stored by entry"
     context = SearchContext(problem, device, backend, point.request.tuning)
     if reason := backend.unsupported(problem, device) or context.tuner.unsupported(context):
         return reason
@@ -69,9 +72,12 @@ def _unsupported(point: Point) -> str | None:
     ):
         return "plan=device is for op=attention, with backend=tvm or backend=triton"
     planners = plan.planners(problem) if isinstance(plan, Strategy) else [plan]
-    reasons = [backend.unsupported_plan(problem, device, planner) for planner in planners]
+    reasons = [backend.refusal(problem, device, planner) for planner in planners]
     if all(reasons):
         return reasons[0]
+    if point.baseline is backend and (problem.by_entry or Csr() in planners):
+        lack = backend.refusal(problem, device, Dense())
+        return lack and f"baseline=own needs a dense plan, and {lack}"
     return point.baseline.unsupported(problem, device) if point.baseline else None
 
 
@@ -83,7 +89,7 @@ class Solver:
     ) -> None:
         self._runner = Runner(scheduler, store)
         self._store, self._on_trial = store, on_trial
-        self._history = History(store)
+        self._history, self._baselines = History(store), Baselines(self._runner)
         self._screener = Screener(self._runner, self._history, on_trial)
 
     async def solve(self, point: Point) -> Result:
@@ -91,10 +97,7 @@ class Solver:
         context = SearchContext(problem, point.device, request.backend, request.tuning)
         plan = request.plan
         search = plan.search(context) if isinstance(plan, Strategy) else context.tune(plan)
-        baseline = None
-        if point.baseline:
-            entry = self._runner.compile(point, problem, point.baseline, Proposal(Dense(), {}))
-            baseline = asyncio.create_task(entry)
+        baseline = asyncio.create_task(self._baselines.of(point))
         found = asyncio.create_task(find_stand_in(self._runner, point))
         usual = Conditions(point, problem, request.options.measure)
         trials: list[Trial] = []
@@ -128,8 +131,8 @@ class Solver:
         except StopIteration as end:
             disturbed = any(is_disturbed(trial.outcome) for trial in (*trials, *costs))
             verdict = Verdict(end.value, tuple(trials), None, disturbed, (await found).params)
-        if baseline:
-            await baseline
+        chosen = await baseline
+        verdict = dataclasses.replace(verdict, baseline_name=chosen.name)
         is_timed = not verdict.failure and isinstance(verdict.winner.outcome, Timing)
         if is_timed and point.has_roofline:
             roofline = await self._runner.roofline(point, verdict.winner.fewer_threads)
@@ -138,7 +141,7 @@ class Solver:
             self._history.record_winner(point, verdict.winner)
         if verdict.is_portable(request.backend) and (key := verdict.winner.candidate_key) in plans:
             self._store.put_tables(key, plans[key])
-        if verdict.lasting:
+        if verdict.lasting and chosen.is_settled:
             self._store.put_verdict(point.key, verdict)
         else:
             self._store.drop_verdict(point.key)  # Its measurements may just have been replaced.
@@ -160,7 +163,7 @@ class Solver:
         self,
         conditions: Conditions,
         comparison: Comparison,
-        baseline: Awaitable[Compiled | Trial] | None,
+        baseline: Awaitable[Baseline] | None,
         plans: dict[str, Plan],
         found: Awaitable[Found] | None,
         draw: bool = True,
@@ -170,7 +173,7 @@ class Solver:
         entries = await asyncio.gather(*map(build, comparison))
         built = [entry for entry in entries if isinstance(entry, Compiled)]
         plans |= {entry.candidate.key: entry.candidate.plan for entry in built}
-        dense = await baseline if baseline and built else None
+        dense = (await baseline).entry if baseline and built else None
         basis = await found if found else Found()
         conditions = dataclasses.replace(conditions, stand_in=basis.stand_in)
         if basis.failure:

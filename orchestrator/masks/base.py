@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from orchestrator.masks.algebra import rows_from
+from orchestrator.masks.entries import EntryMask
 from orchestrator.masks.formula import spelt_out
 from orchestrator.masks.mask import MOST_BLOCKS, ONE_MATRIX, Grid, Mask, Pair, Stack, grid_shape
 from orchestrator.util.component import Component
@@ -44,6 +45,10 @@ class MaskSource(Component):
         if not first or not self.by_position:
             return self.mask(shape, block, stack)
         return rows_from(self.mask((first + shape[0], shape[1]), block, stack), first)
+
+    def stored_entries(self, block: Pair) -> EntryMask | None:
+        """The mask itself, if it comes as a sparse matrix."""
+        return None
 
     def leaves(self) -> list["MaskSource"]:
         """The masks that it is made of and that have no parts, or else itself."""

@@ -8,7 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from orchestrator.masks import values
 from orchestrator.masks.algebra import broadcast, inverted
 from orchestrator.masks.base import Extent, MaskSource
-from orchestrator.masks.build import from_entries, from_layout, from_stack
+from orchestrator.masks.build import from_layout, from_stack
+from orchestrator.masks.entries import EntryMask
 from orchestrator.masks.mask import ONE_MATRIX, Mask, Pair, Stack
 from orchestrator.masks.readers.content import about
 from orchestrator.masks.readers.detect import read_matrix
@@ -37,7 +38,11 @@ class File(MaskSource):
         return Extent(batch, heads, *content.mask.shape, is_array=True)
 
     def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
-        return broadcast(_content(self, block).mask, shape)
+        return broadcast(_in_blocks(self, block), shape)
+
+    def stored_entries(self, block: Pair) -> EntryMask | None:
+        mask = _content(self, block).mask
+        return mask if isinstance(mask, EntryMask) else None
 
     def remark(self, block: Pair) -> str | None:
         content = _content(self, block)
@@ -74,6 +79,13 @@ class _Content(NamedTuple):
     could_be_added: bool = False
 
 
+@per_sweep
+def _in_blocks(file: File, block: Pair) -> Mask:
+    mask = _content(file, block).mask
+    with about(file.path):
+        return mask.in_blocks(block) if isinstance(mask, EntryMask) else mask
+
+
 @per_sweep  # A sweep keeps what it read first.
 def _content(file: File, block: Pair) -> _Content:
     cell = block if file.unit == "element" else (1, 1)
@@ -104,8 +116,8 @@ def _of_entries(file: File, matrix: Sparse, block: Pair) -> _Content:
     reading = reading_of(cells, file.additive, file.invert, sparse=True)
     keeps_zeros = reading.keeps(zero)[0]
     others = reading.keeps(matrix.values) != keeps_zeros
-    mask = from_entries(matrix.shape, block, matrix.rows[others], matrix.columns[others])
-    return _Content(inverted(mask) if keeps_zeros else mask, (1, 1), reading)
+    mask = EntryMask.of_entries(matrix.shape, matrix.rows[others], matrix.columns[others])
+    return _Content(inverted(mask.in_blocks(block)) if keeps_zeros else mask, (1, 1), reading)
 
 
 def _of_array(file: File, array: np.ndarray, block: Pair) -> _Content:

@@ -1,12 +1,14 @@
 """The built-in patterns of whole blocks. docs/masks.md has their keys."""
 
 from abc import abstractmethod
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from orchestrator.masks.base import Indices, MaskSource, Pattern, Reach, Seed
+from orchestrator.masks.build import from_strips
 from orchestrator.masks.mask import ONE_MATRIX, Grid, Mask, Pair, Stack, grid_shape
 from orchestrator.masks.normal import normal
 
@@ -113,6 +115,33 @@ class BigBird(SeededPattern):
     def draw(self, head: int, i: Indices, j: Indices) -> Grid:
         fixed: Grid = (abs(i - j) < self.local) | (i < self.global_) | (j < self.global_)
         return fixed | some_of_each_row(~fixed, self.random, self.seed, head)
+
+
+class NOfM(MaskSource):
+    """Keeps `n` random elements of each `m` neighbours in a row, as 2:4 pruning does."""
+
+    by_position = False
+
+    n: int = Field(ge=0)
+    m: int = Field(gt=0, le=4096)
+    seed: Seed
+
+    @model_validator(mode="after")
+    def _n_is_within_m(self) -> Self:
+        if self.n > self.m:
+            raise ValueError(f"n={self.n} should be at most m={self.m}")
+        return self
+
+    def mask(self, shape: Pair, block: Pair, stack: Stack = ONE_MATRIX) -> Mask:
+        groups = -(-shape[1] // self.m)
+
+        def elements(layout: int, rows: slice) -> Grid:
+            generator = np.random.PCG64(self.seed).advance(rows.start * groups * self.m)
+            drawn = generator.random_raw((rows.stop - rows.start, groups, self.m))
+            kept: Grid = drawn.argsort(axis=2) < self.n
+            return kept.reshape(len(kept), -1)[:, : shape[1]]
+
+        return from_strips(shape, block, 1, elements)
 
 
 class Random(SeededPattern):

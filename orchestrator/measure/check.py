@@ -89,6 +89,11 @@ class Check:
         if name != next(iter(problem.outputs)) or op.family == "custom":
             self._layout, self._layouts, self._shape = Layout.MATRIX, 1, as_matrix(operand.shape)
             self._block = unmasked_block(self._shape[1])
+        if self._layout is Layout.ENTRIES:  # Each repeat is then one long row.
+            assert reference.at_entries
+            repeats, entries, *_ = layout.shape(problem)
+            self._layout, self._layouts, self._shape = Layout.MATRIX, 1, (repeats, 1, entries)
+            self._block, reference = unmasked_block(1), reference._replace(at=reference.at_entries)
         if not isinstance(reference, Reference):
             whole = bench.float64(reference).reshape(self._shape)
             reference = whole_reference(whole, bench.host.upload)

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from orchestrator.masks.base import MaskSource
+from orchestrator.masks.entries import EntryMask
 from orchestrator.masks.joint import joint_density
 from orchestrator.masks.mask import Mask, Pair
 from orchestrator.masks.patterns import Absent
@@ -109,6 +110,11 @@ class Problem:
         """How many different masks the matrices have."""
         return max((mask.layouts for mask in self.masks.values()), default=1)
 
+    @property
+    def by_entry(self) -> bool:
+        """Whether its masked operand or output holds only the kept elements, in row-major order."""
+        return any(isinstance(mask, EntryMask) for mask in self.masks.values())
+
     def matrices_of(self, layout: int) -> range:
         """Matrix b has layout b % layouts, unless attention's mask differs by sequence alone."""
         if any(mask.heads == 1 < mask.batch for mask in self.masks.values()):
@@ -140,9 +146,10 @@ class Problem:
     @functools.cached_property
     def block_share(self) -> float:
         """The same where work is skipped by whole blocks only, as kernels do."""
+        if not any(mask.partial.size for mask in self.masks.values()):
+            return self.useful_share
         whole = {AXES[role]: Mask(m.shape, m.block, m.blocks) for role, m in self.masks.items()}
-        exact = any(mask.partial.size for mask in self.masks.values())
-        return joint_density(whole) if exact else self.useful_share
+        return joint_density(whole)
 
     def grid(self, axis: str) -> int:
         """The number of blocks along an axis."""
@@ -182,6 +189,10 @@ class Op(Component):
     def attachment(self) -> Attachment | None:
         """What a process that measures it needs, and is too large to travel with each job."""
         return None
+
+    def preferring_blocks(self) -> "Op":
+        """The op for a back end or plan that has no use for a mask that is stored by entry."""
+        return self
 
     def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
         """The values that masks of a fixed size demand of its fields."""

@@ -1,21 +1,34 @@
-"""Matrix products with masks: SDDMM, SpMM, and the general case."""
+"""Matrix products with masks: SDDMM, SpMM, a pruned linear layer, and the general case."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from orchestrator.masks.algebra import transposed
 from orchestrator.masks.base import MaskSource
-from orchestrator.masks.mask import MOST_BLOCKS, Mask, Pair, Stack, check_patterns, grid_shape
+from orchestrator.masks.entries import EntryMask, by_entry
+from orchestrator.masks.mask import (
+    MOST_BLOCKS,
+    MOST_PARTIAL_ELEMENTS,
+    Mask,
+    Pair,
+    Stack,
+    check_patterns,
+    grid_shape,
+)
 from orchestrator.masks.normal import with_layouts
 from orchestrator.masks.patterns import Absent
+from orchestrator.ops import entry_reference
 from orchestrator.ops.base import AXES, Array, BlockSide, DType, Op, Problem, Role, Shape, Size
 from orchestrator.ops.hard_inputs import HardInputs, large_values
-from orchestrator.ops.reference import Lines, Reference, Upload
+from orchestrator.ops.reference import Lines, Reference, Upload, unmasked_block
+from orchestrator.util.errors import UsageError
 
 # The block along an axis that no mask divides.
 _FREE_BLOCK = 16
+_LARGEST_DENSE = 2**26  # Elements. A matrix of up to so many is stored whole, however sparse.
+_LEAST_FILL = 1 / 32
 _OPERANDS: dict[str, Role] = {"W": "weight", "I": "input", "O": "output"}
 
 
@@ -112,7 +125,8 @@ class MaskedMatmul(Op):
             return w @ lines("I", self.shared_i, matrices, columns).swapaxes(1, 2)
 
         densities = (mask.density for role, mask in problem.masks.items() if role != "output")
-        return Reference(at, math.sqrt(self.k * math.prod(densities)))
+        at_entries = entry_reference.sampled(problem, inputs["W"], inputs["I"], upload)
+        return Reference(at, math.sqrt(self.k * math.prod(densities)), at_entries=at_entries)
 
     def flops(self, problem: Problem) -> float:
         return 2 * self.k * math.prod(self.output_shape()) * problem.useful_share
@@ -122,15 +136,127 @@ class MaskedMatmul(Op):
         return sum(problem.operands[n].nbytes * (m.density if m else 1) for n, m in kept.items())
 
 
-class Sddmm(MaskedMatmul):
+class _OneMask(MaskedMatmul):
+    """A product whose only masked matrix may be stored by entry, as a graph's is."""
+
+    # By default, where blocks would be nearly empty. "needed" is where they would pass a limit.
+    by_entry: bool | Literal["needed"] | None = None
+
+    def preferring_blocks(self) -> "Op":
+        return self.model_copy(update={"by_entry": "needed"}) if self.by_entry is None else self
+
+    def problem(self, mask: MaskSource, dtype: DType, **others: MaskSource) -> Problem:
+        if (entries := self._entries(mask)) is None:
+            return super().problem(mask, dtype, **others)
+        role, op = self.roles["mask"], self
+        if role == "weight":
+            op = _SpmmByEntry(**dict(self), entries=len(entries.columns))
+        block = {"m": 1, "n": _FREE_BLOCK, "k": self.k} | dict.fromkeys(AXES[role], 1)
+        sizes = self.model_dump(include={"batch", "heads", "m", "n", "k"})
+        return Problem(op, dtype, sizes, block, {role: entries})
+
+    def _entries(self, source: MaskSource) -> EntryMask | None:
+        axes = AXES[self.roles["mask"]]
+        shape, block = self._along(axes), self._along(axes, "block_")
+        if self.by_entry is False or isinstance(source, Absent):
+            return None
+        if (stored := source.stored_entries(block)) is not None and stored.shape == shape:
+            is_wanted = self.by_entry is True or _shuns_blocks(stored, block, not self.by_entry)
+            return stored if is_wanted else None
+        if self.by_entry is not True:
+            return None
+        mask = source.mask(shape, block, Stack(self.batch, self.heads, MOST_BLOCKS))
+        if mask.layouts > 1:
+            raise UsageError("op.by_entry=true needs a mask that is the same for every matrix")
+        return by_entry(mask)
+
+    def output_block(self, problem: Problem) -> Pair:
+        return (_FREE_BLOCK, _FREE_BLOCK) if problem.by_entry else super().output_block(problem)
+
+
+def _shuns_blocks(mask: EntryMask, block: Pair, if_sparse: bool) -> bool:
+    """Whether blocks would pass a limit, or `if_sparse`, be nearly empty in a large matrix."""
+    (rows, columns), area = mask.shape, block[0] * block[1]
+    if -(-rows // block[0]) * -(-columns // block[1]) > MOST_BLOCKS:
+        return True
+    if rows * columns <= _LARGEST_DENSE:
+        return False
+    spanned = mask.touched_blocks(block) * area
+    is_sparse = if_sparse and len(mask.columns) < _LEAST_FILL * spanned
+    return is_sparse or spanned > MOST_PARTIAL_ELEMENTS
+
+
+class Sddmm(_OneMask):
     """O = (W · Iᵀ) ∘ mask."""
 
     name = "sddmm"
     roles: ClassVar[dict[str, Role]] = {"mask": "output"}
 
 
-class Spmm(MaskedMatmul):
+class Spmm(_OneMask):
     """O = (W ∘ mask) · Iᵀ."""
 
     name = "spmm"
     roles: ClassVar[dict[str, Role]] = {"mask": "weight"}
+
+
+class _SpmmByEntry(Spmm):
+    """W holds the values of the mask's entries, in row-major order."""
+
+    entries: int
+
+    def input_shapes(self) -> dict[str, Shape]:
+        shapes = super().input_shapes()
+        return shapes | {"W": (*shapes["W"][:-2], self.entries)}
+
+    def input_masks(self, problem: Problem) -> dict[str, Mask]:
+        return {}
+
+    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
+        at = entry_reference.weighted(problem, inputs["W"], inputs["I"], upload)
+        return Reference(at, math.sqrt(self.entries / self.m), narrows_itself=True)
+
+    def bytes_moved(self, problem: Problem) -> float:
+        return sum(one.nbytes for one in problem.operands.values())
+
+
+class Linear(MaskedMatmul):
+    """O = I · (W ∘ mask)ᵀ + bias, with a row for each token, as in `torch.nn.Linear`."""
+
+    name = family = "linear"
+    roles: ClassVar[dict[str, Role]] = {"mask": "weight"}
+
+    batch: Literal[1] = 1
+    heads: Literal[1] = 1
+    shared_w: Literal[True] = True
+    shared_i: Literal[True] = True
+    static_w: Literal[True] = True
+
+    @property
+    def static_operands(self) -> frozenset[str]:
+        return frozenset(("W", "bias"))
+
+    def fitted(self, sources: Mapping[str, MaskSource]) -> dict[str, int]:
+        if (sizes := super().fitted(sources)).keys() - {"m", "k"}:
+            raise UsageError("op=linear takes one matrix as its mask: pick one with mask.index")
+        return sizes
+
+    def input_shapes(self) -> dict[str, Shape]:
+        return super().input_shapes() | {"bias": (self.m,)}
+
+    def output_shape(self) -> tuple[int, int, int]:
+        return 1, self.n, self.m
+
+    def result_shape(self) -> Shape:
+        return self.n, self.m
+
+    def output_block(self, problem: Problem) -> Pair:
+        return unmasked_block(self.n)
+
+    def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
+        product = super().reference(problem, inputs, upload)
+
+        def at(matrices: slice, tokens: Lines, rows: Lines) -> Array:
+            return product.at(matrices, rows, tokens).swapaxes(1, 2) + inputs["bias"][upload(rows)]
+
+        return Reference(at, product.scale)

@@ -28,6 +28,8 @@ class Reference(NamedTuple):
     # Where elements are differences: the squares of what cancels, as a stack of matrices or of
     # columns. They count toward the norm that an error is held against.
     terms: Any = None
+    # For an output by entry: a run of entries, for some repeats. It ignores the rows.
+    at_entries: Callable[[slice, Lines, Lines], Any] | None = None
 
 
 def whole_reference(whole: Any, upload: Upload) -> Reference:

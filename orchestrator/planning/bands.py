@@ -35,6 +35,8 @@ class Bands:
     lines: Indices  # (groups, rows): rows of W, or -1.
     kept: Grid  # (groups, bands, grains)
     grain: int
+    # If not 0, so many groups in a row visit the same steps, which are not gathered but whole.
+    cluster: int = 0
 
     @property
     def band(self) -> int:
@@ -48,7 +50,16 @@ class Bands:
     @functools.cached_property
     def grains(self) -> NDArray[np.int64]:
         """That each group visits."""
-        return np.count_nonzero(self.kept.any(axis=1), axis=1)  # type: ignore[no-any-return]
+        return np.count_nonzero(self.visited, axis=1)  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def visited(self) -> Grid:
+        """(groups, grains)"""
+        needed: Grid = np.any(self.kept, axis=1)
+        if not self.cluster:
+            return needed
+        steps = pooled(needed, self.cluster, slots := STEP // self.grain)
+        return steps.repeat(self.cluster, axis=0).repeat(slots, axis=1)[:, : needed.shape[1]]
 
     @functools.cached_property
     def steps(self) -> NDArray[np.int64]:
@@ -59,6 +70,16 @@ class Bands:
         """In pieces whose sides are multiples of these ones'."""
         kept = pooled(self.kept, 1, band // self.band, grain // self.grain)
         return dataclasses.replace(self, kept=kept, grain=grain)
+
+    def in_clusters(self, cluster: int) -> "Bands":
+        """With each group cut into so many, which can then share their loads of I."""
+        groups = len(self.lines) * cluster
+        lines, kept = (
+            self.lines.reshape(groups, -1),
+            self.kept.reshape(groups, -1, self.kept.shape[2]),
+        )
+        layouts = self.layouts.repeat(cluster)
+        return dataclasses.replace(self, layouts=layouts, lines=lines, kept=kept, cluster=cluster)
 
     def in_order(self) -> Indices:
         """Each piece's group, band and first k."""
@@ -73,7 +94,7 @@ class Bands:
         """
         slots, count, total = STEP // self.grain, self.kept.shape[1], int(self.steps.sum())
         within_limit(max(8 * total, 3 * int(self.counts.sum())))
-        group, grain = np.nonzero(self.kept.any(axis=1))
+        group, grain = np.nonzero(self.visited)
         shift = (np.cumsum(self.steps) - self.steps) * slots - np.cumsum(self.grains) + self.grains
         step, slot = np.divmod(np.arange(len(group)) + shift[group], slots)
         fronts = np.full((total, slots, self.grain // _SLICE), -1)

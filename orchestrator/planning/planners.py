@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from orchestrator.masks.entries import MOST_ENTRIES
 from orchestrator.ops.base import Problem, Role, Shape
 from orchestrator.planning import projections
 from orchestrator.planning.boxes import BoxArray, volumes
@@ -18,6 +19,7 @@ from orchestrator.util.component import Component
 from orchestrator.util.keys import digest
 
 Tables = dict[str, np.ndarray]
+PRODUCTS = "masked_matmul", "linear"  # The families of ops with a W and an I.
 
 
 class Layout(StrEnum):
@@ -25,11 +27,13 @@ class Layout(StrEnum):
 
     Packed blocks are (matrices / layouts, blocks, block rows, block columns). The blocks are in
     row-major order, one layout after the other, with zeros at the elements that the mask drops
-    and where a block sticks out of the matrix. A matrix has no output mask applied to it.
+    and where a block sticks out of the matrix. A matrix has no output mask applied to it. Entries
+    are kept blocks of 1 x 1, whatever the mask's block is.
     """
 
     KEPT_BLOCKS = "kept_blocks"
     ALL_BLOCKS = "all_blocks"
+    ENTRIES = "entries"
     MATRIX = "matrix"
 
     def stored(self, problem: Problem) -> NDArray[np.bool_]:
@@ -40,6 +44,8 @@ class Layout(StrEnum):
     def shape(self, problem: Problem) -> Shape:
         if self is Layout.MATRIX:
             return problem.op.output_shape()
+        if self is Layout.ENTRIES:
+            return problem.repeats, round(problem.masks["output"].kept), 1, 1
         blocks = int(np.count_nonzero(self.stored(problem)))
         return problem.repeats, blocks, problem.block["m"], problem.block["n"]
 
@@ -67,6 +73,13 @@ class Planner(Component):
 
         @property
         def name(self) -> str: ...
+
+    def unsuited(self, problem: Problem) -> str | None:
+        """Why no back end could cover this problem in this way."""
+        if problem.by_entry or problem.op.family == "linear":
+            what = "a mask that is stored by entry" if problem.by_entry else "op=linear"
+            return f"{what} has no plan {self.name}: use plan=auto"
+        return None
 
     def layout(self, problem: Problem) -> Layout:
         return Layout.KEPT_BLOCKS if "output" in problem.masks else Layout.MATRIX
@@ -131,11 +144,63 @@ class Dense(Tiles):
     def reorders(self) -> bool:
         return False
 
+    def unsuited(self, problem: Problem) -> str | None:
+        return None
+
     def work(self, problem: Problem) -> Work:
         return Work.of(problem).dense()
 
     def layout(self, problem: Problem) -> Layout:
         return Layout.ALL_BLOCKS if "output" in problem.masks else Layout.MATRIX
+
+
+class FinerTiles(Tiles):
+    """Tiles on a weight's mask that is cut into smaller blocks than the problem's."""
+
+    block: tuple[int, int]
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "tiles {}x{}".format(*self.block)
+
+
+class Compressed(Planner):
+    """The masked matrix is stored by element, so a kernel skips all that the mask drops."""
+
+    def layout(self, problem: Problem) -> Layout:
+        return Layout.ENTRIES if "output" in problem.masks else Layout.MATRIX
+
+    def plan(self, problem: Problem, tables: Tables, split_ms: float | None = None) -> Plan:
+        stats = {"padding": 0.0, "skipped_work": 1 - problem.density}
+        stats |= {} if split_ms is None else {"split_ms": split_ms}
+        return Plan(self.name, self.layout(problem), tables, stats)
+
+
+class Csr(Compressed):
+    """As compressed rows. An SDDMM's output is then by entry too."""
+
+    name: ClassVar[str] = "csr"
+
+    def unsuited(self, problem: Problem) -> str | None:
+        is_product = problem.op.family in PRODUCTS
+        if not is_product or list(problem.masks) not in (["weight"], ["output"]):
+            return "plan=csr is for a product with one mask, on its weight or on its output"
+        if (entries := round(next(iter(problem.masks.values())).kept)) > MOST_ENTRIES:
+            return f"the mask keeps {entries:,} entries, and plan=csr takes {MOST_ENTRIES:,}"
+        return None
+
+
+class Bitmap(Compressed):
+    """As bitmaps and values, which a GPU expands for its tensor cores."""
+
+    name: ClassVar[str] = "bitmap"
+
+    def unsuited(self, problem: Problem) -> str | None:
+        if problem.op.family not in PRODUCTS or list(problem.masks) != ["weight"]:
+            return "plan=bitmap is for a product with one mask, on its weight"
+        if problem.by_entry or "W" not in problem.op.static_operands:
+            return "plan=bitmap needs op.static_w=true, and a weight that is not stored by entry"
+        return "plan=bitmap takes float16 and bfloat16" if problem.dtype == "float32" else None
 
 
 class OnDevice(Planner):

@@ -63,8 +63,22 @@ def axes_of(rows: Sequence[Row]) -> list[str]:
     named = (key for row in rows for key in re.findall(r"(?:^| )([^ =]+)=", row["name"]))
     keys = list(dict.fromkeys([*named, *_SETTLED]))
     # The baseline's name is an axis only where it doesn't follow from these, as with some masks.
-    keys += telling(rows, ["baseline_name"], _SETTLE_BASELINE)
+    kinds = [row | {"baseline_name": baseline_kind(row)} for row in rows]
+    keys += telling(kinds, ["baseline_name"], _SETTLE_BASELINE)
     return [key for key in keys if count_of(rows, [key]) > 1]
+
+
+def baseline_kind(row: Row) -> object:
+    """Speedups over the same kind compare. Whichever library won, it was the best of its kind."""
+    name = row.get("baseline_name")
+    if row.get("sparse_baseline"):
+        return "sparse library"
+    return "matmul" if name in ("numpy matmul", "torch matmul") else name
+
+
+def over_dense(rows: Iterable[Row]) -> list[Row]:
+    """Those with a speedup, unless that is over a sparse library."""
+    return [row for row in rows if row["speedup"] and not row.get("sparse_baseline")]
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -142,7 +156,7 @@ class BreakEven:
 
 
 def break_evens(rows: Sequence[Row], axes: Sequence[str]) -> list[BreakEven]:
-    lines = sparsity_curves([row for row in rows if row["speedup"]], axes)
+    lines = sparsity_curves(over_dense(rows), axes)
     labels = line_labels(lines, axes)
     found = zip(map(break_even, lines), labels, strict=True)
     return [dataclasses.replace(one, label=label) for one, label in found if one]

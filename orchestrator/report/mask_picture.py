@@ -5,6 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
+from orchestrator.masks.entries import EntryMask
 from orchestrator.masks.mask import Mask
 
 _SIDE = 512
@@ -14,10 +15,9 @@ _PALETTE = np.linspace((0xF0, 0xF2, 0xF5), (0x1F, 0x4E, 0x8C), 256).round().asty
 
 def mask_png(mask: Mask) -> bytes:
     """Kept blocks are dark. A pixel that stands for many blocks, or layouts, shows their share."""
-    layouts, rows, columns = mask.blocks.shape
-    shades = mask.blocks.sum(axis=0, dtype=np.float32) * (255 / layouts)
-    image = Image.fromarray(shades.astype(np.uint8))
-    height, width = rows * mask.block[0], columns * mask.block[1]
+    shares = _of_entries(mask) if isinstance(mask, EntryMask) else _of_blocks(mask)
+    image, (rows, columns) = Image.fromarray((shares * 255).astype(np.uint8)), shares.shape
+    height, width = (side + -side % step for side, step in zip(mask.shape, mask.block, strict=True))
     size = [max(1, round(_SIDE * side / max(width, height))) for side in (width, height)]
     grows = size[0] >= columns and size[1] >= rows  # The two then agree, and this one is faster.
     how = Image.Resampling.NEAREST if grows else Image.Resampling.BOX
@@ -26,3 +26,18 @@ def mask_png(mask: Mask) -> bytes:
     image.putpalette(_PALETTE.tobytes())
     image.save(content, "PNG", compress_level=1)
     return content.getvalue()
+
+
+def _of_blocks(mask: Mask) -> np.ndarray:
+    shares: np.ndarray = mask.blocks.mean(axis=0, dtype=np.float32)
+    return shares
+
+
+def _of_entries(mask: EntryMask) -> np.ndarray:
+    """Shares would all be near 0, so the fullest pixel is dark, on a logarithmic scale."""
+    rows, columns = (min(side, _SIDE) for side in mask.shape)
+    down = mask.entry_rows().astype(np.int64) * rows // mask.shape[0]
+    pixels = down * columns + mask.columns.astype(np.int64) * columns // mask.shape[1]
+    counts = np.log1p(np.bincount(pixels, minlength=rows * columns).reshape(rows, columns))
+    shares: np.ndarray = counts / (counts.max() or 1)
+    return shares

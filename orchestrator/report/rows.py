@@ -15,7 +15,7 @@ _NEEDED = "point", "name", "op", "backend", "status", "time_us"
 _OPTIONAL = (
     *FIGURES,
     *("error", "note", "noisy", "disturbed", "run_id"),
-    *("device_model", "threads", "baseline", "baseline_name"),
+    *("device_model", "threads", "baseline", "baseline_name", "sparse_baseline"),
 )
 
 

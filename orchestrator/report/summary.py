@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from orchestrator.engine.result import Row
+from orchestrator.report.curves import baseline_kind
 from orchestrator.report.text import counted, plain_table, shown_time
 
 _MOST_ROWS = 60
-_TIMES = ("time µs", "±", "dense µs", "speedup", "±")
 # Columns that appear once a row has something to say in them: the cell, and whether it has.
 _EXTRAS: dict[str, tuple[Callable[[Row], str], Callable[[Row], bool]]] = {
     "by block": (
@@ -43,7 +43,8 @@ def table(rows: list[Row], axes: list[str]) -> str:
         for header, (cell, matters) in _EXTRAS.items()
         if any(matters(row) for row in rows)
     }
-    if len({row["baseline_name"] for row in rows} - {None}) > 1:
+    is_sparse = any(row["sparse_baseline"] for row in rows)
+    if is_sparse or len(set(map(baseline_kind, rows)) - {None}) > 1:
         extras["against"] = lambda row: row["baseline_name"] or ""
 
     def cells(row: Row) -> Iterator[str]:
@@ -57,7 +58,8 @@ def table(rows: list[Row], axes: list[str]) -> str:
         )
         yield flags(row)
 
-    headers = *axes, "status", "sparsity", *extras, *_TIMES, ""
+    times = "time µs", "±", "baseline µs" if is_sparse else "dense µs", "speedup", "±"
+    headers = *axes, "status", "sparsity", *extras, *times, ""
     return plain_table([headers, *map(cells, rows[:_MOST_ROWS])], is_figure=bool)
 
 

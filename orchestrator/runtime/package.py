@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
+from orchestrator.masks.entries import EntryMask, by_entry
 from orchestrator.masks.mask import Mask, Pair
 from orchestrator.masks.normal import normal
 from orchestrator.ops.base import Problem, Shape
@@ -23,7 +24,7 @@ from orchestrator.util.devices import Device
 from orchestrator.util.errors import UsageError
 from orchestrator.util.files import read_folder
 
-FORMAT = 3
+FORMAT = 4
 SIGNATURE_FILE, MANIFEST_FILE = "signature.json", "launch.json"
 _TABLES_FILE, _MASKS_FILE = "tables.npz", "masks.npz"
 
@@ -101,7 +102,12 @@ class Package:
         signature = self.signature
         if signature.layout is Layout.MATRIX:
             return None
-        (kept,) = (self.masks[g].blocks for g, m in signature.masks.items() if m.role == "output")
+        (mask,) = (self.masks[g] for g, m in signature.masks.items() if m.role == "output")
+        if signature.layout is Layout.ENTRIES:
+            entries = by_entry(mask)
+            lines = np.divmod(entries.entry_rows().astype(np.intp), mask.shape[0])
+            return np.column_stack([*lines, entries.columns])
+        kept = mask.blocks
         grid = kept if signature.layout is Layout.KEPT_BLOCKS else True
         layouts = max(mask.heads for mask in self.masks.values())
         return np.argwhere(np.broadcast_to(grid, (layouts, *kept.shape[1:])))
@@ -190,6 +196,8 @@ def _mask(group: str, sides: MaskShape, arrays: dict[str, np.ndarray], version: 
     own = {name.removeprefix(f"{group}."): array for name, array in arrays.items()}
     if version == 1:  # It has the elements of every partly filled block, and no batch.
         return normal(sides.shape, sides.block, own["blocks"], own["partial"], own["elements"])
+    if "offsets" in own:
+        return EntryMask(sides.shape, own["offsets"], own["columns"])
     return Mask.unpacked(sides.shape, sides.block, own)
 
 

@@ -34,7 +34,7 @@ class SearchContext:
         return self.tuner.search(self, *filter(self.admits, planners))
 
     def admits(self, planner: Planner) -> bool:
-        return not self.backend.unsupported_plan(self.problem, self.device, planner)
+        return not self.backend.refusal(self.problem, self.device, planner)
 
 
 class Tuner(Component):
@@ -107,6 +107,7 @@ class Verdict:
     roofline: Roofline | Failure | None = None
     disturbed: bool = False  # A busy device left one of its timings fewer threads, or no time.
     stand_in: Params | None = None  # The configuration that stood in for a reference.
+    baseline_name: str | None = None  # Of the fastest, where there were several.
 
     @property
     def id(self) -> str:

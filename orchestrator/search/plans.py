@@ -15,7 +15,17 @@ from orchestrator.ops.base import ITEM_BYTES, Problem, Size
 from orchestrator.planning import boxes
 from orchestrator.planning.boxes import BoxArray
 from orchestrator.planning.copies import box_problem
-from orchestrator.planning.planners import Boxes, Dense, Planner, Tiles
+from orchestrator.planning.finer import finer_block
+from orchestrator.planning.planners import (
+    Bitmap,
+    Boxes,
+    Compressed,
+    Csr,
+    Dense,
+    FinerTiles,
+    Planner,
+    Tiles,
+)
 from orchestrator.planning.tiles import Work
 from orchestrator.search.base import SearchContext, Strategy, preferred
 from orchestrator.search.steps import CostQuery, CpuJobs, Proposal, Search, Step, Trial
@@ -143,6 +153,10 @@ _MOST_DENSE_BYTES = 2**31
 # where tiles are mostly padding, or where blocks are too narrow for whole vectors.
 _MUCH_PADDING = 0.5
 _NARROW = 8
+# A format by element has nothing to gain on larger blocks that are fuller than this.
+_SMALL_BLOCK, _FILLED = 16, 0.7
+_FEW_TOKENS = 128  # With more, a GPU's time goes to arithmetic, of which bitmaps save none.
+_VERY_SPARSE = 0.05  # From this density down, a GPU may do better without its tensor cores.
 
 
 class Auto(Strategy):
@@ -152,11 +166,14 @@ class Auto(Strategy):
     max_boxes: MostBoxes
 
     def planners(self, problem: Problem) -> list[Planner]:
+        if problem.by_entry:
+            return [Csr()]
         has_dense = problem.masks and problem.op.family != "custom" and _fits(problem)
-        return [Tiles(), Dense()] if has_dense else [Tiles()]
+        usual: list[Planner] = [Tiles(), Dense()] if has_dense else [Tiles()]
+        return [*usual, *(plan for plan in (Csr(), Bitmap()) if not plan.unsuited(problem))]
 
     def search(self, context: SearchContext) -> Search:
-        problem, planners = context.problem, self.planners(context.problem)
+        problem, planners = context.problem, self._worth_timing(context)
         winner = yield from context.tune(*planners)
         merged = Merged(granularity="auto", max_boxes=self.max_boxes, margin=0.1, database=True)
         if all(map(context.admits, merged.planners(problem))) and (
@@ -169,6 +186,29 @@ class Auto(Strategy):
                 if "boxes" in winner.plan_stats:
                     return box_plans.noted_in(winner)
         return winner
+
+    def _worth_timing(self, context: SearchContext) -> list[Planner]:
+        """The formats by element are left out where they couldn't win, unless there is no other."""
+        problem = context.problem
+        planners = list(filter(context.admits, self.planners(problem)))
+        usual = [planner for planner in planners if not isinstance(planner, Compressed)]
+        if usual and problem.op.family == "masked_matmul" and (mask := problem.masks.get("weight")):
+            usual += [FinerTiles(block=block)] if (block := finer_block(mask)) else []
+        promising = [p for p in planners if p not in usual and _may_win(context, p, bool(usual))]
+        return usual + promising or planners[-1:]
+
+
+def _may_win(context: SearchContext, planner: Planner, has_tiles: bool) -> bool:
+    problem, is_gpu = context.problem, context.device.kind != "cpu"
+    ((role, mask),) = problem.masks.items()
+    if has_tiles:
+        if role == "output":  # With other blocks, the output's shape would depend on the winner.
+            return mask.block == (1, 1)
+        if math.prod(mask.block) > _SMALL_BLOCK and mask.density > _FILLED * mask.block_density:
+            return False
+    if isinstance(planner, Bitmap):
+        return not has_tiles or problem.sizes["n"] <= _FEW_TOKENS
+    return mask.density <= (_VERY_SPARSE if is_gpu else _FILLED)
 
 
 def _fits(problem: Problem) -> bool:

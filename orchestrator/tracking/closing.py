@@ -9,7 +9,14 @@ from typing import Any
 
 from orchestrator.engine.result import Row, succeeded
 from orchestrator.report.charts import Progress, charts, setting
-from orchestrator.report.curves import BreakEven, axes_of, break_evens, curves, line_labels
+from orchestrator.report.curves import (
+    BreakEven,
+    axes_of,
+    break_evens,
+    curves,
+    line_labels,
+    over_dense,
+)
 from orchestrator.report.page import page
 from orchestrator.tracking import records
 from orchestrator.tracking.records import RunRecord
@@ -47,7 +54,7 @@ def closing_record(
         "points_ok": counts[Status.OK],
         "points_failed": len(rows) - counts[Status.OK] - counts[Status.UNSUPPORTED],
     }
-    if speedups := [row["speedup"] for row in rows if row["speedup"]]:
+    if speedups := [row["speedup"] for row in over_dense(rows)]:
         metrics["speedup_geomean"] = statistics.geometric_mean(speedups)
     crossings = break_evens(rows, axes)
     metrics |= _break_even_metrics(crossings)
@@ -126,7 +133,7 @@ def _curve_metrics(
 def _description(rows: list[Row], crossings: Sequence[BreakEven], has_report: bool) -> str:
     """Markdown, at the top of the run's page."""
     lines = [f"`{line}`" for line in setting(rows).splitlines()] if rows else []
-    if compared := [row for row in rows if row["speedup"]]:
+    if compared := over_dense(rows):
         best = max(compared, key=lambda row: row["speedup"])
         lines.append(f"Highest speedup: **{best['speedup']:.2f}×** at `{best['name']}`")
     lines += [

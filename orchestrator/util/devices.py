@@ -25,7 +25,8 @@ _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _X86_LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2}
 _MOST_BLAS_THREADS = 64  # The limit of the OpenBLAS in NumPy's wheels.
 _GPU_EXTRA = ("torch", "cuda-bindings", "cuda-pathfinder", "nvidia-ml-py")
-_PEERS = "flash-attn-4", "nvidia-cudnn-frontend", "nvidia-cutlass-dsl"
+_PEERS: tuple[str, ...] = "flash-attn-4", "nvidia-cudnn-frontend", "nvidia-cutlass-dsl"
+_PEERS += "nvidia-cusparse", "nvidia-cusparselt-cu13"
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,10 @@ def _versions(*distributions: str) -> dict[str, str]:
     return {name: version(name) for name in (*everywhere, *distributions)}
 
 
+def _installed(*distributions: str) -> dict[str, str]:
+    return {name: own for name in distributions if (own := version(name)) != "absent"}
+
+
 def usable_cpus() -> int:
     cpus = len(os.sched_getaffinity(0))
     root = Path("/sys/fs/cgroup")
@@ -131,7 +136,7 @@ def _cpu() -> Device:
         for pool in numpy_blas()
     ]
     versions = _versions("scipy") | {"numpy": np.__version__, "blas": ", ".join(sorted(blas))}
-    return Device("cpu", model, arch, threads, versions)
+    return Device("cpu", model, arch, threads, versions | _installed("mkl"))
 
 
 def runs_code_for(arch: str) -> bool:
@@ -141,9 +146,10 @@ def runs_code_for(arch: str) -> bool:
 
 
 def numpy_blas() -> list[dict[str, object]]:
-    """threadpoolctl's account of the BLAS that NumPy calls. SciPy's wheel has its own copy."""
-    pools = threadpoolctl.threadpool_info()
-    return [p for p in pools if p["user_api"] == "blas" and "scipy.libs" not in p["filepath"]]
+    """threadpoolctl's account of the BLAS that NumPy calls. SciPy and MKL bring others."""
+    pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+    own = [pool for pool in pools if "numpy.libs" in pool["filepath"]]
+    return own or [pool for pool in pools if "scipy.libs" not in pool["filepath"]]
 
 
 def visible_gpus() -> dict[str, tuple[Device, int]]:
@@ -157,7 +163,7 @@ def visible_gpus() -> dict[str, tuple[Device, int]]:
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return {}
     versions = _versions("nvidia-cublas", "nvidia-cuda-nvrtc") | {"driver": _driver(cuda)}
-    versions |= {name: own for name in _PEERS if (own := version(name)) != "absent"}
+    versions |= _installed(*_PEERS)
     return dict(_gpu(cuda, ordinal, versions) for ordinal in range(count.value))
 
 

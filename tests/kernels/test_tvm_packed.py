@@ -125,6 +125,14 @@ def test_the_space_of_bands_is_right(params):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("cluster", [1, 2])
+@pytest.mark.parametrize("name", [n for n, case in WEIGHTS.items() if "static_w" in case.options])
+def test_bands_whose_thread_blocks_share_i_equal_numpy(name, cluster):
+    params = {"cta_rows": 128, "cta_cols": 128, "band": 64, "cluster": cluster}
+    agrees(WEIGHTS[name], "tiles", dataclasses.replace(support.gpu(), units=4), "float16", **params)
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     "problem",
     [

@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from orchestrator.backends.base import Backend, Candidate
 from orchestrator.backends.library.attention import dense_twin
@@ -23,6 +23,9 @@ _GEMMS = "masked_matmul", "matmul"
 class Calling(Backend):
     """Calls a library. A build holds the call's settings, and any Python source that it needs."""
 
+    # What a row calls its sparse routines, where one of them stands in for the dense baseline.
+    library_name: ClassVar[str] = ""
+
     def compile(self, candidate: Candidate) -> Build:
         settings = {"plan": candidate.plan.name, **candidate.params}
         files = {_SETTINGS_FILE: json.dumps(settings, indent=1), "call.py": candidate.source}
@@ -41,10 +44,18 @@ class Calling(Backend):
 class Library(Calling):
     """The baseline: the dense routine of NumPy or torch, which ignores an output mask."""
 
+    library: Literal["numpy", "torch"] | None = None
+
+    def rivals(self, problem: Problem, device: Device) -> list["Library"]:
+        """Itself, or both libraries where either could be the faster."""
+        if device.kind == "cpu" and problem.op.family in _GEMMS and device.has("torch"):
+            return [Library(library="numpy"), Library(library="torch")]
+        return [self]
+
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         if problem.op.family not in ROUTINES:
             return f"there is no library baseline for {problem.op.name}; use baseline=own"
-        if _library(problem, device) == "numpy" and problem.dtype != "float32":
+        if self._library(problem, device) == "numpy" and problem.dtype != "float32":
             return f"NumPy's BLAS has no {problem.dtype}"
         return None
 
@@ -52,11 +63,11 @@ class Library(Calling):
         """What its output is checked against. Dense attention ignores the mask."""
         if problem.op.family != "attention":
             return problem
-        return dense_twin(problem, may_be_causal=_library(problem, device) == "torch")
+        return dense_twin(problem, may_be_causal=self._library(problem, device) == "torch")
 
     def name_for(self, problem: Problem, device: Device) -> str:
         """The library and its routine."""
-        op, library = problem.op, _library(problem, device)
+        op, library = problem.op, self._library(problem, device)
         if isinstance(op, UserOp):
             return f"baseline of {op.kind}"
         if op.family == "attention" and library == "torch":
@@ -65,7 +76,7 @@ class Library(Calling):
         return f"{library} {'matmul' if op.family in _GEMMS else op.name}"
 
     def note(self, problem: Problem, device: Device) -> str | None:
-        if problem.op.family not in _GEMMS and _library(problem, device) == "numpy":
+        if problem.op.family not in _GEMMS and self._library(problem, device) == "numpy":
             return f"torch is not installed, so the baseline is NumPy's slower {problem.op.name}"
         return None
 
@@ -77,7 +88,12 @@ class Library(Calling):
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
-        return bind_dense(_library(problem, device), problem, buffers)
+        return bind_dense(self._library(problem, device), problem, buffers)
+
+    def _library(self, problem: Problem, device: Device) -> str:
+        """NumPy has a good GEMM for CPUs, and nothing fused."""
+        plain = problem.op.family in _GEMMS or not device.has("torch")
+        return self.library or ("numpy" if device.kind == "cpu" and plain else "torch")
 
 
 def is_dense(problem: Problem, planner: Planner) -> bool:
@@ -94,9 +110,3 @@ def bind_dense(name: str, problem: Problem, buffers: dict[str, Array], **options
     library = importlib.import_module(name)
     arrays = {name: library.asarray(array) for name, array in buffers.items()}  # No copies.
     return ROUTINES[problem.op.family](library, problem, arrays, **options)
-
-
-def _library(problem: Problem, device: Device) -> str:
-    """NumPy has a good GEMM for CPUs, and nothing fused."""
-    plain = problem.op.family in _GEMMS or not device.has("torch")
-    return "numpy" if device.kind == "cpu" and plain else "torch"

@@ -6,6 +6,7 @@ from types import ModuleType
 import numpy as np
 
 from orchestrator.backends.library import attention
+from orchestrator.masks.entries import EntryMask
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.gemm import Conv2d, Matmul
 from orchestrator.ops.norm import Layernorm
@@ -17,6 +18,10 @@ def _masked_matmul(library: ModuleType, problem: Problem, buffers: dict[str, Arr
     """One batched matmul. Operands are masked first; the output is not."""
     operands, out = {name: buffers[name] for name in "WI"}, buffers["O"]
     calls: list[Call] = []
+    if isinstance(entries := problem.masks.get("weight"), EntryMask):
+        operands["W"], scatter = _scattered(library, entries, operands["W"])
+        scatter()
+        calls += [] if "W" in problem.op.static_operands else [scatter]
     for name, mask in problem.op.input_masks(problem).items():
         whole = operands[name]
         keep = library.asarray(mask.dense(), dtype=whole.dtype, device=whole.device)
@@ -36,6 +41,26 @@ def _masked_matmul(library: ModuleType, problem: Problem, buffers: dict[str, Arr
         w, i = (library.broadcast_to(array, (len(out), *array.shape[-2:])) for array in (w, i))
     # The transpose is a view, which both libraries pass to GEMM as a flag.
     return in_order([*calls, functools.partial(library.matmul, w, i.swapaxes(-1, -2), out=out)])
+
+
+def _scattered(library: ModuleType, mask: EntryMask, values: Array) -> tuple[Array, Call]:
+    """A dense matrix, and the call that puts the entries' values into it."""
+    dense = library.zeros(
+        (*values.shape[:-1], *mask.shape), dtype=values.dtype, device=values.device
+    )
+    lines = (
+        library.asarray(own, device=values.device) for own in (mask.entry_rows(), mask.columns)
+    )
+    return dense, functools.partial(dense.__setitem__, (..., *lines), values)
+
+
+def _linear(library: ModuleType, problem: Problem, buffers: dict[str, Array]) -> Call:
+    w, i, bias, out = (buffers[name] for name in ("W", "I", "bias", "O"))
+    for mask in problem.op.input_masks(problem).values():
+        w = w * library.asarray(mask.dense()[0], device=w.device)
+    if library is np:
+        return lambda: np.add(np.matmul(i, w.T, out=out[0]), bias, out=out[0])
+    return Returning(functools.partial(library.nn.functional.linear, i, w, bias))
 
 
 def _matmul(library: ModuleType, problem: Problem, buffers: dict[str, Array]) -> Call:
@@ -105,4 +130,4 @@ def _user(library: ModuleType, problem: Problem, buffers: dict[str, Array]) -> C
 
 
 ROUTINES = {"masked_matmul": _masked_matmul, "matmul": _matmul, "conv2d": _conv2d, "rows": _norm}
-ROUTINES |= {"attention": attention.bind, "custom": _user, "expr": _user}
+ROUTINES |= {"linear": _linear, "attention": attention.bind, "custom": _user, "expr": _user}

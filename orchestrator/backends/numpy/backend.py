@@ -1,22 +1,23 @@
 """`backend=numpy`: NumPy and SciPy as a peer."""
 
-import itertools
-
-import numpy as np
-
 from orchestrator.backends.base import Candidate
-from orchestrator.backends.library import blocks
+from orchestrator.backends.library import blocks, csr
 from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard
-from orchestrator.kernels.common.space import Params
+from orchestrator.backends.numpy import bsr
+from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.planners import Layout, Plan, Planner, Tiles
+from orchestrator.ops.entry_reference import sparse_matrix
+from orchestrator.planning.planners import Csr, Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build
+from orchestrator.runtime.hosts import CpuHost
 from orchestrator.runtime.launcher import Call, Returning
 from orchestrator.util.devices import Device
 
 
 class Numpy(Calling):
-    """The dense plan is NumPy's BLAS, and tiles are SciPy's BSR matrices."""
+    """The dense plan is NumPy's BLAS, as are tiles, or else SciPy's. CSR is SciPy's."""
+
+    further_plans, library_name = (Csr,), "scipy"
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         if not is_standard(problem):
@@ -28,36 +29,43 @@ class Numpy(Calling):
         return None
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
+        if problem.op.family == "linear" and not is_dense(problem, planner):
+            return "backend numpy has only the dense routine for op=linear: use plan=dense"
+        if isinstance(planner, Csr):
+            return "SciPy has no SDDMM" if "output" in problem.masks else csr.unsupported(problem)
         if not isinstance(planner, Tiles):
             return "backend numpy has no plan of boxes"
         if is_dense(problem, planner):
             return None
         if problem.op.family == "attention":
             return "SciPy has no sparse attention: use plan=dense"
-        return blocks.unsupported(problem, "SciPy's BSR product", ("weight",))
+        return blocks.unsupported(problem, "NumPy's block product", ("weight",))
+
+    def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
+        has_blocks = isinstance(planner, Tiles) and not is_dense(problem, planner)
+        return Space({"routine": bsr.ROUTINES} if has_blocks else {})
+
+    def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
+        return list(self.space(problem, device, planner))
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:
+        if isinstance(planner, Csr):
+            return self.candidate(device, planner.plan(problem, {}), {})
         assert isinstance(planner, Tiles)
         if is_dense(problem, planner):
             return self.candidate(device, Plan("dense", Layout.MATRIX), {})
-        return self.candidate(device, blocks.plan(problem, planner), {})
+        chosen: Params = {"routine": bsr.default_routine(problem), **params}
+        return self.candidate(device, blocks.plan(problem, planner), chosen)
 
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
-        if self.settings(build)["plan"] == "dense":
+        if (settings := self.settings(build))["plan"] == "dense":
             return bind_dense("numpy", problem, buffers)
-        from scipy.sparse import bsr_array
-
-        mask, matrices = problem.masks["weight"], len(buffers["O"])
-        weights: dict[int, Array] = {}
-        for layout in range(mask.heads):
-            pointers, _, columns = blocks.structure(mask, layout)
-            stack = blocks.of_layout(buffers["W"], layout, mask.heads)
-            values, kept = blocks.packed(stack, mask, layout)
-            own = [bsr_array((data * kept, columns, pointers), mask.shape) for data in values]
-            weights.update(zip(range(layout, matrices, mask.heads), itertools.cycle(own)))
-        inputs = np.broadcast_to(buffers["I"], (matrices, *buffers["I"].shape[-2:]))
-        return Returning(lambda: [weights[b] @ inputs[b].T for b in range(matrices)])
+        if settings["plan"] != Csr.name:
+            return bsr.bind(problem, buffers, str(settings["routine"]))
+        own = sorted(csr.products(problem, buffers, CpuHost()), key=lambda p: p.out.ctypes.data)
+        pairs = [(sparse_matrix(product.mask, product.w), product.i) for product in own]
+        return Returning(lambda: [weight @ dense.T for weight, dense in pairs])

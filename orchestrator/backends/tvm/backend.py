@@ -8,7 +8,7 @@ from orchestrator.backends.compiler import Compiler
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Problem
 from orchestrator.ops.gemm import Conv2d
-from orchestrator.planning.planners import Boxes, Planner
+from orchestrator.planning.planners import PRODUCTS, Bitmap, Boxes, Csr, FinerTiles, Planner
 from orchestrator.runtime.build import Build, Runtime
 from orchestrator.util.devices import Device, version
 from orchestrator.util.imports import with_tvm
@@ -16,6 +16,7 @@ from orchestrator.util.imports import with_tvm
 # The module that writes the kernels of each family of ops.
 _KERNELS = {
     "masked_matmul": "kernels.masked_matmul.tvm",
+    "linear": "kernels.masked_matmul.tvm",
     "attention": "kernels.attention.tvm_{device}",
     "matmul": "kernels.gemm.tvm",
     "conv2d": "kernels.gemm.tvm",
@@ -28,6 +29,7 @@ class Tvm(Compiler):
     """Our hand-scheduled kernels, and MetaSchedule's schedules for tensor expressions."""
 
     plans_on_device = True
+    further_plans = Csr, Bitmap, FinerTiles
 
     def unsupported(self, problem: Problem, device: Device) -> str | None:
         if device.kind == "rocm":
@@ -38,7 +40,12 @@ class Tvm(Compiler):
         return reason
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
-        if isinstance(planner, Boxes) and problem.op.family != "masked_matmul":
+        if problem.op.family in PRODUCTS:
+            reason: str | None = _kernels(problem, device).unsupported_plan(
+                problem, device, planner
+            )
+            return reason
+        if isinstance(planner, Boxes):
             return f"{problem.op.name} has no plan of boxes: use plan=tiles"
         return None
 

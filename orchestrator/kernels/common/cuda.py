@@ -7,6 +7,7 @@ from typing import NamedTuple
 from orchestrator.kernels.common.ir import (
     Buffer,
     Int,
+    Number,
     T,
     Value,
     Variable,
@@ -98,12 +99,29 @@ def from_lane(value: Value, lane: Int) -> Value:
     return let(apply(T.cuda.__shfl_sync, constant(_ALL_LANES, "uint32"), value, lane, 32))
 
 
+def from_partner(value: Value, distance: Int) -> Value:
+    """From the lane whose number differs in these bits."""
+    return let(apply(T.cuda.__shfl_xor_sync, constant(_ALL_LANES, "uint32"), value, distance, 32))
+
+
+def running_sum(value: Value) -> Value:
+    """Of a uint32, over the lanes up to this one."""
+    code = """__forceinline__ __device__ unsigned add_from_below(unsigned x, int distance) {
+  asm volatile("{ .reg .pred p; .reg .b32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1;"
+               " @p add.u32 %0, %0, y; }" : "+r"(x) : "r"(distance));
+  return x;
+}
+"""
+    call = partial(T.cuda.func_call, source_code=code, return_type="uint32")
+    for bit in range(5):
+        value = once(apply(call, "add_from_below", value, 2**bit))
+    return value
+
+
 def across_lanes(value: Variable, combine: Callable[[Value, Value], Value], lanes: int) -> None:
     """Combine it over each so many neighbouring threads of a warp, into all of them."""
     for bit in range(lanes.bit_length() - 1):
-        everyone = constant(_ALL_LANES, "uint32")
-        other = let(apply(T.cuda.__shfl_xor_sync, everyone, value, 2**bit, 32))
-        value.set(combine(value, other))
+        value.set(combine(value, from_partner(value, 2**bit)))
 
 
 def in_any_lane(condition: Value) -> Value:
@@ -144,6 +162,40 @@ def multiply_add_wide(a: Value, b: Value, c: Value) -> Value:
 """
     call = partial(T.cuda.func_call, source_code=code, return_type="int64")
     return once(apply(call, "mad_wide", a, b, c))
+
+
+def dot_of_bytes(word: Value, factors: int, start: Value) -> Value:
+    """An int32 plus the products of the four bytes of two words."""
+    code = """__forceinline__ __device__ int dot_of_bytes(unsigned a, unsigned b, int c) {
+  asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+"""
+    call = partial(T.cuda.func_call, source_code=code, return_type="int32")
+    return once(apply(call, "dot_of_bytes", word, constant(factors, "uint32"), start))
+
+
+def permute(low: Number, high: Number, selector: Value) -> Value:
+    """Four of the eight bytes of two words, by the selector's four lowest groups of four bits."""
+    code = """__forceinline__ __device__ unsigned permute(unsigned a, unsigned b, unsigned s) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(s));
+  return a;
+}
+"""
+    call = partial(T.cuda.func_call, source_code=code, return_type="uint32")
+    return once(apply(call, "permute", low, high, selector))
+
+
+def load_shared_half(address: Value) -> Value:
+    """The 16 bits at this byte of shared memory, as a uint32."""
+    code = """__forceinline__ __device__ unsigned load_shared_half(int address) {
+  unsigned half;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(half) : "r"(address));
+  return half;
+}
+"""
+    call = partial(T.cuda.func_call, source_code=code, return_type="uint32")
+    return once(apply(call, "load_shared_half", address))
 
 
 def atomic_or(words: Buffer, index: Value, bits: Value) -> None:

@@ -5,6 +5,8 @@ drops, a copy with zeros in their place is made first.
 """
 
 import math
+import time
+from types import ModuleType
 
 import numpy as np
 
@@ -13,7 +15,16 @@ from orchestrator.kernels.common.dtypes import no_bfloat16, not_on_a_cpu
 from orchestrator.kernels.common.program import MAIN, Program, Written
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.common.tvm_recipe import recipe_for
-from orchestrator.kernels.masked_matmul import schedule_cpu, schedule_cuda, tvm_banded, tvm_panels
+from orchestrator.kernels.masked_matmul import (
+    compressed,
+    schedule_cpu,
+    schedule_cuda,
+    tvm_banded,
+    tvm_bitmap,
+    tvm_csr,
+    tvm_panels,
+    tvm_sampled,
+)
 from orchestrator.kernels.masked_matmul.tvm_combine_kernel import combine
 from orchestrator.kernels.masked_matmul.tvm_empty_kernel import nothing
 from orchestrator.kernels.masked_matmul.tvm_operands import add_slices, readable, sizes_of
@@ -21,7 +32,17 @@ from orchestrator.kernels.masked_matmul.tvm_product import Product
 from orchestrator.masks.mask import MOST_BLOCKS
 from orchestrator.ops.base import ITEM_BYTES, Problem
 from orchestrator.planning import copies
-from orchestrator.planning.planners import Boxes, Dense, Plan, Planner, Tiles
+from orchestrator.planning.finer import in_blocks
+from orchestrator.planning.planners import (
+    Bitmap,
+    Boxes,
+    Compressed,
+    Dense,
+    FinerTiles,
+    Plan,
+    Planner,
+    Tiles,
+)
 from orchestrator.planning.tiles import Tiler, Tiling
 from orchestrator.util.devices import Device
 
@@ -34,7 +55,25 @@ def unsupported(problem: Problem, device: Device) -> str | None:
     return no_bfloat16(device) if problem.dtype == "bfloat16" else None
 
 
-def space(problem: Problem, device: Device, planner: Tiles) -> Space:
+def unsupported_plan(problem: Problem, device: Device, planner: Planner) -> str | None:
+    if isinstance(planner, Bitmap) and (device.kind != "cuda" or device.capability < 80):
+        return "plan=bitmap needs an NVIDIA GPU, from sm_80 on"
+    if not isinstance(planner, Compressed) and (problem.by_entry or problem.op.family == "linear"):
+        return f"backend tvm has no plan {planner.name} for this problem: use plan=auto"
+    return None
+
+
+def format_of(plan: str, is_sampled: bool = False) -> ModuleType:
+    """The module that plans and launches it. compressed.py says what these have in common."""
+    return tvm_sampled if is_sampled else tvm_bitmap if plan == Bitmap.name else tvm_csr
+
+
+def space(problem: Problem, device: Device, planner: Tiles | Compressed) -> Space:
+    if isinstance(planner, Compressed):
+        own = format_of(planner.name, "output" in problem.masks)
+        found: Space = own.space(compressed.Sizes.of(problem), device)
+        return found
+    problem = _as_planned(problem, planner)
     if device.kind == "cpu":
         return simd.space(device)
     if tvm_banded.suits(problem, device, planner, work := planner.work(problem)):
@@ -42,7 +81,10 @@ def space(problem: Problem, device: Device, planner: Tiles) -> Space:
     return schedule_cuda.space(problem, work, device)
 
 
-def shortlist(problem: Problem, device: Device, planner: Tiles) -> list[Params]:
+def shortlist(problem: Problem, device: Device, planner: Tiles | Compressed) -> list[Params]:
+    if isinstance(planner, Compressed):
+        return space(problem, device, planner).spread()
+    problem = _as_planned(problem, planner)
     if device.kind == "cpu":
         return simd.shortlist(device)
     if tvm_banded.suits(problem, device, planner, work := planner.work(problem)):
@@ -56,13 +98,37 @@ def write(problem: Problem, device: Device, planner: Planner, params: Params) ->
     if isinstance(planner, Boxes):
         _boxed(program, problem, device, planner)
         plan = planner.plan(problem, program.tables)
+    elif isinstance(planner, Compressed):
+        plan, chosen = _compressed(program, problem, device, planner, params)
     else:
         assert isinstance(planner, Tiles)
-        plan, chosen = tiled(program, problem, device, planner, params)
+        planned = _as_planned(problem, planner)
+        plan, chosen = tiled(program, planned, device, planner, params)
+        if planned is not problem:
+            plan.stats["skipped_work"] = 1 - planned.block_share
     if not program.steps:
         recipe = recipe_for(nothing, problem.op.name, {}, {}, on_gpu=device.kind == "cuda")
         program.add(MAIN, recipe.source, recipe=recipe)
     return plan, program, chosen
+
+
+def _as_planned(problem: Problem, planner: Tiles) -> Problem:
+    return in_blocks(problem, planner.block) if isinstance(planner, FinerTiles) else problem
+
+
+def _compressed(
+    program: Program, problem: Problem, device: Device, planner: Compressed, params: Params
+) -> tuple[Plan, Params]:
+    given, sizes = (
+        {name: int(value) for name, value in params.items()},
+        compressed.Sizes.of(problem),
+    )
+    own, (mask,) = format_of(planner.name, "output" in problem.masks), problem.masks.values()
+    started = time.perf_counter()
+    program.tables, numbers = own.plan(mask, sizes, device, given)
+    split_ms = (time.perf_counter() - started) * 1e3
+    chosen = own.add_call(program, sizes, device, numbers, given)
+    return planner.plan(problem, program.tables, split_ms), chosen
 
 
 def tiled(

@@ -78,8 +78,10 @@ def choose(problem: Problem, device: Device, planner: Tiles, work: Work, given: 
         return plan_bands(problem, planner, tiler, rows, band, grain)
 
     def option(shape: Choice) -> Banded:
-        bands = plan(shape["cta_rows"], shape["band"], shape["cta_depth"])
-        choice = _completed(shape) | given
+        choice = _completed(shape) | {"cluster": 0} | given
+        cluster = choice["cluster"]
+        bands = plan(shape["cta_rows"] * max(1, cluster), shape["band"], shape["cta_depth"])
+        bands = bands.in_clusters(cluster) if cluster else bands
         return Banded(bands, choice, _job_cycles(bands, choice))
 
     shapes = (c for c in _choices(band, grain) if all(given.get(k, c[k]) == c[k] for k in c))
@@ -198,15 +200,20 @@ def _jobs(problem: Problem, device: Device, found: Banded) -> Indices:
     A job has its first step, how many, its matrix, its first column, and its group.
     """
     bands, width = found.bands, found.choice["cta_cols"]
-    shape = problem.repeats, len(bands.steps), ceil_div(problem.sizes["n"], width)
-    within_limit(5 * math.prod(shape))
+    together = max(1, bands.cluster)
+    costs = found.costs.reshape(-1, together).max(axis=1)
+    shape = problem.repeats, len(costs), ceil_div(problem.sizes["n"], width)
+    within_limit(5 * together * math.prod(shape))
     repeat, group, panel = np.indices(shape).reshape(3, -1)
     # Jobs that run together should share both operands, so they go a few panels at a time.
-    near = np.lexsort((-found.costs[group], panel * width // _NEAR_COLUMNS, repeat))
-    lists = balance.for_lists(found.costs[group[near]], device.units)
+    near = np.lexsort((-costs[group], panel * width // _NEAR_COLUMNS, repeat))
+    lists = balance.for_lists(costs[group[near]], max(1, device.units // together))
+    lists = lists.repeat(together, axis=1)
+    repeat, group, panel = (own[near[lists]] for own in (repeat, group, panel))
+    group = group * together + np.arange(lists.shape[1]) % together
     starts = np.cumsum(bands.steps) - bands.steps
     matrix = repeat * problem.layouts + bands.layouts[group]
-    jobs = np.column_stack([starts[group], bands.steps[group], matrix, panel * width, group])[near]
-    jobs = np.where(lists[:, :, None] < 0, 0, jobs[lists])
+    jobs = np.stack([starts[group], bands.steps[group], matrix, panel * width, group], axis=2)
+    jobs = np.where(lists[:, :, None] < 0, 0, jobs)
     # The kernel reads one job ahead.
     return np.pad(jobs, ((0, 1), (0, 0), (0, 0))).astype(np.int32)

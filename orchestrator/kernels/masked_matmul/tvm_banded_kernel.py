@@ -20,6 +20,7 @@ from orchestrator.kernels.common.ir import (
     below,
     break_loop,
     let,
+    maximum,
     minimum,
     otherwise,
     popcount,
@@ -36,6 +37,7 @@ from orchestrator.kernels.common.pipeline import (
 )
 from orchestrator.kernels.common.shared_memory import Region, SwizzledTile, shared_memory
 from orchestrator.kernels.common.space import ceil_div
+from orchestrator.kernels.common.tma import TensorMap
 from orchestrator.kernels.masked_matmul.tvm_pack_kernel import Packing
 from orchestrator.kernels.masked_matmul.tvm_product import Sizes, Strided
 
@@ -58,6 +60,7 @@ class Config:
     most_pieces: int  # Of one step.
     is_whole: bool  # Whether every step has all its pieces.
     run: int  # So many rows in a row are neighbours.
+    cluster: int  # So many thread blocks share I, which TMA loads. With 0, the producer gathers it.
 
     @property
     def across(self) -> int:
@@ -70,6 +73,13 @@ class Config:
     @property
     def part_rows(self) -> int:
         return self.cta_rows // self.parts
+
+    @property
+    def registers(self) -> tuple[int, int] | None:
+        """Of a producer's and a consumer's threads, where equal shares wouldn't do."""
+        if self.consumers == 2 and self.part_rows * self.reach == 256:
+            return 72, 216
+        return (32, 112) if self.consumers == 4 and self.in_registers else None
 
     @property
     def piece_size(self) -> int:
@@ -85,7 +95,10 @@ class Config:
 def product(
     W: Buffer, I: Buffer, O: Buffer, jobs: Buffer, steps: Buffer, runs: Buffer, *, c: Config
 ) -> None:
-    threads = cuda.launch(jobs.shape[1], 128 * (c.consumers + 1), min_blocks=1)
+    sides, i_map = (c.i.matrices, c.sizes.n, c.sizes.k), None
+    if c.cluster:
+        i_map = TensorMap(I, sides, (c.sizes.n * c.i.pitch, c.i.pitch), c.cta_cols // c.cluster)
+    threads = cuda.launch(jobs.shape[1], 128 * (c.consumers + 1), 1, max(1, c.cluster))
     i_stages, outputs, w_stages, barriers = shared_memory(
         threads,
         c.stages * c.cta_cols * 8,
@@ -97,18 +110,17 @@ def product(
     next_job = allocate("int32", 4)
     for field in unroll(4):
         next_job[field] = jobs[0, threads.block, field]
-    pipeline = Pipeline(threads, barriers, c.stages, arrivals=129, warps=4 * c.consumers)
+    pipeline = Pipeline(threads, barriers, c.stages, 1 if i_map else 129, 4 * c.consumers)
     initialized(threads)
     stages = _Stages(c, pipeline, i_stages, w_stages)
-    # Equal shares of the registers don't do for two consumers with 128 sums each.
-    is_tight = c.consumers == 2 and c.part_rows * c.reach == 256
     with when(role == c.consumers):
-        if is_tight:
-            cuda.set_registers(72, more=False)
-        _produce(c, threads, stages, W, I, jobs, steps, next_job)
+        if c.registers:
+            cuda.set_registers(c.registers[0], more=False)
+        with when(not i_map or threads.thread % 128 < 32):
+            _produce(c, threads, stages, W, i_map or I, jobs, steps, next_job)
     with otherwise():
-        if is_tight:
-            cuda.set_registers(216, more=True)
+        if c.registers:
+            cuda.set_registers(c.registers[1], more=True)
         consumer = _Consumer(c, threads, role, stages, W.dtype)
         for j in serial(len(jobs) - 1, rolled=True):
             count = cuda.from_lane(jobs[j, threads.block, _STEPS], 0)
@@ -117,6 +129,7 @@ def product(
             consumer.start_job(jobs, runs, j)
             consumer.multiply(count)
             consumer.store(O, outputs)
+    pipeline.close()
 
 
 @dataclass(frozen=True)
@@ -140,7 +153,7 @@ def _produce(
     threads: cuda.ThreadBlock,
     stages: _Stages,
     W: Buffer,
-    I: Buffer,
+    I: Buffer | TensorMap,
     jobs: Buffer,
     steps: Buffer,
     next_job: Buffer,
@@ -152,7 +165,6 @@ def _produce(
     pipeline, sizes = stages.pipeline, c.sizes
     lane, member = threads.thread % 32, threads.thread % 128
     w_pieces = W.in_pieces(8)
-    i_pieces = I.in_pieces(8)
     ahead = allocate("int32", 2)
     job = allocate("int32", 4)
 
@@ -164,12 +176,18 @@ def _produce(
     def load_w(matrix: Value, low: Value, high: Value, first: Value, count: Value) -> None:
         pipeline.write_note(0, low)
         pipeline.write_note(1, high)
-        pipeline.expect(count * c.piece_size)
+        pipeline.expect(count * c.piece_size + c.cta_cols * 8 * bool(c.cluster))
         with when(count > 0):
             source = w_pieces.address((c.packing.first_piece(matrix, sizes) + first) * c.piece_size)
             pipeline.copy_bulk(stages.w().address(), source, count * c.piece_size)
 
-    def load_i(top: Value, line: Value, front: Value) -> None:
+    def share_i(i_map: TensorMap, front: Value) -> None:
+        lines = c.cta_cols // c.cluster
+        first = let(threads.block % c.cluster * lines)
+        at = job[_MATRIX] % c.i.matrices, job[_LEFT] + first, maximum(front, 0)
+        i_map.load(stages.i() + first * 8, at, pipeline.full, c.cluster)
+
+    def gather_i(i_pieces: Buffer, top: Value, line: Value, front: Value) -> None:
         depth = let((front >> 3) + lane % 2)
         inside = below(depth, ceil_div(sizes.k, 8), may_pass=sizes.k % c.packing.grain)
         source = let(line + select(inside, depth, 0))
@@ -200,9 +218,12 @@ def _produce(
                 pipeline.await_empty()
                 with when(member == 0):
                     load_w(matrix, *record)
-                with when(front >= 0):
-                    load_i(top, line, front)
-                pipeline.arrive_after_copies()
+                    if isinstance(I, TensorMap):
+                        share_i(I, front)
+                if isinstance(I, Buffer):
+                    with when(front >= 0):
+                        gather_i(I.in_pieces(8), top, line, front)
+                    pipeline.arrive_after_copies()
                 pipeline.advance()
     cuda.ptx("cp.async.wait_all")
 
@@ -247,7 +268,7 @@ class _Consumer:
                 for s in unroll(4 * c.reach):
                     address = i_tile.fragment(self.member // 32 * 16, s, self.lane)
                     mma.load_fragment(self.a, s * 4, address)
-            else:
+            elif not c.cluster:
                 fence_async_proxy()
             if c.is_whole:
                 self._multiply_all(i_tile)

@@ -1,0 +1,2 @@
+_target_: orchestrator.backends.cusparse.backend.Cusparse
+untimed_transpose: false

@@ -1,0 +1,2 @@
+_target_: orchestrator.backends.mkl.backend.Mkl
+untimed_transpose: false

@@ -1,0 +1,4 @@
+_target_: orchestrator.masks.patterns.NOfM
+n: 2
+m: 4
+seed: 0

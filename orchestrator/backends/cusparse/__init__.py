@@ -1,0 +1,1 @@
+"""cuSPARSE and cuSPARSELt as peers."""

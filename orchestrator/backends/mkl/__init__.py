@@ -1,0 +1,1 @@
+"""MKL as a peer."""

@@ -1,0 +1,83 @@
+"""The launches of a product with W as bitmaps and values, and their parameters."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from orchestrator.kernels.common.program import Program
+from orchestrator.kernels.common.space import Choice, Space, ceil_div, power_of_two
+from orchestrator.kernels.masked_matmul import compressed
+from orchestrator.kernels.masked_matmul.compressed import Planned, Sizes, add_launch, blocks_for
+from orchestrator.kernels.masked_matmul.tvm_bitmap_kernel import (
+    Config,
+    bitmap_product,
+    pack_bitmap_values,
+)
+from orchestrator.masks.mask import Mask
+from orchestrator.planning.bitmaps import PIECE, STEP, plan_bitmaps
+from orchestrator.util.devices import Device
+
+TOKENS = 8, 16, 32, 64  # A thread block has the first of these that is enough, or the last.
+_GROUP_ROWS = 64, 32, 16
+_INPUT_ROWS = 12  # Loading a step of I takes as long as expanding so many rows.
+_LEAST_SPLIT = 64  # Steps. Below this, a split saves less than the launch that adds splits costs.
+
+
+def space(sizes: Sizes, device: Device) -> Space:
+    tokens = [count for count in TOKENS if count < 2 * sizes.n or count == TOKENS[0]]
+    return Space({"cta_rows": _GROUP_ROWS[::-1], "cta_cols": tokens, "warps": (4, 8, 16)})
+
+
+def plan(mask: Mask, sizes: Sizes, device: Device, given: Choice) -> Planned:
+    """The groups are those whose last wave ends soonest."""
+
+    def blocks(rows: int) -> int:
+        return sizes.repeats * sizes.layouts * ceil_div(sizes.m, rows)
+
+    def time(rows: int) -> int:
+        return ceil_div(blocks(rows), device.units) * (rows + _INPUT_ROWS)
+
+    rows = given.get("cta_rows") or min(_GROUP_ROWS, key=time)
+    tables = plan_bitmaps(mask, rows)
+    splits = max(1, min(device.units // blocks(rows), ceil_div(sizes.k, STEP) // _LEAST_SPLIT))
+    if splits > 1:
+        each = np.arange(sizes.rows, dtype=np.int32)
+        tables["sums"] = np.column_stack([each, each * splits, np.full_like(each, splits)])
+    quarter = rows * STEP // PIECE // 4  # Stages grow in such steps, so that masks share builds.
+    stage = max(1, ceil_div(int(np.diff(tables["offsets"]).max()), quarter)) * quarter
+    numbers = {"cta_rows": rows, "splits": splits, "stage": stage}
+    return Planned(tables, numbers | {"entries": int(tables["offsets"][-1]) * PIECE})
+
+
+def add_call(
+    program: Program, sizes: Sizes, device: Device, numbers: Choice, given: Choice
+) -> Choice:
+    """Returns the parameters that it chose."""
+    rows, splits, steps = numbers["cta_rows"], numbers["splits"], ceil_div(sizes.k, STEP)
+    groups = sizes.layouts * ceil_div(sizes.m, rows)
+    scalars = sizes.of_output | compressed.reserve_values(program, sizes, numbers["entries"])
+    scalars |= {"m": sizes.m, "k": sizes.k, "layouts": sizes.layouts, "splits": splits}
+    scalars |= {"copies": sizes.copies, "w_stride": sizes.m * sizes.k * (not sizes.shared_w)}
+    scalars |= {"i_stride": sizes.n * sizes.k * (not sizes.shared_i)}
+    blocks = blocks_for(32 * sizes.copies * groups * steps)
+    add_launch(program, pack_bitmap_values, sizes, blocks, scalars, None, True, words=rows // 16)
+
+    tokens = given.get("cta_cols") or min(max(TOKENS[0], power_of_two(sizes.n)), TOKENS[-1])
+    config = Config(rows // 16, tokens, 1, numbers["stage"], math.gcd(sizes.k, 8), sizes.is_linear)
+    warps = min(given.get("warps", 16), power_of_two(steps), _most_warps(config, device))
+    config = dataclasses.replace(config, warps=warps)
+    cut_rows = sizes.rows * (splits > 1)
+    compressed.reserve_partials(program, sizes, cut_rows * splits)
+    blocks = sizes.repeats * groups * splits * ceil_div(sizes.n, tokens)
+    add_launch(program, bitmap_product, sizes, blocks, scalars, c=config)
+    compressed.add_sums(program, sizes, device, cut_rows, cut_rows * splits)
+    return {"cta_rows": rows, "cta_cols": tokens, "warps": warps}
+
+
+def _most_warps(config: Config, device: Device) -> int:
+    """By shared memory and by registers, of which 16 warps have 128 for each thread."""
+    shared_bytes = 2**10 * (227 if device.arch == "sm_90" else 99)
+    fitting = shared_bytes // (16 * config.room)
+    registers = 4 * config.fragments + config.tokens
+    return min(16 if registers <= 64 else 8, 1 << (fitting.bit_length() - 1))

@@ -1,0 +1,142 @@
+"""Compressed rows times a dense I on a GPU. planning/csr.py describes the tables.
+
+I is first transposed, so that an entry reads neighbouring tokens. A few lanes of a warp take a row.
+Each has 16 bytes of tokens, and where those are few, several share out the row's entries.
+"""
+
+from orchestrator.kernels.common import cuda
+from orchestrator.kernels.common.ir import (
+    Buffer,
+    Value,
+    Variable,
+    allocate,
+    divide,
+    let,
+    load_if,
+    minimum,
+    otherwise,
+    select,
+    serial,
+    unroll,
+    when,
+)
+from orchestrator.kernels.masked_matmul.tvm_entries_kernel import THREADS, Output, wide
+from orchestrator.ops.base import ITEM_BYTES
+
+NEIGHBOURS = 4  # So many threads of the transposition read on along k.
+
+
+def piece_of(dtype: str) -> int:
+    """The values in 16 bytes."""
+    return 16 // ITEM_BYTES[dtype]
+
+
+def transpose(
+    I: Buffer,
+    panels: Buffer,
+    count: Value,
+    n: Value,
+    k: Value,
+    blocks: Value,
+    *,
+    unit: int,
+) -> None:
+    """A thread turns over a piece of tokens by a `unit` of k. Lines are padded to whole pieces."""
+    piece = piece_of(I.dtype)
+    block, thread, _ = cuda.launch(blocks, THREADS)
+    index = let(wide(block) * THREADS + wide(thread))
+    across, units = let((n + piece - 1) // piece), let(k // unit)
+    rest, x = divide((index // NEIGHBOURS).to("int32"), across)
+    matrix, run = divide(rest, (units + NEIGHBOURS - 1) // NEIGHBOURS)
+    y = let(run * NEIGHBOURS + thread % NEIGHBOURS)
+    with when((index < count) & (y < units)):
+        tokens = (minimum(x * piece + i, n - 1) for i in range(piece))
+        starts = ((wide(matrix) * wide(n) + wide(token)) * wide(units) for token in tokens)
+        lines = [I.load_piece(start + wide(y), unit) for start in starts]
+        turned = allocate(I.dtype, piece)
+        for j in unroll(unit):
+            for i, line in enumerate(lines):
+                turned[i] = line[j]
+            line_number = wide(matrix) * wide(k) + wide(y * unit + j)
+            panels.store_piece(line_number * wide(across) + wide(x), turned)
+
+
+def csr_product(
+    values: Buffer,
+    panels: Buffer,
+    O: Buffer,
+    bias: Buffer,
+    partials: Buffer,
+    columns: Buffer,
+    jobs: Buffer,
+    rows: Value,
+    n: Value,
+    row_stride: Value,
+    token_stride: Value,
+    pieces: Value,
+    token_bits: Value,
+    entry_bits: Value,
+    job_blocks: Value,
+    chunks: Value,
+    values_stride: Value,
+    panels_stride: Value,
+    blocks: Value,
+    *,
+    batch: int,
+    is_linear: bool,
+) -> None:
+    """A row has 2^`token_bits` x 2^`entry_bits` lanes. Each loads a `batch` of entries at once."""
+    piece = piece_of(O.dtype)
+    block, thread, _ = cuda.launch(blocks, THREADS)
+    rest, job_block = divide(block, job_blocks)
+    repeat, chunk = divide(rest, chunks)
+    lanes_bits = token_bits + entry_bits
+    number = let(job_block * (THREADS >> lanes_bits) + (thread >> lanes_bits))
+    x = let((chunk << token_bits) + (thread & ((1 << token_bits) - 1)))
+    turn = let((thread >> token_bits) & ((1 << entry_bits) - 1))
+    across = let((n + piece - 1) // piece)
+    is_wanted = let((number < rows + pieces) & (x < across))
+    job = allocate("int32", 4)
+    job.view("int32x4", 1)[0] = jobs.view("int32x4", 2**31)[minimum(number, rows + pieces - 1)]
+    start, end, row = let(job[0] + turn), let(select(is_wanted, job[1], 0)), let(job[2])
+
+    lines = panels.in_pieces(piece)
+    first_line = let(wide(repeat) * (panels_stride // piece) + wide(x))
+    first_value = let(wide(repeat) * values_stride)
+    acc, weights = allocate("float32", piece), allocate("float32", batch)
+    own, inputs = allocate("int32", batch), allocate(O.dtype, batch * piece)
+    acc.fill(0)
+    at = Variable("int32", start)
+    for _ in serial(((end - start - 1) >> entry_bits) // batch + 1, rolled=True):
+        entries = [let(at + (i << entry_bits)) for i in range(batch)]
+        for i, entry in enumerate(entries):
+            own[i] = load_if(entry < end, columns[entry])
+            weights[i] = load_if(entry < end, values[first_value + wide(entry)].to("float32"))
+        for i, entry in enumerate(entries):
+            line = lines[first_line + wide(own[i]) * wide(across)]
+            inputs.in_pieces(piece)[i] = load_if(entry < end, line)
+        for e in unroll(batch):
+            for j in unroll(piece):
+                acc[j] = acc[j] + weights[e] * inputs[e * piece + j].to("float32")
+        at.set(at + (batch << entry_bits))
+    for bit in serial(token_bits, lanes_bits, rolled=True):
+        for j in unroll(piece):
+            other = cuda.from_partner(acc[j], 1 << bit)
+            acc[j] = acc[j] + other
+
+    output = Output(O, bias if is_linear else None, rows, n, row_stride, token_stride)
+    with when(is_wanted & (turn == 0)):
+        with when(not is_linear and (row < rows) & (n % piece == 0)):
+            rounded = allocate(O.dtype, piece)
+            for j in unroll(piece):
+                rounded[j] = acc[j].to(O.dtype)
+            line_number = wide(repeat) * wide(rows) + wide(row)
+            O.store_piece(line_number * wide(across) + wide(x), rounded)
+        with otherwise():
+            for j in unroll(piece):
+                token = let(x * piece + j)
+                with when((token < n) & (row < rows)):
+                    output.store(repeat, row, token, acc[j])
+                with when((token < n) & (row >= rows)):
+                    line_number = wide(repeat) * wide(pieces) + wide(row - rows)
+                    partials[line_number * wide(n) + wide(token)] = acc[j]
