@@ -1,2 +1,1 @@
 _target_: orchestrator.backends.cusparse.backend.Cusparse
-untimed_transpose: false

@@ -1,2 +1,1 @@
 _target_: orchestrator.backends.mkl.backend.Mkl
-untimed_transpose: false

@@ -10,3 +10,4 @@ shared_w: false
 shared_i: false
 static_w: true
 by_entry: null
+transposed_i: null

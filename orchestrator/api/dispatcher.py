@@ -120,6 +120,12 @@ class Dispatcher:
             raise TypeError(f"the arrays {expected}, and are {', '.join(dtypes)}")
         given = {text.partition("=")[0]: text for text in self._call.arguments}
         keys: dict[str, Any] = {"device": kind, "sweep.kernels": True, "++strict_masks": True}
+        if (
+            op == "spmm"
+            and not self._sizes
+            and not any("op.by_entry" in k for k in (*given, *sized.keys))
+        ):
+            keys["op.by_entry"] = False  # The caller's W is dense.
         keys |= {"dtype": floats.pop()} if len(floats) == 1 else {}
         if op == "attention" and kind == "cuda" and "backend" not in given:
             keys["backend"] = "triton"
@@ -188,12 +194,20 @@ def _stacked(stack: Shape, **keys: object) -> _Sizing:
 
 
 def _product(w: Shape, i: Shape) -> _Sizing:
+    if len(w) == 1 and len(i) > 1:  # The values of the mask's entries. The mask sets m and k.
+        return _stacked(i[:-2], n=i[-2], shared_w=True, by_entry=True)
     stacks = {w[:-2], i[:-2]} - {()}
     if min(len(w), len(i)) < 2 or w[-1] != i[-1] or len(stacks) > 1:
         raise ValueError("W as (..., m, k) and I as (..., n, k), or either as one matrix")
     stack = next(iter(stacks), ())
     shared = {"shared_w": w[:-2] != stack, "shared_i": i[:-2] != stack}
     return _stacked(stack, m=w[-2], n=i[-2], k=w[-1], **shared)
+
+
+def _linear(w: Shape, i: Shape, bias: Shape) -> _Sizing:
+    if len(w) != 2 or i[1:] != w[1:] or bias != w[:1]:
+        raise ValueError("W as (m, k), I as (n, k) and bias as (m,)")
+    return _Sizing({"op.m": w[0], "op.n": i[0], "op.k": w[1]})
 
 
 def _matmul(a: Shape, b: Shape) -> _Sizing:
@@ -227,6 +241,7 @@ def _conv2d(x: Shape, w: Shape) -> _Sizing:
 # The names of its arrays, how many it needs at least, and its rule.
 _OPS: dict[str, tuple[Sequence[str], int, Callable[..., _Sizing]]] = {
     **dict.fromkeys(("sddmm", "spmm", "masked_matmul"), ("WI", 2, _product)),
+    "linear": (("W", "I", "bias"), 3, _linear),
     "matmul": ("AB", 2, _matmul),
     "attention": (("Q", "K", "V", "slopes", "bias", "sinks", "O", "LSE", "dO"), 3, _attention),
     "layernorm": (("X", "gamma", "beta"), 1, _layernorm),

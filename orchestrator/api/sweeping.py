@@ -151,21 +151,40 @@ def _stand_in(key: str, name: str, value: Any, workdir: Path) -> PythonValue:
     elif callable(value) or is_block_mask(value):
         keys, function = {key: "function", f"{key}.function": name}, value
     else:
-        path = value if isinstance(value, os.PathLike) else _saved(value, key, workdir)
+        path = value if isinstance(value, os.PathLike) else saved_mask(value, key, workdir)
         keys = {key: "file", f"{key}.path": os.path.abspath(path)}
     return PythonValue(tuple(respelt(overrides_of(keys))), function)
 
 
-def _saved(mask: Any, key: str, workdir: Path) -> Path:
-    array = _as_numpy(mask)
-    array = array[None] if array.ndim == 1 else array
-    if array.dtype.kind not in "biuf" or not array.ndim:
+def saved_mask(mask: Any, key: str, workdir: Path) -> Path:
+    arrays = _of_sparse(mask) or {"mask": _as_numpy(mask)}
+    if any(array.dtype.kind not in "biuf" or not array.ndim for array in arrays.values()):
         raise TypeError(
             f"{key} should be a pattern's name, a path, a function, a BlockMask or an array"
         )
-    path = writable_folder(workdir / _MASKS_FOLDER, "the folder") / f"{digest(array)[:32]}.npz"
-    write_atomically(path, archive.npz({"mask": array}), durably=False)
+    if "mask" in arrays:
+        arrays["mask"] = np.atleast_2d(arrays["mask"])
+    name = f"{digest(*arrays.values())[:32]}.npz"
+    path = writable_folder(workdir / _MASKS_FOLDER, "the folder") / name
+    write_atomically(path, archive.npz(arrays), durably=False)
     return path
+
+
+def _of_sparse(mask: Any) -> dict[str, np.ndarray] | None:
+    """The entries of a sparse matrix of SciPy's or torch's. Those at one place are summed."""
+    if hasattr(mask, "tocoo") and mask.ndim == 2:
+        (coo := mask.tocoo(copy=True)).sum_duplicates()
+        rows, columns, values = coo.row, coo.col, coo.data
+    elif (
+        hasattr(mask, "detach")
+        and "sparse" in str(mask.layout)
+        and mask.sparse_dim() == mask.ndim == 2
+    ):
+        coo = mask.detach().cpu().to_sparse_coo().coalesce()
+        (rows, columns), values = coo.indices().numpy(), _as_numpy(coo.values())
+    else:
+        return None
+    return {"row": rows, "col": columns, "data": values, "shape": np.array(mask.shape)}
 
 
 def _as_numpy(mask: Any) -> np.ndarray:

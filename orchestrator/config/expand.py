@@ -7,10 +7,12 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override, RangeSweep
 
 from orchestrator.config.arguments import respelt, spelt
 from orchestrator.engine.result import flattened
+from orchestrator.masks.readers.content import about, listed
+from orchestrator.masks.readers.detect import matrices_of_checkpoint
 from orchestrator.sweeps.axes import Axis, Grid, Interval, Job, Space, filled_key, job_of
 from orchestrator.sweeps.settings import SpaceSettings
 from orchestrator.util.errors import UsageError
@@ -48,7 +50,11 @@ class _Reader:
         overrides = self._parser.parse_overrides([*texts, *arguments])
         for override in (o for o in overrides if _is_own(o) and o.is_sweep_override()):
             raise UsageError(f"{_name(override)} holds for the whole sweep, and cannot be swept")
-        axes = {o.get_key_element(): (_name(o), self._axis(o)) for o in overrides if not _is_own(o)}
+        axes = {
+            o.get_key_element(): (_name(o), self._axis(o, overrides))
+            for o in overrides
+            if not _is_own(o)
+        }
         cases: list[tuple[str, Axis | Interval]] = []
         for name, table in (self._settings.named or {}).items():
             chosen = next((axes.pop(k)[1] for k in list(axes) if axes[k][0] == name), None)
@@ -59,12 +65,15 @@ class _Reader:
             named = self._zipped(named, keys)
         return [axis for _, axis in named]
 
-    def _axis(self, override: Override) -> Axis | Interval:
+    def _axis(self, override: Override, others: Sequence[Override]) -> Axis | Interval:
         key, value = override.get_key_element(), override.value()
         if not override.is_sweep_override():
             return Axis([(f"{key}={override.get_value_element_as_str()}",)])
         if isinstance(value, IntervalSweep):
             return self._interval(override, value)
+        if isinstance(value, Glob) and key.endswith(".array"):
+            names = _layers(override, value, others)
+            return Axis([(f"{key}={spelt(name, literal=True)}",) for name in names])
         most = self._settings.max_points
         # Shuffling would make a list of it first.
         numbers = value.range() if isinstance(value, RangeSweep) else ()
@@ -142,6 +151,19 @@ class _Reader:
         ]
         pair = Axis(values, all(axis.ordered for axis in axes), any(axis.groups for axis in axes))
         return [(n, pair if n == first else a) for n, a in named if n == first or n not in own]
+
+
+def _layers(override: Override, glob: Glob, others: Sequence[Override]) -> list[str]:
+    """The matrices of a checkpoint whose names match."""
+    key = override.key_or_group.removesuffix("array") + "path"
+    paths = [other for other in others if other.key_or_group == key][-1:]
+    if not paths or paths[0].is_sweep_override():
+        raise UsageError(f"{override.input_line} needs one {key} beside it")
+    with about(path := str(paths[0].value())):
+        names = matrices_of_checkpoint(path)
+        if not (found := glob.filter(names)):
+            raise UsageError(f"{override.input_line} matches none of its matrices: {listed(names)}")
+    return found
 
 
 def _name(override: Override) -> str:

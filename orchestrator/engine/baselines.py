@@ -14,8 +14,9 @@ from orchestrator.engine.point import Point
 from orchestrator.engine.runner import Compiled, Conditions, Runner
 from orchestrator.masks.patterns import Absent
 from orchestrator.measure.records import MeasureSettings
-from orchestrator.ops.base import Op
+from orchestrator.ops.base import Op, Problem
 from orchestrator.ops.gemm import Matmul
+from orchestrator.ops.masked_matmul import has_transposed_i
 from orchestrator.planning.planners import Csr, Dense, Tiles
 from orchestrator.search.base import preferred
 from orchestrator.search.steps import Proposal, Trial
@@ -53,7 +54,7 @@ class Baselines:
             isinstance(backend, Library)
             and len(rivals := backend.rivals(problem, point.device)) > 1
         ):
-            mark = point.device, problem.dtype, (op := _dense_shape(problem.op, problem.sizes))
+            mark = point.device, problem.dtype, (op := _dense_shape(problem))
             if mark not in self._choices:
                 self._choices[mark] = asyncio.create_task(self._fastest(point, op, rivals))
             backend, is_settled = await self._choices[mark]
@@ -97,11 +98,12 @@ class Baselines:
         return entry.timed(await self._runner.screen(point, entry, lambda: best_us, None), 0)
 
 
-def _dense_shape(op: Op, sizes: dict[str, int]) -> Matmul:
+def _dense_shape(problem: Problem) -> Matmul:
     """A product without the masks, whose longest sides are halved until it is quick to time."""
+    op, sizes = problem.op, problem.sizes
     sides = {"heads": op.output_shape()[0]} | {axis: sizes[axis] for axis in "mnk"}
     while math.prod(sides.values()) > _MOST_MULTIPLICATIONS:
         longest = "heads" if sides["heads"] > 1 else max(sides, key=sides.__getitem__)
         sides[longest] = -(-sides[longest] // 2)
-    layout = op.layout if isinstance(op, Matmul) else "NT"
+    layout = op.layout if isinstance(op, Matmul) else "NN" if has_transposed_i(problem) else "NT"
     return Matmul.model_validate(sides | {"batch": 1, "layout": layout})

@@ -7,7 +7,6 @@ from typing import Any
 
 from orchestrator.backends.custom.function import OwnFunction
 from orchestrator.backends.library.backend import Library
-from orchestrator.backends.library.csr import CsrLibrary
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.engine.point import Point
 from orchestrator.masks.patterns import Dense
@@ -158,8 +157,6 @@ class Result:
             yield note
         if not self.point.dense_fits and (name := self.verdict.baseline_name):
             yield f"a dense matrix doesn't fit, so the speedup is over {name}"
-        if isinstance(request.backend, CsrLibrary) and request.backend.untimed_transpose:
-            yield "the time leaves out the transposing of I"
         if problem.by_entry:
             yield f"{'W' if 'weight' in problem.masks else 'O'} is stored by entry"
         if self.point.lacks_torch and not self.point.baseline:

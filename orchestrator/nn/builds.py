@@ -1,10 +1,11 @@
-"""Chooses a back end, and builds its kernels into the user's cache."""
+"""Chooses a back end, builds its kernels into the user's cache, and loads them."""
 
 import functools
 import importlib
 import os
 import threading
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.kernels.attention.call import FORWARD, Part
 from orchestrator.kernels.attention.writing import Kernels
-from orchestrator.kernels.common.program import Kernel
+from orchestrator.kernels.common.program import Kernel, Program
 from orchestrator.kernels.common.space import Params
 from orchestrator.masks.patterns import Dense
 from orchestrator.ops.attention import Attention
@@ -31,6 +32,7 @@ from orchestrator.util.devices import Device
 
 _BACKENDS = Tvm(), Triton()  # The first that can is the default.
 _FARTHEST = 4  # A winner is for a similar problem if its queries are within this factor.
+Starts = dict[str, AnySize]  # By the parts of a program.
 _LOCK = threading.Lock()
 _LOADED: dict[tuple[str, torch.device], AnySize] = {}
 
@@ -113,3 +115,26 @@ def loaded(backend: Compiler, kernel: Kernel, device: torch.device) -> AnySize:
             kind = launcher_class(backend.runtime(model).kind)
             _LOADED[key, device] = host.run(lambda: kind.for_any_size(build, host))
         return _LOADED[key, device]
+
+
+class Call:
+    """A program whose kernels are loaded."""
+
+    def __init__(self, program: Program, starts: Starts, device: torch.device) -> None:
+        self._steps = [(starts[step.part], step) for step in program.steps]
+        self._spans, self._device, self._host = program.spans, device, host_for(device)
+        self._bytes = max((span.start + span.size for span in program.spans.values()), default=0)
+
+    def run(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        if self._bytes:  # torch's allocator keeps streams and captured graphs apart.
+            scratch = torch.empty(self._bytes, dtype=torch.uint8, device=self._device)
+            first = scratch.data_ptr()
+            addresses |= {name: first + span.start for name, span in self._spans.items()}
+
+        def launch() -> None:
+            for start, step in self._steps:
+                renamed = {name: addresses[other] for name, other in step.args.items()}
+                start(step.blocks, {**addresses, **step.scalars, **renamed})
+
+        self._host.run(launch)

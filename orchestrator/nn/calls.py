@@ -21,14 +21,12 @@ from orchestrator.kernels.attention.launches import add_part, merge_name
 from orchestrator.kernels.common.program import Kernel, Program
 from orchestrator.masks.mask import Mask
 from orchestrator.nn import builds
+from orchestrator.nn.builds import Call, Starts
 from orchestrator.ops.attention import Attention
 from orchestrator.planning.forms import Form, FormName
 from orchestrator.planning.planners import Tiles
-from orchestrator.runtime.launcher import AnySize
 from orchestrator.store.winners import Winner
 from orchestrator.util.caches import per_sweep
-
-Starts = dict[str, AnySize]  # By the parts of a program.
 
 
 class Target(NamedTuple):
@@ -38,29 +36,6 @@ class Target(NamedTuple):
     dtype: Any
     parts: tuple[Part, ...]
     workdir: str
-
-
-class Call:
-    """A program whose kernels are loaded."""
-
-    def __init__(self, program: Program, starts: Starts, device: torch.device) -> None:
-        self._steps = [(starts[step.part], step) for step in program.steps]
-        self._spans, self._device, self._host = program.spans, device, builds.host_for(device)
-        self._bytes = max((span.start + span.size for span in program.spans.values()), default=0)
-
-    def run(self, tensors: Mapping[str, Tensor]) -> None:
-        addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-        if self._bytes:  # torch's allocator keeps streams and captured graphs apart.
-            scratch = torch.empty(self._bytes, dtype=torch.uint8, device=self._device)
-            first = scratch.data_ptr()
-            addresses |= {name: first + span.start for name, span in self._spans.items()}
-
-        def launch() -> None:
-            for start, step in self._steps:
-                renamed = {name: addresses[other] for name, other in step.args.items()}
-                start(step.blocks, {**addresses, **step.scalars, **renamed})
-
-        self._host.run(launch)
 
 
 @functools.partial(per_sweep, most=1024)

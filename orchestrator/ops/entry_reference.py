@@ -16,13 +16,13 @@ _ELEMENTS_AT_ONCE = 2**18
 
 
 def weighted(problem: Problem, w: Array, i: Array, upload: Upload) -> At:
-    """Of SpMM, where `w` holds the entries' values."""
+    """Of SpMM, where `w` holds the entries' values and `i` is k x n."""
     mask, matrices = by_entry(problem.masks["weight"]), problem.op.output_shape()[0]
 
     @functools.cache
     def whole(matrix: int) -> Array:
         values, dense = w if w.ndim == 1 else w[matrix], i if i.ndim == 2 else i[matrix]
-        return sparse_matrix(mask, values) @ dense.T
+        return sparse_matrix(mask, values) @ dense
 
     def at(some: slice, rows: Lines, columns: Lines) -> Array:
         numbers = range(matrices)[some]

@@ -158,7 +158,7 @@ class _OneMask(MaskedMatmul):
     def _entries(self, source: MaskSource) -> EntryMask | None:
         axes = AXES[self.roles["mask"]]
         shape, block = self._along(axes), self._along(axes, "block_")
-        if self.by_entry is False or isinstance(source, Absent):
+        if self.by_entry is False or (isinstance(source, Absent) and self.by_entry is not True):
             return None
         if (stored := source.stored_entries(block)) is not None and stored.shape == shape:
             is_wanted = self.by_entry is True or _shuns_blocks(stored, block, not self.by_entry)
@@ -167,7 +167,7 @@ class _OneMask(MaskedMatmul):
             return None
         mask = source.mask(shape, block, Stack(self.batch, self.heads, MOST_BLOCKS))
         if mask.layouts > 1:
-            raise UsageError("op.by_entry=true needs a mask that is the same for every matrix")
+            raise UsageError("a mask that is stored by entry must be the same for every matrix")
         return by_entry(mask)
 
     def output_block(self, problem: Problem) -> Pair:
@@ -199,6 +199,15 @@ class Spmm(_OneMask):
     name = "spmm"
     roles: ClassVar[dict[str, Role]] = {"mask": "weight"}
 
+    transposed_i: bool | None = None  # I is k x n, as the features of a graph's nodes are.
+
+    def _entries(self, source: MaskSource) -> EntryMask | None:
+        if not self.transposed_i or self.by_entry is True:
+            return super()._entries(source)
+        if self.by_entry is False:
+            raise UsageError("op.transposed_i=true needs W by entry, and op.by_entry is false")
+        return self.model_copy(update={"by_entry": True})._entries(source)
+
 
 class _SpmmByEntry(Spmm):
     """W holds the values of the mask's entries, in row-major order."""
@@ -207,13 +216,15 @@ class _SpmmByEntry(Spmm):
 
     def input_shapes(self) -> dict[str, Shape]:
         shapes = super().input_shapes()
-        return shapes | {"W": (*shapes["W"][:-2], self.entries)}
+        sides = (self.k, self.n) if self.transposed_i else (self.n, self.k)
+        return {"W": (*shapes["W"][:-2], self.entries), "I": (*shapes["I"][:-2], *sides)}
 
     def input_masks(self, problem: Problem) -> dict[str, Mask]:
         return {}
 
     def reference(self, problem: Problem, inputs: dict[str, Array], upload: Upload) -> Reference:
-        at = entry_reference.weighted(problem, inputs["W"], inputs["I"], upload)
+        dense = inputs["I"] if self.transposed_i else inputs["I"].mT
+        at = entry_reference.weighted(problem, inputs["W"], dense, upload)
         return Reference(at, math.sqrt(self.entries / self.m), narrows_itself=True)
 
     def bytes_moved(self, problem: Problem) -> float:
@@ -260,3 +271,7 @@ class Linear(MaskedMatmul):
             return product.at(matrices, rows, tokens).swapaxes(1, 2) + inputs["bias"][upload(rows)]
 
         return Reference(at, product.scale)
+
+
+def has_transposed_i(problem: Problem) -> bool:
+    return isinstance(problem.op, Spmm) and bool(problem.op.transposed_i)

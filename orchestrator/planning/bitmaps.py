@@ -2,7 +2,7 @@
 
 A *group* is 16, 32 or 64 rows of W, and a *step* is 64 of its columns. Each 16 rows of a step are
 four fragments of `mma.sync`, of which a lane holds eight elements each. One word has their bits. A
-step's kept values lie by word, then by each four of its bits, then by lane. So the lanes of a warp
+step's kept values lie by word, then by each *span* of its bits, then by lane. So a warp's lanes
 read neighbouring values, in different banks. A step fills whole pieces of 16 bytes.
 """
 
@@ -15,6 +15,7 @@ from orchestrator.planning.planners import Tables
 
 STEP = 64
 PIECE = 8  # Values.
+_SPARSE = 0.22  # Up to this density, a fragment's values mostly fit in the 32 banks.
 
 
 def element_of(lane: Any, bit: Any) -> tuple[Any, Any]:
@@ -47,3 +48,11 @@ def plan_bitmaps(mask: Mask, group_rows: int) -> Tables:
         "bitmaps": bitmaps.view(np.int32),
         "offsets": np.r_[0, pieces.cumsum()].astype(np.int32),
     }
+
+
+def span_for(mask: Mask, bitmaps: np.ndarray) -> int:
+    """Spans of 8 bits halve the scans. But their lanes may share banks, and 256 fits in no byte."""
+    if mask.density > _SPARSE:
+        return 4
+    whole_in_all_lanes = np.bitwise_and.reduce(bitmaps, axis=1).view(np.uint8) == 255
+    return 4 if whole_in_all_lanes.any() else 8

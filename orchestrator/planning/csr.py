@@ -16,6 +16,7 @@ from orchestrator.planning.planners import Tables
 Numbers = NDArray[np.int64]
 
 JOB_ROWS = 256  # The sums of a CPU's job stay in L2.
+_ADDING = 8  # So many pieces are added up in the time that one entry takes.
 _ROW_COST = 6  # Starting and storing a row takes as long as so many entries.
 _LONGEST_SEGMENT = 1024  # Longer sums in float32 would lose too many digits.
 _LEAST_SEGMENT = 5  # With fewer entries on average, segments cost more than slabs save.
@@ -35,12 +36,12 @@ class CutRows:
 
 
 def cut_rows(mask: EntryMask, longest: int) -> CutRows:
-    """A row's pieces are added one after the other, so it has no more than each has entries."""
+    """A row's pieces are added one after the other, so a very long row has longer ones."""
     offsets = mask.offsets.astype(np.int64)
     starts, ends = offsets[:-1], offsets[1:].copy()
     rows = np.flatnonzero(ends - starts > longest)
     lengths = (ends - starts)[rows]
-    counts = -(-lengths // np.maximum(longest, np.sqrt(lengths).astype(np.int64)))
+    counts = -(-lengths // np.maximum(longest, np.sqrt(lengths / _ADDING).astype(np.int64)))
     owner = np.repeat(np.arange(len(rows)), counts)
     number = _runs(np.zeros_like(counts), counts)
     first, last = (

@@ -156,7 +156,7 @@ _NARROW = 8
 # A format by element has nothing to gain on larger blocks that are fuller than this.
 _SMALL_BLOCK, _FILLED = 16, 0.7
 _FEW_TOKENS = 128  # With more, a GPU's time goes to arithmetic, of which bitmaps save none.
-_VERY_SPARSE = 0.05  # From this density down, a GPU may do better without its tensor cores.
+VERY_SPARSE = 0.05  # From this density down, a GPU may do better without its tensor cores.
 
 
 class Auto(Strategy):
@@ -208,7 +208,7 @@ def _may_win(context: SearchContext, planner: Planner, has_tiles: bool) -> bool:
             return False
     if isinstance(planner, Bitmap):
         return not has_tiles or problem.sizes["n"] <= _FEW_TOKENS
-    return mask.density <= (_VERY_SPARSE if is_gpu else _FILLED)
+    return mask.density <= (VERY_SPARSE if is_gpu else _FILLED)
 
 
 def _fits(problem: Problem) -> bool:

@@ -24,6 +24,7 @@ PROBLEMS = {name: case.problem for name, case in CASES.items()} | {
     "graph": lambda dtype: GRAPH.problem(Spmm, 24, dtype),
     "one graph": lambda dtype: GRAPH.problem(Spmm, 1, dtype, heads=1, static_w=True),
     "shared graph": lambda dtype: GRAPH.problem(Spmm, 24, dtype, shared_w=True),
+    "features by node": lambda dtype: GRAPH.problem(Spmm, 24, dtype, transposed_i=True),
     "sampled graph": lambda dtype: GRAPH.problem(Sddmm, 24, dtype),
 }
 
@@ -35,8 +36,7 @@ def outcome(problem, device, backend, planner, **params):
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_every_routine_for_compressed_rows_passes_the_check(name, device):
-    libraries = Torch(), Numpy(), Mkl(), Cusparse(), Mkl(untimed_transpose=True)
-    libraries += (Cusparse(untimed_transpose=True),)
+    libraries = Torch(), Numpy(), Mkl(), Cusparse()
     for dtype in support.dtypes_of(device)[::2]:
         problem, passed = PROBLEMS[name](dtype), []
         for library in libraries:
@@ -52,7 +52,7 @@ def test_every_routine_for_compressed_rows_passes_the_check(name, device):
         assert (Cusparse if device.kind == "cuda" else Torch) in passed
 
 
-@pytest.mark.parametrize("name", ["graph", "one graph", "shared graph", "sampled graph"])
+@pytest.mark.parametrize("name", [name for name in PROBLEMS if name not in CASES])
 def test_the_dense_library_takes_a_matrix_by_entry(name, device):
     problem = PROBLEMS[name]("float32")
     for library in Library().rivals(problem, device):

@@ -21,6 +21,7 @@ STATIC_WEIGHTS |= {
     "empty": Case((20, 9, 70), (16, 16, 16), EMPTY, options=STATIC),
     "full": Case((70, 16, 128), (16, 16, 16), Drawn(blocks=1), options=STATIC),
     "by head": Case((50, 3, 200), (16, 16, 16), products.HEADS, options=STATIC),
+    "a few full blocks": Case((70, 16, 256), (32, 16, 64), products.FEW, options=STATIC),
     "deep": Case((20, 5, 17000), (16, 16, 16), PRUNED, options=ONE),
 }
 GRAPH = Graph(edges=60_000, nodes=(900, 9001))
@@ -56,7 +57,9 @@ def test_products_by_entry_equal_numpy(name, device):
     assert isinstance(support.checked(SAMPLED[name].problem(dtype), device, entry), float)
 
 
-@pytest.mark.parametrize("options", [{}, STATIC, {"shared_w": True, "shared_i": True}])
+@pytest.mark.parametrize(
+    "options", [{}, STATIC, {"shared_w": True, "shared_i": True}, {"transposed_i": True}]
+)
 @pytest.mark.parametrize("width", [1, 72, 301])
 def test_long_rows_of_a_graph_are_cut_into_pieces(options, width, device):
     problem = GRAPH.problem(Spmm, width, support.dtypes_of(device)[0], **options)

@@ -41,10 +41,8 @@ class Cusparse(csr.CsrLibrary):
         algorithm = _ALGORITHMS[str(settings.get("algorithm", "default"))]
         is_sampled = "output" in problem.masks
         bind = functools.partial(_bound, host, _DTYPES[problem.dtype], algorithm, is_sampled)
-        if settings.get("transpose"):
-            own, out = csr.joined(problem, buffers, host), buffers["O"]
-            untimed_into = out if self.untimed_transpose else None
-            return csr.after_transposing(own, host, transposer, bind, untimed_into)
+        if settings.get("transpose", not is_sampled):
+            return csr.by_rows(problem, buffers, host, transposer, bind)
         parts = (csr.joined if is_sampled else csr.products)(problem, buffers, host)
         return in_order([bind(product, transposes=True) for product in parts])
 

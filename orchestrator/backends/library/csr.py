@@ -10,9 +10,10 @@ from orchestrator.backends.library.backend import Calling
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.masks.entries import MOST_ENTRIES, EntryMask, by_entry
 from orchestrator.ops.base import Array, Problem
+from orchestrator.ops.masked_matmul import has_transposed_i
 from orchestrator.planning.planners import Csr, Planner
 from orchestrator.runtime.hosts import Host
-from orchestrator.runtime.launcher import Call, Returning, in_order
+from orchestrator.runtime.launcher import Call, in_order
 from orchestrator.util.devices import Device
 
 
@@ -29,9 +30,6 @@ class CsrLibrary(Calling):
     """A back end that has nothing but such routines."""
 
     further_plans = (Csr,)
-
-    # For SpMM: as if the caller had I as k x n, which these libraries prefer.
-    untimed_transpose: bool = False
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
         if not isinstance(planner, Csr):
@@ -59,7 +57,9 @@ def unsupported(problem: Problem) -> str | None:
 
 def space(problem: Problem, **axes: tuple[str, ...]) -> Space:
     """The default comes first. With `transpose`, each call of SpMM first copies I to k x n."""
-    return Space({"transpose": (1, 0), **axes} if "weight" in problem.masks else {})
+    if "weight" not in problem.masks:
+        return Space()
+    return Space(axes if has_transposed_i(problem) else {"transpose": (1, 0), **axes})
 
 
 def products(problem: Problem, buffers: dict[str, Array], host: Host) -> Iterator[Product]:
@@ -83,7 +83,7 @@ def products(problem: Problem, buffers: dict[str, Array], host: Host) -> Iterato
 def joined(problem: Problem, buffers: dict[str, Array], host: Host) -> list[Product]:
     """All matrices as one, whose mask has theirs along its diagonal, unless an operand is shared.
 
-    SpMM's `i` is then a stack, which is one matrix only once it is transposed.
+    SpMM's `i` is then a stack, which is one matrix only as k x n.
     """
     ((role, mask),), (w, i, out) = problem.masks.items(), (buffers[name] for name in "WIO")
     matrices, (m, width), repeats = problem.op.output_shape()[0], mask.shape, problem.repeats
@@ -102,25 +102,24 @@ def joined(problem: Problem, buffers: dict[str, Array], host: Host) -> list[Prod
     return [Product(whole, w.ravel(), i, out.reshape(matrices * m, -1))]
 
 
-def after_transposing(
-    own: list[Product],
+def by_rows(
+    problem: Problem,
+    buffers: dict[str, Array],
     host: Host,
     transposer: Callable[[Array, Array], Call],
     routine: Callable[[Product], Call],
-    untimed_into: Array = None,
 ) -> Call:
-    """SpMM on copies of I as k x n. They are made outside the timed call if O is given."""
+    """SpMM on I as k x n, which the libraries prefer. Unless it lies so, each call copies it."""
     copies: dict[int, Array] = {}
-    before, calls = [], []
-    for product in own:
-        *stack, n, k = product.i.shape
-        if (address := host.address(product.i)) not in copies:
-            copies[address] = host.empty((*stack, k, n), product.i.dtype)
-            before.append(transposer(product.i, copies[address]))
-        calls.append(routine(product._replace(i=copies[address].reshape(-1, n))))
-    if untimed_into is None:
-        return in_order([*before, *calls])
-    return Returning(in_order(calls), lambda _: untimed_into, renew=in_order(before))
+    before, calls, n = [], [], problem.sizes["n"]
+    for product in joined(problem, buffers, host):
+        dense, address = product.i, host.address(product.i)
+        if not has_transposed_i(problem) and address not in copies:
+            copies[address] = host.empty(dense.mT.shape, dense.dtype)
+            before.append(transposer(dense, copies[address]))
+        dense = dense if has_transposed_i(problem) else copies[address]
+        calls.append(routine(product._replace(i=dense.reshape(-1, n))))
+    return in_order([*before, *calls])
 
 
 def _shared(problem: Problem, buffers: dict[str, Array]) -> list[str]:

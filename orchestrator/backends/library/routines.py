@@ -9,6 +9,7 @@ from orchestrator.backends.library import attention
 from orchestrator.masks.entries import EntryMask
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.gemm import Conv2d, Matmul
+from orchestrator.ops.masked_matmul import has_transposed_i
 from orchestrator.ops.norm import Layernorm
 from orchestrator.ops.user import UserOp
 from orchestrator.runtime.launcher import Call, Returning, in_order
@@ -20,6 +21,7 @@ def _masked_matmul(library: ModuleType, problem: Problem, buffers: dict[str, Arr
     calls: list[Call] = []
     if isinstance(entries := problem.masks.get("weight"), EntryMask):
         operands["W"], scatter = _scattered(library, entries, operands["W"])
+        operands["I"] = operands["I"].mT if has_transposed_i(problem) else operands["I"]
         scatter()
         calls += [] if "W" in problem.op.static_operands else [scatter]
     for name, mask in problem.op.input_masks(problem).items():

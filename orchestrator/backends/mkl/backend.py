@@ -47,11 +47,9 @@ class Mkl(csr.CsrLibrary):
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]
     ) -> Call:
         host, is_static = CpuHost(), "W" in problem.op.static_operands
-        if self.settings(build)["transpose"]:
-            own, out = csr.joined(problem, buffers, host), buffers["O"]
+        if self.settings(build).get("transpose", 1):
             bind = functools.partial(_bound, _BY_ROWS, is_static)
-            untimed_into = out if self.untimed_transpose else None
-            return csr.after_transposing(own, host, _transposer, bind, untimed_into)
+            return csr.by_rows(problem, buffers, host, _transposer, bind)
         # By columns it reads I as it lies. Its output is then transposed, and may stay so.
         call = in_order(
             [_bound(_BY_COLUMNS, is_static, p) for p in csr.products(problem, buffers, host)]

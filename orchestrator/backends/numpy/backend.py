@@ -7,6 +7,7 @@ from orchestrator.backends.numpy import bsr
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.entry_reference import sparse_matrix
+from orchestrator.ops.masked_matmul import has_transposed_i
 from orchestrator.planning.planners import Csr, Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.hosts import CpuHost
@@ -67,5 +68,6 @@ class Numpy(Calling):
         if settings["plan"] != Csr.name:
             return bsr.bind(problem, buffers, str(settings["routine"]))
         own = sorted(csr.products(problem, buffers, CpuHost()), key=lambda p: p.out.ctypes.data)
-        pairs = [(sparse_matrix(product.mask, product.w), product.i) for product in own]
-        return Returning(lambda: [weight @ dense.T for weight, dense in pairs])
+        is_ready = has_transposed_i(problem)
+        pairs = [(sparse_matrix(p.mask, p.w), p.i if is_ready else p.i.T) for p in own]
+        return Returning(lambda: [weight @ dense for weight, dense in pairs])

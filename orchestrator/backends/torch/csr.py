@@ -29,7 +29,7 @@ def bind(problem: Problem, buffers: dict[str, Array], settings: Params, kind: st
     if "output" in problem.masks:
         return in_order(list(map(sampled, csr.joined(problem, buffers, host))))
     if settings.get("transpose", 1):
-        return csr.after_transposing(csr.joined(problem, buffers, host), host, transposer, weighted)
+        return csr.by_rows(problem, buffers, host, transposer, weighted)
     return in_order([weighted(p._replace(i=p.i.T)) for p in csr.products(problem, buffers, host)])
 
 

@@ -14,7 +14,7 @@ from orchestrator.kernels.common.space import Choice, ceil_div
 from orchestrator.kernels.common.tvm_recipe import Pointer, Scalar
 from orchestrator.kernels.masked_matmul.tvm_entries_kernel import THREADS, add_pieces
 from orchestrator.ops.base import ITEM_BYTES, Problem
-from orchestrator.ops.masked_matmul import MaskedMatmul
+from orchestrator.ops.masked_matmul import MaskedMatmul, has_transposed_i
 from orchestrator.planning.planners import Tables
 from orchestrator.util.devices import Device
 
@@ -37,13 +37,23 @@ class Sizes(NamedTuple):
     static_w: bool = True
     by_entry: bool = False  # W holds only its kept elements.
     is_linear: bool = False
+    transposed_i: bool = False
 
     @staticmethod
     def of(problem: Problem) -> "Sizes":
         op = problem.op
         assert isinstance(op, MaskedMatmul)
         flags = op.shared_w, op.shared_i, op.static_w, problem.by_entry, op.family == "linear"
-        return Sizes(problem.dtype, op.m, op.n, op.k, problem.layouts, problem.repeats, *flags)
+        return Sizes(
+            problem.dtype,
+            op.m,
+            op.n,
+            op.k,
+            problem.layouts,
+            problem.repeats,
+            *flags,
+            has_transposed_i(problem),
+        )
 
     @property
     def rows(self) -> int:

@@ -34,6 +34,7 @@ from orchestrator.kernels.common.pipeline import (
     copy_async,
     fence_async_proxy,
     initialized,
+    prefetch,
 )
 from orchestrator.kernels.common.shared_memory import Region, SwizzledTile, shared_memory
 from orchestrator.kernels.common.space import ceil_div
@@ -61,6 +62,7 @@ class Config:
     is_whole: bool  # Whether every step has all its pieces.
     run: int  # So many rows in a row are neighbours.
     cluster: int  # So many thread blocks share I, which TMA loads. With 0, the producer gathers it.
+    early: int = 0
 
     @property
     def across(self) -> int:
@@ -77,9 +79,7 @@ class Config:
     @property
     def registers(self) -> tuple[int, int] | None:
         """Of a producer's and a consumer's threads, where equal shares wouldn't do."""
-        if self.consumers == 2 and self.part_rows * self.reach == 256:
-            return 72, 216
-        return (32, 112) if self.consumers == 4 and self.in_registers else None
+        return (72, 216) if self.consumers == 2 and self.part_rows * self.reach == 256 else None
 
     @property
     def piece_size(self) -> int:
@@ -127,6 +127,8 @@ def product(
             with when(count == 0):
                 break_loop()
             consumer.start_job(jobs, runs, j)
+            if c.early:
+                consumer.prefetch(O)
             consumer.multiply(count)
             consumer.store(O, outputs)
     pipeline.close()
@@ -255,6 +257,19 @@ class _Consumer:
         self.matrix = let(jobs[j, self.block, _MATRIX])
         self.acc.fill(0)
         cuda.pin(self.acc)
+
+    def prefetch(self, O: Buffer) -> None:
+        c = self.c
+        for i in range(c.part_rows * c.reach // 128):
+            y = let((i * 128 + self.member) % c.part_rows)
+            start = cuda.from_lane(self.run_starts[0], y // c.run % 32)
+            x = self.col - self.member % 8 * 8 + (i * 128 + self.member) // c.part_rows * 64
+            with when((start >= 0) & (x < c.sizes.n)):
+                prefetch(
+                    O.address(
+                        (self.matrix.to("int64") * c.sizes.m + start + y % c.run) * c.sizes.n + x
+                    )
+                )
 
     def multiply(self, steps: Value) -> None:
         c, pipeline = self.c, self.pipeline

@@ -15,7 +15,7 @@ from orchestrator.kernels.masked_matmul.tvm_bitmap_kernel import (
     pack_bitmap_values,
 )
 from orchestrator.masks.mask import Mask
-from orchestrator.planning.bitmaps import PIECE, STEP, plan_bitmaps
+from orchestrator.planning.bitmaps import PIECE, STEP, plan_bitmaps, span_for
 from orchestrator.util.devices import Device
 
 TOKENS = 8, 16, 32, 64  # A thread block has the first of these that is enough, or the last.
@@ -47,6 +47,7 @@ def plan(mask: Mask, sizes: Sizes, device: Device, given: Choice) -> Planned:
     quarter = rows * STEP // PIECE // 4  # Stages grow in such steps, so that masks share builds.
     stage = max(1, ceil_div(int(np.diff(tables["offsets"]).max()), quarter)) * quarter
     numbers = {"cta_rows": rows, "splits": splits, "stage": stage}
+    numbers["span"] = given.get("span") or span_for(mask, tables["bitmaps"])
     return Planned(tables, numbers | {"entries": int(tables["offsets"][-1]) * PIECE})
 
 
@@ -60,11 +61,32 @@ def add_call(
     scalars |= {"m": sizes.m, "k": sizes.k, "layouts": sizes.layouts, "splits": splits}
     scalars |= {"copies": sizes.copies, "w_stride": sizes.m * sizes.k * (not sizes.shared_w)}
     scalars |= {"i_stride": sizes.n * sizes.k * (not sizes.shared_i)}
+    scalars |= {
+        "mean_pieces": given.get("mean", 1) * numbers["entries"] // (PIECE * groups * steps)
+    }
     blocks = blocks_for(32 * sizes.copies * groups * steps)
-    add_launch(program, pack_bitmap_values, sizes, blocks, scalars, None, True, words=rows // 16)
+    add_launch(
+        program,
+        pack_bitmap_values,
+        sizes,
+        blocks,
+        scalars,
+        None,
+        True,
+        words=rows // 16,
+        span=numbers["span"],
+    )
 
     tokens = given.get("cta_cols") or min(max(TOKENS[0], power_of_two(sizes.n)), TOKENS[-1])
-    config = Config(rows // 16, tokens, 1, numbers["stage"], math.gcd(sizes.k, 8), sizes.is_linear)
+    config = Config(
+        rows // 16,
+        tokens,
+        1,
+        numbers["stage"],
+        numbers["span"],
+        math.gcd(sizes.k, 8),
+        sizes.is_linear,
+    )
     warps = min(given.get("warps", 16), power_of_two(steps), _most_warps(config, device))
     config = dataclasses.replace(config, warps=warps)
     cut_rows = sizes.rows * (splits > 1)
@@ -72,7 +94,7 @@ def add_call(
     blocks = sizes.repeats * groups * splits * ceil_div(sizes.n, tokens)
     add_launch(program, bitmap_product, sizes, blocks, scalars, c=config)
     compressed.add_sums(program, sizes, device, cut_rows, cut_rows * splits)
-    return {"cta_rows": rows, "cta_cols": tokens, "warps": warps}
+    return {"cta_rows": rows, "cta_cols": tokens, "warps": warps} | given
 
 
 def _most_warps(config: Config, device: Device) -> int:

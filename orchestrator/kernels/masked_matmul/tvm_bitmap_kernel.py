@@ -25,7 +25,7 @@ from orchestrator.kernels.common.ir import (
     vector_of,
     when,
 )
-from orchestrator.kernels.common.pipeline import commit_copies, copy_async
+from orchestrator.kernels.common.pipeline import commit_copies, copy_async, prefetch
 from orchestrator.kernels.common.shared_memory import Region, shared_memory
 from orchestrator.kernels.masked_matmul.tvm_entries_kernel import THREADS, Output, wide
 from orchestrator.planning.bitmaps import PIECE, STEP, element_of
@@ -42,6 +42,7 @@ class Config:
     tokens: int  # Of one thread block.
     warps: int
     stage: int  # The most pieces that a step has.
+    span: int  # A lane's values of so many bits lie together.
     unit: int  # The values of an aligned load of I.
     is_linear: bool
 
@@ -79,6 +80,7 @@ def bitmap_product(
     splits: Value,
     values_stride: Value,
     i_stride: Value,
+    mean_pieces: Value,
     blocks: Value,
     *,
     c: Config,
@@ -101,11 +103,17 @@ def bitmap_product(
         let((end - first + c.warps - 1) // c.warps),
     )
     loader = _Loader(c, lane, values, bitmaps, offsets, wide(repeat) * values_stride, tables, turns)
-    loader.start(let(0), own)
     tokens = (minimum(panel * c.tokens + j * 8 + lane // 4, n - 1) for j in range(c.tokens // 8))
     lines = [let((wide(matrix) * i_stride + wide(t) * wide(k)) // c.unit) for t in tokens]
+    with when(turns > 0):  # These then arrive together with the offsets, and not after them.
+        loader.prefetch(mean_pieces)
+        for line in lines:
+            prefetch(I.in_pieces(c.unit).address(line + wide(first * STEP // c.unit)))
+    loader.start(let(0), own)
     acc = allocate("float32", 4 * c.fragments)
     acc.fill(0)
+    # As a constant, ptxas would move it into a register again for each use.
+    selectors = once(((lane & mean_pieces >> 31) + _SELECTORS[0]).to("uint32"))
     for turn in serial(turns, rolled=True):
         inputs = _load_inputs(c, I, lines, (first + turn * c.warps) * STEP + lane % 4 * 8, k)
         loader.start(let(turn + 1), own + (turn + 1) % 2 * c.stage_size)
@@ -114,7 +122,7 @@ def bitmap_product(
         stage = (own + turn % 2 * c.stage_size).computed()
         at = Variable("int32", (stage.origin + stage.start) * 16)
         for w, word in enumerate(loader.words(stage)):
-            for f, fragment in enumerate(_expanded(word, at)):
+            for f, fragment in enumerate(_expanded(c, word, at, selectors)):
                 for j in range(c.tokens // 8):
                     sums = acc, (w * c.tokens // 8 + j) * 4
                     mma.multiply(O.dtype, 16, sums, (fragment, 0), (inputs, j * 8 + f * 2))
@@ -148,6 +156,12 @@ class _Loader:
         self.first_piece, self.first_step = let(first_value // PIECE), first_step
         self.pieces, self.bitmaps = values.in_pieces(PIECE), bitmaps
         self.bounds = allocate("int32", 2)
+
+    def prefetch(self, mean_pieces: Value) -> None:
+        """Where the first step's values would lie, if all steps had equally many."""
+        with when(self.lane * 8 < mean_pieces):
+            piece = wide(self.first_step) * wide(mean_pieces) + wide(self.lane * 8)
+            prefetch(self.pieces.address(self.first_piece + piece))
 
     def start(self, turn: Value, stage: Region) -> None:
         c, lane, target = self.c, self.lane, (stage + self.lane).computed()
@@ -192,16 +206,15 @@ def _pair_counts(word: Value) -> Value:
     return once(word - ((word >> 1) & 0x55555555))
 
 
-def _starts(pairs: Value, at: Variable, size: int) -> list[Value]:
-    """Where a lane's values start for each four bits, if a value has this size. `at` moves on.
+def _starts(pairs: Value, at: Variable, size: int, span: int) -> list[Value]:
+    """Where a lane's values start for each span of bits, if a value has this size. `at` moves on.
 
     Four counts lie in the bytes of one word, so that one scan over the lanes serves them all.
     """
     fours = once((pairs & 0x33333333) + ((pairs >> 2) & 0x33333333))
     scans = []
-    for half in range(2):
-        counts = once((fours >> 4 * half) & 0x0F0F0F0F)
-        running = cuda.running_sum(counts)
+    for own in (fours, fours >> 4) if span == 4 else (fours + (fours >> 4),):
+        running = cuda.running_sum(counts := once(own & 0x0F0F0F0F))
         scans.append((once(running - counts), cuda.from_lane(running, 31)))
     starts = []
     for byte, (before, totals) in itertools.product(range(4), scans):
@@ -210,24 +223,25 @@ def _starts(pairs: Value, at: Variable, size: int) -> list[Value]:
     return starts
 
 
-def _expanded(word: Value, at: Variable) -> Iterator[Buffer]:
+def _expanded(c: Config, word: Value, at: Variable, lower_bytes: Value) -> Iterator[Buffer]:
     """A word's four fragments, from the values at this byte of shared memory.
 
     For each two elements it loads the next two values, and their bits select from those and zero.
     So it needs no branch and no predicate.
     """
     pairs = _pair_counts(word)
-    starts = _starts(pairs, at, 2)
-    skips = [once((pairs >> 4 * half) & 0x03030303) for half in range(2)]
+    starts = iter(_starts(pairs, at, 2, c.span))
+    counts = [once((pairs >> 2 * pair) & 0x03030303) for pair in range(3)]
     codes = [once(((word >> 2 * pair) & 0x03030303) * 0x11 + 0x40404040) for pair in range(4)]
     for f in range(4):
         if f % 2 == 0:
-            selectors = [cuda.permute(*_SELECTORS, code >> 8 * f) for code in codes]
+            selectors = [cuda.permute(lower_bytes, _SELECTORS[1], code >> 8 * f) for code in codes]
         fragment = allocate("uint32", 4)
         for pair, selector in enumerate(selectors):
-            start = starts[2 * f + pair // 2]
-            if pair % 2:
-                start = cuda.dot_of_bytes(skips[pair // 2], 2 << 8 * f, start)
+            if 2 * pair % c.span == 0:
+                start = next(starts)
+            else:
+                start = cuda.dot_of_bytes(counts[pair - 1], 2 << 8 * f, start)
             low, high = (cuda.load_shared_half(start + 2 * i) for i in range(2))
             fragment[pair] = cuda.permute(low, high, selector >> 16 * (f % 2))
         yield fragment
@@ -269,6 +283,7 @@ def pack_bitmap_values(
     blocks: Value,
     *,
     words: int,
+    span: int,
 ) -> None:
     """A warp copies the kept elements of one step."""
     block, thread, _ = cuda.launch(blocks, THREADS)
@@ -284,9 +299,9 @@ def pack_bitmap_values(
             word = let(
                 bitmaps[(wide(number) * 32 + wide(lane)) * words + wide(w)].bits_as("uint32")
             )
-            for four, start in enumerate(_starts(_pair_counts(word), at, 1)):
+            for i, start in enumerate(_starts(_pair_counts(word), at, 1, span)):
                 place = Variable("int32", start)
-                for bit in serial(4 * four, 4 * four + 4):
+                for bit in serial(span * i, span * (i + 1)):
                     y, x = element_of(lane, bit)
                     row = wide((group * words + w) * 16 + y)
                     source = wide(copy * layouts + layout) * w_stride + row * wide(k)

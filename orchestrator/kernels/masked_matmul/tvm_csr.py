@@ -23,7 +23,7 @@ _PANEL_TOKENS = 64
 _SLAB_BYTES = 24 * 2**10, 256 * 2**10  # Most of the smallest L1 caches, and half of such an L2.
 _CACHED_BYTES = 2**21  # A larger panel is prefetched.
 _RESIDENT_THREADS = 1024  # Of a multiprocessor.
-_LEAST_PIECE = 128  # Entries. Up to here, a long row costs less than the launch that adds pieces.
+_LEAST_PIECE = 64  # Entries. Up to here, a long row costs less than the launch that adds pieces.
 
 
 def space(sizes: Sizes, device: Device) -> Space:
@@ -46,7 +46,7 @@ def plan(mask: Mask, sizes: Sizes, device: Device, given: Choice) -> Planned:
         slabs = [given["slab_kib"] * 2**10] if "slab_kib" in given else _SLAB_BYTES
         slab = csr.slab_for(entries, tuple(size // line for size in slabs))
         shared = count // (4 * device.units) if device.units > 1 else count
-        rows = csr.cut_rows(entries, max(shared, sizes.k // 16, 16 * _LEAST_PIECE))
+        rows = csr.cut_rows(entries, max(shared, sizes.k // 16, 32 * _LEAST_PIECE))
         tables, order = csr.in_segments(entries, rows, slab, device.units)
         numbers = {"reg_strips": strips, "threads": device.units}
         numbers["prefetches"] = int(slab * line > _CACHED_BYTES)
@@ -87,16 +87,24 @@ def add_call(
         add_launch(program, gather_values, sizes, blocks, own, None, sizes.static_w, on_gpu=is_gpu)
     compressed.reserve_partials(program, sizes, pieces)
     stack, matrices = (1, 1) if sizes.shared_i else (sizes.layouts, sizes.layouts * sizes.repeats)
-    lanes = on_gpu.piece_of(sizes.dtype) if device.kind == "cuda" else vector_lanes(device)
+    lanes = _piece(sizes) if device.kind == "cuda" else vector_lanes(device)
     size = ceil_div(sizes.n, lanes) * lanes * sizes.k
-    program.reserve("panels", matrices * size, ITEM_BYTES[sizes.dtype], [])
+    buffers = {} if numbers["gathers"] else {"values": "W"}
+    if sizes.transposed_i and device.kind == "cuda":
+        buffers["panels"] = "I"
+    else:
+        program.reserve("panels", matrices * size, ITEM_BYTES[sizes.dtype], [])
     scalars |= {"panels_stride": stack * size * (not sizes.shared_i), "k": sizes.k}
     scalars |= {"stack": stack, "depth": stack * sizes.k, "repeats": sizes.repeats}
-    buffers = {} if numbers["gathers"] else {"values": "W"}
     add = _add_on_gpu if device.kind == "cuda" else _add_on_cpu
     choice = add(program, sizes, device, numbers | given, matrices, scalars, buffers)
     compressed.add_sums(program, sizes, device, numbers["cut_rows"], pieces)
     return choice
+
+
+def _piece(sizes: Sizes) -> int:
+    """The tokens of a GPU's lane. Only our own copy of I is padded to 16 bytes."""
+    return math.gcd(on_gpu.piece_of(sizes.dtype), sizes.n * sizes.transposed_i)
 
 
 def _add_on_cpu(
@@ -111,7 +119,15 @@ def _add_on_cpu(
     tile = TileShape(1, numbers["reg_strips"], vector_lanes(device))
     if numbers["entries"]:
         chunks = matrices * ceil_div(sizes.k, on_cpu.CHUNK)
-        add_launch(program, on_cpu.to_panels, sizes, chunks, scalars, tile=tile)
+        add_launch(
+            program,
+            on_cpu.to_panels,
+            sizes,
+            chunks,
+            scalars,
+            tile=tile,
+            is_transposed=sizes.transposed_i,
+        )
     how = {"tile": tile, "is_linear": sizes.is_linear, "prefetches": bool(numbers["prefetches"])}
     threads = numbers["threads"]
     add_launch(program, on_cpu.csr_product, sizes, threads, scalars, buffers, False, **how)
@@ -127,9 +143,9 @@ def _add_on_gpu(
     scalars: dict[str, float],
     buffers: dict[str, str],
 ) -> Choice:
-    piece = on_gpu.piece_of(sizes.dtype)
+    piece = _piece(sizes)
     across, unit = ceil_div(sizes.n, piece), math.gcd(sizes.k, piece)
-    if numbers["entries"]:
+    if numbers["entries"] and not sizes.transposed_i:
         runs = ceil_div(sizes.k // unit, on_gpu.NEIGHBOURS)
         threads = matrices * runs * across * on_gpu.NEIGHBOURS
         own = scalars | {"count": threads}
@@ -145,6 +161,11 @@ def _add_on_gpu(
     scalars = scalars | {"job_blocks": job_blocks, "chunks": chunks}
     scalars |= {"token_bits": token_lanes.bit_length() - 1}
     scalars |= {"entry_bits": entry_lanes.bit_length() - 1}
-    blocks, how = sizes.repeats * chunks * job_blocks, {"is_linear": sizes.is_linear}
-    add_launch(program, on_gpu.csr_product, sizes, blocks, scalars, buffers, batch=batch, **how)
+    blocks, how = (
+        sizes.repeats * chunks * job_blocks,
+        {"piece": piece, "is_linear": sizes.is_linear},
+    )
+    add_launch(
+        program, on_gpu.csr_product, sizes, blocks, scalars, buffers, False, batch=batch, **how
+    )
     return {"batch": batch, "entry_lanes": entry_lanes}

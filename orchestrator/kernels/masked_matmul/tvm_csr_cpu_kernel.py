@@ -1,6 +1,6 @@
 """Compressed rows times a dense I on a CPU. planning/csr.py describes the tables.
 
-I is first transposed into *panels* of a few vectors of tokens. An entry then takes one FMA for each
+I is first copied into *panels* of a few vectors of tokens. An entry then takes one FMA for each
 vector of its column's line in a panel. The last panel may be narrower.
 """
 
@@ -43,6 +43,7 @@ def to_panels(
     blocks: Value,
     *,
     tile: TileShape,
+    is_transposed: bool,
 ) -> None:
     """So many matrices of I share their panels, as a `stack` with one layout each."""
     lanes = tile.lanes
@@ -58,19 +59,30 @@ def to_panels(
             line = wide(layout) * wide(k) + wide(front)
             target = let(panel + line * pitch + wide((strip - left) * lanes))
 
-            def source(lane: Value | int) -> Value:
-                token = minimum(strip * lanes + lane, n - 1)
-                return (wide(matrix) * wide(n) + wide(token)) * wide(k) + wide(front)
+            first = let(wide(matrix) * wide(n) * wide(k))
+            if is_transposed:
+                source = let(first + wide(front) * wide(n) + wide(strip * lanes))
+                for y in serial(length):
+                    start, goal = let(source + wide(y) * wide(n)), let(target + wide(y) * pitch)
+                    with when(strip < n // lanes):
+                        panels[span(goal, lanes)] = I[span(start, lanes)]
+                    with otherwise():
+                        for x in serial(lanes):
+                            panels[goal + wide(x)] = I[start + wide(minimum(x, n % lanes - 1))]
+                continue
 
-            sources = [let(source(lane)) for lane in range(lanes)]
+            def line_of(lane: Value | int) -> Value:
+                return first + wide(minimum(strip * lanes + lane, n - 1)) * wide(k) + wide(front)
+
+            sources = [let(line_of(lane)) for lane in range(lanes)]
             for square in serial(length // lanes):
                 at = let(wide(square * lanes))
-                lines = transposed(I[span(first + at, lanes)] for first in sources)
+                lines = transposed(I[span(source + at, lanes)] for source in sources)
                 for i, vector in enumerate(lines):
                     panels[span(target + (at + i) * pitch, lanes)] = vector
             for rest in serial(length // lanes * lanes, length):
                 for lane in serial(lanes):
-                    panels[target + wide(rest) * pitch + wide(lane)] = I[source(lane) + wide(rest)]
+                    panels[target + wide(rest) * pitch + wide(lane)] = I[line_of(lane) + wide(rest)]
 
 
 def csr_product(

@@ -1,14 +1,13 @@
 """Compressed rows times a dense I on a GPU. planning/csr.py describes the tables.
 
-I is first transposed, so that an entry reads neighbouring tokens. A few lanes of a warp take a row.
-Each has 16 bytes of tokens, and where those are few, several share out the row's entries.
+I is read as k x n, so that an entry reads neighbouring tokens. A few lanes of a warp take a row.
+Each has a *piece* of the tokens, and where those are few, several share out the row's entries.
 """
 
 from orchestrator.kernels.common import cuda
 from orchestrator.kernels.common.ir import (
     Buffer,
     Value,
-    Variable,
     allocate,
     divide,
     let,
@@ -83,10 +82,10 @@ def csr_product(
     blocks: Value,
     *,
     batch: int,
+    piece: int,
     is_linear: bool,
 ) -> None:
     """A row has 2^`token_bits` x 2^`entry_bits` lanes. Each loads a `batch` of entries at once."""
-    piece = piece_of(O.dtype)
     block, thread, _ = cuda.launch(blocks, THREADS)
     rest, job_block = divide(block, job_blocks)
     repeat, chunk = divide(rest, chunks)
@@ -103,22 +102,27 @@ def csr_product(
     lines = panels.in_pieces(piece)
     first_line = let(wide(repeat) * (panels_stride // piece) + wide(x))
     first_value = let(wide(repeat) * values_stride)
-    acc, weights = allocate("float32", piece), allocate("float32", batch)
-    own, inputs = allocate("int32", batch), allocate(O.dtype, batch * piece)
-    acc.fill(0)
-    at = Variable("int32", start)
-    for _ in serial(((end - start - 1) >> entry_bits) // batch + 1, rolled=True):
-        entries = [let(at + (i << entry_bits)) for i in range(batch)]
-        for i, entry in enumerate(entries):
-            own[i] = load_if(entry < end, columns[entry])
-            weights[i] = load_if(entry < end, values[first_value + wide(entry)].to("float32"))
-        for i, entry in enumerate(entries):
-            line = lines[first_line + wide(own[i]) * wide(across)]
-            inputs.in_pieces(piece)[i] = load_if(entry < end, line)
+    acc, inputs = allocate("float32", piece), allocate(O.dtype, batch * piece)
+    next_columns, next_weights = allocate("int32", batch), allocate(O.dtype, batch)
+
+    def read_entries(first: Value) -> None:
         for e in unroll(batch):
+            entry = let(first + (e << entry_bits))
+            next_columns[e] = load_if(entry < end, columns[entry])
+            next_weights[e] = load_if(entry < end, values[first_value + wide(entry)])
+
+    acc.fill(0)
+    read_entries(start)
+    for number in serial(((end - start - 1) >> entry_bits) // batch + 1, rolled=True):
+        at = let(start + (number * batch << entry_bits))
+        for e in unroll(batch):
+            line = lines[first_line + wide(next_columns[e]) * wide(across)]
+            inputs.in_pieces(piece)[e] = load_if(at + (e << entry_bits) < end, line)
+        weights = [let(next_weights[i].to("float32")) for i in range(batch)]
+        read_entries(let(at + (batch << entry_bits)))
+        for i, weight in enumerate(weights):
             for j in unroll(piece):
-                acc[j] = acc[j] + weights[e] * inputs[e * piece + j].to("float32")
-        at.set(at + (batch << entry_bits))
+                acc[j] = acc[j] + weight * inputs[i * piece + j].to("float32")
     for bit in serial(token_bits, lanes_bits, rolled=True):
         for j in unroll(piece):
             other = cuda.from_partner(acc[j], 1 << bit)

@@ -10,12 +10,14 @@ from orchestrator.kernels.common.ir import (
     Variable,
     divide,
     let,
+    load_if,
     parallel,
     serial,
     when,
 )
 
 THREADS = 256
+_BATCH = 16  # So many pieces are loaded before the first is added.
 
 
 def wide(value: Value) -> Value:
@@ -82,9 +84,11 @@ def add_pieces(
         line, token = divide(index, wide(n))
         repeat, cut = divide(line, wide(cut_rows))
         first = let((repeat * wide(pieces) + wide(sums[cut * 3 + 1])) * wide(n) + token)
-        total = Variable("float32", 0)
-        for piece in serial(let(sums[cut * 3 + 2])):
-            total.set(total + partials[first + wide(piece) * wide(n)])
+        total, own = Variable("float32", 0), let(sums[cut * 3 + 2])
+        for batch in serial((own + _BATCH - 1) // _BATCH, rolled=True):
+            numbers = (batch * _BATCH + i for i in range(_BATCH))
+            loaded = [let(load_if(i < own, partials[first + wide(i) * wide(n)])) for i in numbers]
+            total.set(sum(loaded, total))
         output.store(repeat, let(sums[cut * 3]), token, total)
 
 

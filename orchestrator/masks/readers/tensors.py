@@ -9,7 +9,7 @@ from safetensors import SafetensorError, deserialize, safe_open
 
 from orchestrator.masks.mask import Pair
 from orchestrator.masks.readers.arrays import pick
-from orchestrator.masks.readers.content import check_size
+from orchestrator.masks.readers.content import check_size, plain_file
 from orchestrator.masks.readers.sparse import Sparse
 from orchestrator.util.errors import UsageError
 
@@ -56,6 +56,19 @@ def read_checkpoint(file: Path, wanted: str | None, shape: Pair | None) -> Spars
             slices = {name: checkpoint.get_slice(name) for name in checkpoint.offset_keys()}
             axes = {name: len(slices[name].get_shape()) for name in sorted(slices)}
             return pick(axes, member, wanted, shape)
+    except SafetensorError as error:
+        raise _damaged(error) from error
+
+
+def matrices(path: str) -> list[str]:
+    """The names of the tensors with two axes. Only the header is read."""
+    with plain_file(path) as file, file.open("rb") as stream:
+        if not is_safetensors(stream.read(16)):
+            raise UsageError("it is not safetensors, so its matrices can't be listed: name them")
+    try:
+        with safe_open(file, framework="numpy") as checkpoint:
+            names = checkpoint.offset_keys()
+            return [name for name in names if len(checkpoint.get_slice(name).get_shape()) == 2]
     except SafetensorError as error:
         raise _damaged(error) from error
 
