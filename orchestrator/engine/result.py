@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.backends.custom.function import OwnFunction
 from orchestrator.backends.library.backend import Library
+from orchestrator.backends.mkl.backend import Mkl
 from orchestrator.backends.triton.backend import Triton
 from orchestrator.engine.point import Point
 from orchestrator.masks.patterns import Dense
@@ -157,6 +158,8 @@ class Result:
             yield note
         if not self.point.dense_fits and (name := self.verdict.baseline_name):
             yield f"a dense matrix doesn't fit, so the speedup is over {name}"
+        if isinstance(request.backend, Mkl) and "Intel" not in device.model:
+            yield "MKL runs its AVX2 and AVX-512 code only on Intel's CPUs"
         if problem.by_entry:
             yield f"{'W' if 'weight' in problem.masks else 'O'} is stored by entry"
         if self.point.lacks_torch and not self.point.baseline:

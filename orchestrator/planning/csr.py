@@ -16,7 +16,7 @@ from orchestrator.planning.planners import Tables
 Numbers = NDArray[np.int64]
 
 JOB_ROWS = 256  # The sums of a CPU's job stay in L2.
-_ADDING = 8  # So many pieces are added up in the time that one entry takes.
+_ADDING = 4  # So many pieces are added up in the time that one entry takes.
 _ROW_COST = 6  # Starting and storing a row takes as long as so many entries.
 _LONGEST_SEGMENT = 1024  # Longer sums in float32 would lose too many digits.
 _LEAST_SEGMENT = 5  # With fewer entries on average, segments cost more than slabs save.

@@ -16,7 +16,9 @@ from tests.products import SOME, STATIC, WEIGHTS, Case, Drawn, agrees
 
 HOPPER = support.gpu_model("sm_90")
 RAGGED = WEIGHTS["ragged, 16"]
+# It has three ways to load I for each shape, and the shapes take them in turn.
 SPACE = list(Tvm().space(RAGGED.problem("float16"), HOPPER, Tiles()))
+SPACE = [SPACE[at + at // 3 % 3] for at in range(0, len(SPACE), 3)]
 
 
 def packs(entry):
@@ -100,9 +102,15 @@ def test_parameters_without_a_band_keep_their_kernel():
     assert "band" not in chosen
 
 
-@pytest.mark.parametrize(("band", "depth"), [(16, 16), (32, 32), (256, 64)])
-def test_the_largest_tiles_compile_without_a_gpu(band, depth):
-    params = {"cta_rows": 256, "cta_cols": 128, "band": band, "cta_depth": depth}
+@pytest.mark.parametrize(("band", "depth", "cluster"), [(16, 16, 0), (32, 32, 2), (256, 64, 1)])
+def test_the_largest_tiles_compile_without_a_gpu(band, depth, cluster):
+    params = {
+        "cta_rows": 256,
+        "cta_cols": 128,
+        "band": band,
+        "cta_depth": depth,
+        "cluster": cluster,
+    }
     build = support.runnable(RAGGED.problem("float16"), HOPPER, **params).build
     support.assert_runs_wgmma_freely(build)
 

@@ -68,6 +68,6 @@ class Numpy(Calling):
         if settings["plan"] != Csr.name:
             return bsr.bind(problem, buffers, str(settings["routine"]))
         own = sorted(csr.products(problem, buffers, CpuHost()), key=lambda p: p.out.ctypes.data)
-        is_ready = has_transposed_i(problem)
-        pairs = [(sparse_matrix(p.mask, p.w), p.i if is_ready else p.i.T) for p in own]
-        return Returning(lambda: [weight @ dense for weight, dense in pairs])
+        ready = np.asarray if has_transposed_i(problem) else bsr.transposed
+        pairs = [(sparse_matrix(product.mask, product.w), product.i) for product in own]
+        return Returning(lambda: [weight @ ready(dense) for weight, dense in pairs])

@@ -51,17 +51,26 @@ def space(work: Work) -> Space:
         "cta_cols": (64, 128, 256),
         "band": [side for side in _BANDS if side >= band],
         "cta_depth": [side for side in _BANDS if grain <= side <= STEP],
+        "cluster": (0, 1, 2),
     }
     return Space(axes, allows)
 
 
 def shortlist(work: Work) -> list[Params]:
-    """Each shape with the finest pieces, and the largest ones with all that the heuristic knows."""
+    """Each shape with the finest pieces, and the largest ones with all that the heuristic knows.
+
+    The heuristic chooses how they load I, except for one that shares it.
+    """
+    finest = _finest(work)
+    choices = _choices(*finest)
     return [
-        dict(choice)
-        for choice in _choices(*_finest(work))
-        if (choice["band"], choice["cta_depth"]) == _finest(work)
-        or (choice["cta_rows"], choice["cta_cols"]) in _SHAPES[:2]
+        *(
+            dict(choice)
+            for choice in choices
+            if (choice["band"], choice["cta_depth"]) == finest
+            or (choice["cta_rows"], choice["cta_cols"]) in _SHAPES[:2]
+        ),
+        {**choices[0], "cluster": 2},
     ]
 
 
@@ -78,13 +87,15 @@ def choose(problem: Problem, device: Device, planner: Tiles, work: Work, given: 
         return plan_bands(problem, planner, tiler, rows, band, grain)
 
     def option(shape: Choice) -> Banded:
-        choice = _completed(shape) | {"cluster": 0} | given
+        choice = _completed(shape) | given
         cluster = choice["cluster"]
         bands = plan(shape["cta_rows"] * max(1, cluster), shape["band"], shape["cta_depth"])
         bands = bands.in_clusters(cluster) if cluster else bands
         return Banded(bands, choice, _job_cycles(bands, choice))
 
-    shapes = (c for c in _choices(band, grain) if all(given.get(k, c[k]) == c[k] for k in c))
+    clusters = [given["cluster"]] if "cluster" in given else [0, 1]
+    choices = (shape | {"cluster": own} for shape in _choices(band, grain) for own in clusters)
+    shapes = (c for c in choices if all(given.get(k, c[k]) == c[k] for k in c))
     return min(map(option, shapes), key=lambda found: _cycles(problem, device, found))
 
 
@@ -130,12 +141,17 @@ def _job_cycles(bands: Bands, choice: Choice) -> NDArray[np.float64]:
     """Loading, multiplying and branching overlap, though not fully. Storing does not."""
     rows, cols = choice["cta_rows"], choice["cta_cols"]
     weights = bands.counts * float(bands.band * bands.grain)
-    gathered = bands.grains * bands.grain * cols * (1.85 if bands.grain == 16 else 1)
-    loading = (gathered + weights) / 31
-    multiplying = weights * cols * (0.7 + 31 / bands.band) / 2048
-    branching = 390 * bands.steps + 23 * bands.counts / choice["parts"]
+    is_scattered = bands.grain == 16 and not bands.cluster
+    inputs = bands.grains * bands.grain * cols * (1.5 if is_scattered else 1)
+    loading = (inputs + weights) / (26 if bands.cluster else 25)
+    # Narrow pieces wait for shared memory, and wide ones for the clock, which their power lowers.
+    reading = (25 if choice["in_registers"] else 37) / bands.band
+    multiplying = weights * cols * max(0.72, 0.32 + reading) / 2048
+    branching = (290 + 30 * choice["in_registers"]) * bands.steps + 29 * bands.counts / choice[
+        "parts"
+    ]
     looping: NDArray[np.float64] = np.cbrt(loading**3 + multiplying**3 + branching**3)
-    return looping + 760 + 0.19 * rows * cols
+    return looping + 770 + 0.21 * rows * cols
 
 
 def _cycles(problem: Problem, device: Device, found: Banded) -> float:

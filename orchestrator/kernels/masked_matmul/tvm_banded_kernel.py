@@ -1,7 +1,8 @@
 """A sparse, packed W times a dense I on Hopper.
 
 A thread block stays, and works through its list of tiles of `cta_rows` x `cta_cols` outputs. One
-warpgroup loads, and the others multiply.
+warpgroup loads, and the others multiply. It gathers just the grains of I that a tile needs, or
+has TMA load whole steps, which the two blocks of a cluster can share.
 
 The product is transposed, since wgmma has 64 rows but as few columns as one likes. So I is its left
 factor, and its right factor is a piece of W. A step has a bit for each piece.
@@ -34,7 +35,6 @@ from orchestrator.kernels.common.pipeline import (
     copy_async,
     fence_async_proxy,
     initialized,
-    prefetch,
 )
 from orchestrator.kernels.common.shared_memory import Region, SwizzledTile, shared_memory
 from orchestrator.kernels.common.space import ceil_div
@@ -62,7 +62,6 @@ class Config:
     is_whole: bool  # Whether every step has all its pieces.
     run: int  # So many rows in a row are neighbours.
     cluster: int  # So many thread blocks share I, which TMA loads. With 0, the producer gathers it.
-    early: int = 0
 
     @property
     def across(self) -> int:
@@ -75,11 +74,6 @@ class Config:
     @property
     def part_rows(self) -> int:
         return self.cta_rows // self.parts
-
-    @property
-    def registers(self) -> tuple[int, int] | None:
-        """Of a producer's and a consumer's threads, where equal shares wouldn't do."""
-        return (72, 216) if self.consumers == 2 and self.part_rows * self.reach == 256 else None
 
     @property
     def piece_size(self) -> int:
@@ -113,22 +107,22 @@ def product(
     pipeline = Pipeline(threads, barriers, c.stages, 1 if i_map else 129, 4 * c.consumers)
     initialized(threads)
     stages = _Stages(c, pipeline, i_stages, w_stages)
+    # Equal shares of the registers don't do for two consumers with 128 sums each.
+    is_tight = c.consumers == 2 and c.part_rows * c.reach == 256
     with when(role == c.consumers):
-        if c.registers:
-            cuda.set_registers(c.registers[0], more=False)
+        if is_tight:
+            cuda.set_registers(72, more=False)
         with when(not i_map or threads.thread % 128 < 32):
             _produce(c, threads, stages, W, i_map or I, jobs, steps, next_job)
     with otherwise():
-        if c.registers:
-            cuda.set_registers(c.registers[1], more=True)
+        if is_tight:
+            cuda.set_registers(216, more=True)
         consumer = _Consumer(c, threads, role, stages, W.dtype)
         for j in serial(len(jobs) - 1, rolled=True):
             count = cuda.from_lane(jobs[j, threads.block, _STEPS], 0)
             with when(count == 0):
                 break_loop()
             consumer.start_job(jobs, runs, j)
-            if c.early:
-                consumer.prefetch(O)
             consumer.multiply(count)
             consumer.store(O, outputs)
     pipeline.close()
@@ -257,19 +251,6 @@ class _Consumer:
         self.matrix = let(jobs[j, self.block, _MATRIX])
         self.acc.fill(0)
         cuda.pin(self.acc)
-
-    def prefetch(self, O: Buffer) -> None:
-        c = self.c
-        for i in range(c.part_rows * c.reach // 128):
-            y = let((i * 128 + self.member) % c.part_rows)
-            start = cuda.from_lane(self.run_starts[0], y // c.run % 32)
-            x = self.col - self.member % 8 * 8 + (i * 128 + self.member) // c.part_rows * 64
-            with when((start >= 0) & (x < c.sizes.n)):
-                prefetch(
-                    O.address(
-                        (self.matrix.to("int64") * c.sizes.m + start + y % c.run) * c.sizes.n + x
-                    )
-                )
 
     def multiply(self, steps: Value) -> None:
         c, pipeline = self.c, self.pipeline

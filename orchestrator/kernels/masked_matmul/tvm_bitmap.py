@@ -21,6 +21,7 @@ from orchestrator.util.devices import Device
 TOKENS = 8, 16, 32, 64  # A thread block has the first of these that is enough, or the last.
 _GROUP_ROWS = 64, 32, 16
 _INPUT_ROWS = 12  # Loading a step of I takes as long as expanding so many rows.
+_SHALLOW = 16  # Steps.
 _LEAST_SPLIT = 64  # Steps. Below this, a split saves less than the launch that adds splits costs.
 
 
@@ -47,7 +48,7 @@ def plan(mask: Mask, sizes: Sizes, device: Device, given: Choice) -> Planned:
     quarter = rows * STEP // PIECE // 4  # Stages grow in such steps, so that masks share builds.
     stage = max(1, ceil_div(int(np.diff(tables["offsets"]).max()), quarter)) * quarter
     numbers = {"cta_rows": rows, "splits": splits, "stage": stage}
-    numbers["span"] = given.get("span") or span_for(mask, tables["bitmaps"])
+    numbers["span"] = span_for(mask, tables["bitmaps"])
     return Planned(tables, numbers | {"entries": int(tables["offsets"][-1]) * PIECE})
 
 
@@ -61,9 +62,6 @@ def add_call(
     scalars |= {"m": sizes.m, "k": sizes.k, "layouts": sizes.layouts, "splits": splits}
     scalars |= {"copies": sizes.copies, "w_stride": sizes.m * sizes.k * (not sizes.shared_w)}
     scalars |= {"i_stride": sizes.n * sizes.k * (not sizes.shared_i)}
-    scalars |= {
-        "mean_pieces": given.get("mean", 1) * numbers["entries"] // (PIECE * groups * steps)
-    }
     blocks = blocks_for(32 * sizes.copies * groups * steps)
     add_launch(
         program,
@@ -77,24 +75,32 @@ def add_call(
         span=numbers["span"],
     )
 
-    tokens = given.get("cta_cols") or min(max(TOKENS[0], power_of_two(sizes.n)), TOKENS[-1])
-    config = Config(
-        rows // 16,
-        tokens,
-        1,
-        numbers["stage"],
-        numbers["span"],
-        math.gcd(sizes.k, 8),
-        sizes.is_linear,
-    )
-    warps = min(given.get("warps", 16), power_of_two(steps), _most_warps(config, device))
+    tokens, warps = _shape(sizes, device, sizes.repeats * groups * splits, steps)
+    tokens, unit = given.get("cta_cols", tokens), math.gcd(sizes.k, 8)
+    config = Config(rows // 16, tokens, 1, numbers["stage"], numbers["span"], unit, sizes.is_linear)
+    warps = min(given.get("warps", warps), _most_warps(config, device))
     config = dataclasses.replace(config, warps=warps)
     cut_rows = sizes.rows * (splits > 1)
     compressed.reserve_partials(program, sizes, cut_rows * splits)
     blocks = sizes.repeats * groups * splits * ceil_div(sizes.n, tokens)
     add_launch(program, bitmap_product, sizes, blocks, scalars, c=config)
     compressed.add_sums(program, sizes, device, cut_rows, cut_rows * splits)
-    return {"cta_rows": rows, "cta_cols": tokens, "warps": warps} | given
+    return {"cta_rows": rows, "cta_cols": tokens, "warps": warps}
+
+
+def _shape(sizes: Sizes, device: Device, blocks: int, steps: int) -> tuple[int, int]:
+    """A thread block's tokens and warps. All calls whose tokens round up alike get the same.
+
+    All warps should be resident at once. A shallow product only waits for its loads, so its tokens
+    are shared out among more blocks.
+    """
+    tokens = min(max(TOKENS[0], power_of_two(sizes.n)), TOKENS[-1])
+    is_shallow, warps = steps <= _SHALLOW, min(16, power_of_two(steps))
+    while is_shallow and tokens > 16 and blocks <= device.units:
+        tokens, blocks = tokens // 2, 2 * blocks
+    while warps > 4 and blocks * warps > device.units * (8 if is_shallow else 16):
+        warps //= 2
+    return tokens, warps
 
 
 def _most_warps(config: Config, device: Device) -> int:

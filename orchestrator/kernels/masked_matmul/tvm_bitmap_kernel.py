@@ -25,7 +25,7 @@ from orchestrator.kernels.common.ir import (
     vector_of,
     when,
 )
-from orchestrator.kernels.common.pipeline import commit_copies, copy_async, prefetch
+from orchestrator.kernels.common.pipeline import commit_copies, copy_async
 from orchestrator.kernels.common.shared_memory import Region, shared_memory
 from orchestrator.kernels.masked_matmul.tvm_entries_kernel import THREADS, Output, wide
 from orchestrator.planning.bitmaps import PIECE, STEP, element_of
@@ -80,7 +80,6 @@ def bitmap_product(
     splits: Value,
     values_stride: Value,
     i_stride: Value,
-    mean_pieces: Value,
     blocks: Value,
     *,
     c: Config,
@@ -105,15 +104,11 @@ def bitmap_product(
     loader = _Loader(c, lane, values, bitmaps, offsets, wide(repeat) * values_stride, tables, turns)
     tokens = (minimum(panel * c.tokens + j * 8 + lane // 4, n - 1) for j in range(c.tokens // 8))
     lines = [let((wide(matrix) * i_stride + wide(t) * wide(k)) // c.unit) for t in tokens]
-    with when(turns > 0):  # These then arrive together with the offsets, and not after them.
-        loader.prefetch(mean_pieces)
-        for line in lines:
-            prefetch(I.in_pieces(c.unit).address(line + wide(first * STEP // c.unit)))
     loader.start(let(0), own)
     acc = allocate("float32", 4 * c.fragments)
     acc.fill(0)
-    # As a constant, ptxas would move it into a register again for each use.
-    selectors = once(((lane & mean_pieces >> 31) + _SELECTORS[0]).to("uint32"))
+    # This adds 0. If ptxas knew that, it would move the constant into a register for each use.
+    selectors = once(((lane & m >> 31) + _SELECTORS[0]).to("uint32"))
     for turn in serial(turns, rolled=True):
         inputs = _load_inputs(c, I, lines, (first + turn * c.warps) * STEP + lane % 4 * 8, k)
         loader.start(let(turn + 1), own + (turn + 1) % 2 * c.stage_size)
@@ -156,12 +151,6 @@ class _Loader:
         self.first_piece, self.first_step = let(first_value // PIECE), first_step
         self.pieces, self.bitmaps = values.in_pieces(PIECE), bitmaps
         self.bounds = allocate("int32", 2)
-
-    def prefetch(self, mean_pieces: Value) -> None:
-        """Where the first step's values would lie, if all steps had equally many."""
-        with when(self.lane * 8 < mean_pieces):
-            piece = wide(self.first_step) * wide(mean_pieces) + wide(self.lane * 8)
-            prefetch(self.pieces.address(self.first_piece + piece))
 
     def start(self, turn: Value, stage: Region) -> None:
         c, lane, target = self.c, self.lane, (stage + self.lane).computed()

@@ -18,6 +18,7 @@ from orchestrator.masks.mask import Mask
 from orchestrator.ops.base import ITEM_BYTES
 from orchestrator.planning import csr
 from orchestrator.util.devices import Device
+from orchestrator.util.errors import StageError, Status
 
 _PANEL_TOKENS = 64
 _SLAB_BYTES = 24 * 2**10, 256 * 2**10  # Most of the smallest L1 caches, and half of such an L2.
@@ -145,6 +146,9 @@ def _add_on_gpu(
 ) -> Choice:
     piece = _piece(sizes)
     across, unit = ceil_div(sizes.n, piece), math.gcd(sizes.k, piece)
+    if matrices * sizes.k * across >= 2**31:
+        message = f"on a GPU, plan=csr takes an I of fewer than {piece * 2**31:,} elements"
+        raise StageError(Status.UNSUPPORTED, message)
     if numbers["entries"] and not sizes.transposed_i:
         runs = ceil_div(sizes.k // unit, on_gpu.NEIGHBOURS)
         threads = matrices * runs * across * on_gpu.NEIGHBOURS

@@ -8,11 +8,13 @@ from orchestrator.kernels.common import cuda
 from orchestrator.kernels.common.ir import (
     Buffer,
     Value,
+    Variable,
     allocate,
     divide,
     let,
     load_if,
     minimum,
+    once,
     otherwise,
     select,
     serial,
@@ -86,43 +88,45 @@ def csr_product(
     is_linear: bool,
 ) -> None:
     """A row has 2^`token_bits` x 2^`entry_bits` lanes. Each loads a `batch` of entries at once."""
-    block, thread, _ = cuda.launch(blocks, THREADS)
+    # Without a bound, ptxas saves registers by making each load wait for the last.
+    block, thread, _ = cuda.launch(blocks, THREADS, min_blocks=24 // (batch + 1))
     rest, job_block = divide(block, job_blocks)
     repeat, chunk = divide(rest, chunks)
     lanes_bits = token_bits + entry_bits
     number = let(job_block * (THREADS >> lanes_bits) + (thread >> lanes_bits))
     x = let((chunk << token_bits) + (thread & ((1 << token_bits) - 1)))
     turn = let((thread >> token_bits) & ((1 << entry_bits) - 1))
-    across = let((n + piece - 1) // piece)
+    across = once((n + piece - 1) // piece)
     is_wanted = let((number < rows + pieces) & (x < across))
     job = allocate("int32", 4)
     job.view("int32x4", 1)[0] = jobs.view("int32x4", 2**31)[minimum(number, rows + pieces - 1)]
-    start, end, row = let(job[0] + turn), let(select(is_wanted, job[1], 0)), let(job[2])
+    end, row = let(select(is_wanted, job[1], 0)), let(job[2])
 
     lines = panels.in_pieces(piece)
-    first_line = let(wide(repeat) * (panels_stride // piece) + wide(x))
+    first_line = once(repeat * (panels_stride // piece).to("int32") + x)
     first_value = let(wide(repeat) * values_stride)
     acc, inputs = allocate("float32", piece), allocate(O.dtype, batch * piece)
-    next_columns, next_weights = allocate("int32", batch), allocate(O.dtype, batch)
 
-    def read_entries(first: Value) -> None:
-        for e in unroll(batch):
-            entry = let(first + (e << entry_bits))
-            next_columns[e] = load_if(entry < end, columns[entry])
-            next_weights[e] = load_if(entry < end, values[first_value + wide(entry)])
+    def add_batch(first: Value, count: Value | None) -> None:
+        """Of so many entries, or of a whole batch, which then needs no test."""
+        entry, value, weights = once(wide(first)), once(first_value + wide(first)), []
+        for e in range(batch):
+            exists = count is None or e == 0 or e < count
+            line = let(load_if(exists, columns[entry + e]) * across + first_line)
+            weights.append(let(load_if(exists, values[value + e].to("float32"))))
+            inputs.in_pieces(piece)[e] = load_if(exists, lines[wide(line)])
+        for e, weight in enumerate(weights):
+            for j in unroll(piece):
+                acc[j] = acc[j] + weight * inputs[e * piece + j].to("float32")
 
     acc.fill(0)
-    read_entries(start)
-    for number in serial(((end - start - 1) >> entry_bits) // batch + 1, rolled=True):
-        at = let(start + (number * batch << entry_bits))
-        for e in unroll(batch):
-            line = lines[first_line + wide(next_columns[e]) * wide(across)]
-            inputs.in_pieces(piece)[e] = load_if(at + (e << entry_bits) < end, line)
-        weights = [let(next_weights[i].to("float32")) for i in range(batch)]
-        read_entries(let(at + (batch << entry_bits)))
-        for i, weight in enumerate(weights):
-            for j in unroll(piece):
-                acc[j] = acc[j] + weight * inputs[i * piece + j].to("float32")
+    at = Variable("int32", job[0] + turn * batch)
+    batches = let(((end - at) // batch + (1 << entry_bits) - 1) >> entry_bits)
+    for _ in serial(batches, rolled=True):
+        add_batch(let(at), None)
+        at.set(at + (batch << entry_bits))
+    with when(at < end):
+        add_batch(let(at), let(end - at))
     for bit in serial(token_bits, lanes_bits, rolled=True):
         for j in unroll(piece):
             other = cuda.from_partner(acc[j], 1 << bit)

@@ -17,7 +17,7 @@ from orchestrator.kernels.common.ir import (
 )
 
 THREADS = 256
-_BATCH = 16  # So many pieces are loaded before the first is added.
+_BATCH = 32  # So many pieces are loaded before the first is added.
 
 
 def wide(value: Value) -> Value:
