@@ -196,7 +196,10 @@ def outputs_of(bench: Bench, problem: Problem, layout: Layout) -> dict[str, Outp
 def least_bytes(problem: Problem) -> int:
     """What measuring takes with any plan: the inputs, and what the mask keeps of the output."""
     kept = problem.masks["output"].density if "output" in problem.masks else 1
-    return _input_bytes(problem) + int(kept * sum(one.nbytes for one in problem.outputs.values()))
+    outputs = int(kept * sum(one.nbytes for one in problem.outputs.values()))
+    if problem.by_entry and "weight" in problem.masks:  # Its reference is computed at once.
+        outputs += 8 * math.prod(problem.op.output_shape())
+    return _input_bytes(problem) + outputs
 
 
 def _input_bytes(problem: Problem) -> int:

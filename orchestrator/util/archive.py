@@ -30,8 +30,12 @@ def npy(array: np.ndarray) -> bytes:
 
 
 def npz(arrays: Mapping[str, Any]) -> bytes:
+    """At the lowest level of compression. NumPy's own takes three times as long."""
     content = io.BytesIO()
-    np.savez_compressed(content, **arrays)
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array)
     return content.getvalue()
 
 

@@ -1,5 +1,7 @@
 """`backend=numpy`: NumPy and SciPy as a peer."""
 
+import numpy as np
+
 from orchestrator.backends.base import Candidate
 from orchestrator.backends.library import blocks, csr
 from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard

@@ -14,6 +14,7 @@ from orchestrator.util.errors import UsageError
 
 # As people write it. SciPy takes only the standard spelling.
 BANNER = re.compile(r"^\s*%+\s*MatrixMarket", re.IGNORECASE)
+_OF_NUMBERS = str.maketrans("", "", "0123456789.eE+- \t\n")
 
 
 def read(text: str) -> Sparse | np.ndarray:
@@ -23,11 +24,14 @@ def read(text: str) -> Sparse | np.ndarray:
         raise UsageError("it does not start with %%MatrixMarket")
     text = BANNER.sub("%%MatrixMarket", text, count=1)
     banner, _, rest = text.partition("\n")
-    body = re.sub(r"(?m)^[ \t]*%.*$", "", rest)  # Blank lines stay, for the numbers in messages.
+    body = re.sub(r"\n[ \t]*%.*", "\n", f"\n{rest}")  # Lines stay, for the numbers in messages.
     # SciPy reads as much of a number as it understands, and would take 0,5 for a zero.
-    if odd := re.search(r"[^\s\d.eE+-]", re.sub(r"(?i)inf(inity)?|nan", "", body)):
+    is_plain = not body.translate(_OF_NUMBERS)  # A graph has too many for the search below.
+    if not is_plain and (
+        odd := re.search(r"[^\s\d.eE+-]", re.sub(r"(?i)inf(inity)?|nan", "", body))
+    ):
         raise UsageError(f"it has {odd[0]!r} among its numbers")
-    content = f"{banner}\n{body}\n".encode()
+    content = f"{banner}{body}\n".encode()
     try:
         rows, columns, entries, form, _, symmetry = mminfo(io.BytesIO(content))
         if symmetry != "general" and rows != columns:
@@ -37,7 +41,7 @@ def read(text: str) -> Sparse | np.ndarray:
             if symmetry != "general":
                 entries = rows * (rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
         # SciPy allocates for what the header promises, and fills some missing values with zeros.
-        if entries != (found := len(re.findall(r"(?m)^[ \t]*\S", body)) - 1):
+        if entries != (found := len(re.findall(r"\n[ \t]*(\S)", body)) - 1):
             raise UsageError(f"it promises {entries} entries, and has {found}: is it cut short?")
         if not rows or not columns:
             return np.empty((0, 0))
