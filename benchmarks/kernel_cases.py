@@ -44,13 +44,16 @@ def gpu() -> list[Case]:
     return [
         *(_pattern("sddmm", block, mask, _HEADS) for block in (16, 32, 64) for mask in masks),
         *(_pattern("attention", block, mask, _HEADS) for block in (16, 64) for mask in masks),
-        *(_random("spmm", b, s, _CUBE) for b in (16, 32, 64, 128) for s in SPARSITIES),
     ]
+
+
+def spmm() -> list[Case]:
+    return [_random("spmm", b, s, _CUBE) for b in (16, 32, 64, 128) for s in SPARSITIES]
 
 
 def around_break_even() -> list[Case]:
     """These fill in SpMM's curves."""
-    more = {16: (0.6, 0.7), 32: (0.3, 0.4), 64: (0.1, 0.2, 0.3, 0.4)}
+    more = {16: (0.55, 0.6), 32: (0.15, 0.25, 0.35), 64: (0.05, 0.1, 0.15, 0.2)}
     return [_random("spmm", block, sparsity, _CUBE) for block in more for sparsity in more[block]]
 
 

@@ -1,6 +1,6 @@
 """Measures our kernels beside their peers, for the first tables of docs/performance.md.
 
-    .venv/bin/python benchmarks/sparse.py [gpu] [others] [cpu] [cpu-tuning] [--masks FOLDER]
+    .venv/bin/python benchmarks/sparse.py [gpu] [spmm] [others] [cpu] [cpu-tuning] [--masks FOLDER]
 
 By default it runs every suite that this machine can. It prints Markdown tables, and exits with 1 if
 a target is missed. Let nothing else run meanwhile.
@@ -16,7 +16,7 @@ from statistics import geometric_mean
 
 import kernel_cases
 from kernel_cases import Case
-from sweeps import Row, finish, grid_sweep, table
+from sweeps import Figure, Row, finish, grid_sweep, judged, table
 
 from orchestrator.report.curves import break_even
 from orchestrator.util import devices
@@ -29,8 +29,6 @@ _MASK_FILES = ".mtx", ".smtx", ".npy", ".npz", ".json"
 
 Side = tuple[str, str]
 Results = dict[Case, dict[Side, Row]]
-# What it is of, the figure, "at least" or "at most", and the target.
-Figure = tuple[str, float, str, float]
 
 
 def measured(folder: Path, common: list[str], sides: dict[Case, list[Side]]) -> Results:
@@ -75,70 +73,68 @@ def _times(results: Results, columns: dict[str, Side]) -> None:
     table(headers, (line(*entry) for entry in results.items()))
 
 
-def _judged(figures: Iterable[Figure]) -> dict[str, bool]:
-    lines, targets = [], {}
-    for name, value, bound, target in figures:
-        met = targets[name] = (operator.ge if bound == "at least" else operator.le)(value, target)
-        lines.append([name, f"{value:.2f}", f"{bound} {target:g}", "met" if met else "**missed**"])
-    table(["figure", "measured", "target", ""], lines)
-    return targets
+_COLUMNS = {"TVM": _TVM, "TVM, tuned": _TVM_TUNED, "Triton, tuned": _TRITON_TUNED}
+_COLUMNS |= {"torch, tuned": _TORCH_TUNED}
 
 
 def gpu(folder: Path, files: list[Path]) -> dict[str, bool]:
-    cases, more = kernel_cases.gpu(), kernel_cases.around_break_even()
-    tuned = [_TVM, _TVM_TUNED, _TRITON_TUNED, _TORCH_TUNED]
-    sides = {case: tuned + [_TORCH] * (case.op == "spmm") for case in cases}
-    results = measured(folder, ["device=cuda"], sides | {case: [_TVM] for case in more})
-    main = {case: results[case] for case in cases}
-    columns = {"TVM": _TVM, "TVM, tuned": _TVM_TUNED, "Triton, tuned": _TRITON_TUNED}
-    _times(main, columns | {"torch, tuned": _TORCH_TUNED, "torch": _TORCH})
-    return _judged([*_against_torch(main), *_break_evens(results), *_among_ours(main)])
-
-
-def _against_torch(results: Results) -> Iterable[Figure]:
-    def mean(op: str, block: int, peer: Side = _TORCH_TUNED, without: str = "") -> float:
-        return geometric_mean(
-            sides[peer]["time_us"] / _ours(sides)
-            for case, sides in results.items()
-            if (case.op, case.block) == (op, block) and case.name != without
-        )
-
-    for block, target in {16: 4, 32: 2, 64: 1.15}.items():
-        yield f"SDDMM, block {block}: torch / ours", mean("sddmm", block), "at least", target
+    sides = {case: list(_COLUMNS.values()) for case in kernel_cases.gpu()}
+    _times(results := measured(folder, ["device=cuda"], sides), _COLUMNS)
+    figures: list[Figure] = [
+        (f"SDDMM, block {b}: torch / ours", _lead(results, "sddmm", b), "at least", target)
+        for b, target in {16: 4, 32: 2, 64: 1.15}.items()
+    ]
     name = "attention, block 16 without the random mask: torch / ours"
-    yield name, mean("attention", 16, without="random"), "at least", 1.8
-    yield "attention, block 64: torch / ours", mean("attention", 64), "at least", 1.2
-    for name, peer in {"tuned torch": _TORCH_TUNED, "torch's defaults": _TORCH}.items():
-        for block, target in {16: 4.5, 32: 2.5, 64: 1.5, 128: 1.4}.items():
-            yield (
-                f"SpMM, block {block}: {name} / ours",
-                mean("spmm", block, peer),
-                "at least",
-                target,
-            )
-
-
-def _break_evens(results: Results) -> Iterable[Figure]:
-    for block, target in {16: 0.8, 32: 0.65, 64: 0.45}.items():
-        rows = [s[_TVM] for case, s in results.items() if (case.op, case.block) == ("spmm", block)]
-        found = break_even(sorted(rows, key=lambda row: row["sparsity"]))
-        assert found
-        yield f"SpMM, block {block}: TVM's break-even sparsity", found.sparsity, "at most", target
-
-
-def _among_ours(results: Results) -> Iterable[Figure]:
+    figures.append((name, _lead(results, "attention", 16, without="random"), "at least", 1.8))
+    name = "attention, block 64: torch / ours"
+    figures.append((name, _lead(results, "attention", 64), "at least", 1.2))
     # On an H100, writing the dense output takes 328 µs, and reading the inputs 11.
     above = (
         _ours(sides) / (328 * (1 - sides[_TVM]["sparsity"]) + 11)
         for case, sides in results.items()
         if case.op == "sddmm" and case.name in ("stride", "fixed")
     )
-    yield "SDDMM, stride and fixed: ours / floor, worst", max(above), "at most", 1.35
+    figures.append(("SDDMM, stride and fixed: ours / floor, worst", max(above), "at most", 1.35))
+    return judged([*figures, *_among_ours(results, "sddmm")])
+
+
+def spmm(folder: Path, files: list[Path]) -> dict[str, bool]:
+    cases, columns = kernel_cases.spmm(), _COLUMNS | {"torch": _TORCH}
+    sides = {case: list(columns.values()) for case in cases}
+    sides |= {case: [_TVM] for case in kernel_cases.around_break_even()}
+    results = measured(folder, ["device=cuda"], sides)
+    _times(main := {case: results[case] for case in cases}, columns)
+    leads: Iterable[Figure] = (
+        (f"SpMM, block {b}: {name} / ours", _lead(main, "spmm", b, peer), "at least", target)
+        for name, peer in {"tuned torch": _TORCH_TUNED, "torch's defaults": _TORCH}.items()
+        for b, target in {16: 4.5, 32: 2.5, 64: 1.5, 128: 1.4}.items()
+    )
+    return judged([*leads, *_break_evens(results), *_among_ours(main, "spmm")])
+
+
+def _lead(
+    results: Results, op: str, block: int, peer: Side = _TORCH_TUNED, without: str = ""
+) -> float:
+    return geometric_mean(
+        sides[peer]["time_us"] / _ours(sides)
+        for case, sides in results.items()
+        if (case.op, case.block) == (op, block) and case.name != without
+    )
+
+
+def _break_evens(results: Results) -> Iterable[Figure]:
+    for block, target in {16: 0.55, 32: 0.35, 64: 0.2}.items():
+        rows = [s[_TVM] for case, s in results.items() if (case.op, case.block) == ("spmm", block)]
+        found = break_even(sorted(rows, key=lambda row: row["sparsity"]))
+        assert found
+        yield f"SpMM, block {block}: TVM's break-even sparsity", found.sparsity, "at most", target
+
+
+def _among_ours(results: Results, op: str) -> Iterable[Figure]:
     behind = {case: sides[_TVM]["time_us"] / _ours(sides) for case, sides in results.items()}
-    for op, name in {"sddmm": "SDDMM", "spmm": "SpMM"}.items():
-        mean = geometric_mean(ratio for case, ratio in behind.items() if case.op == op)
-        yield f"{name}: TVM / our best", mean, "at most", 1.3
-    yield "`tuning=none` / our best, worst of all cases", max(behind.values()), "at most", 1.15
+    mean = geometric_mean(ratio for case, ratio in behind.items() if case.op == op)
+    yield f"{op}: TVM / our best", mean, "at most", 1.3
+    yield f"{op}: `tuning=none` / our best, worst case", max(behind.values()), "at most", 1.15
 
 
 def others(folder: Path, files: list[Path]) -> dict[str, bool]:
@@ -168,7 +164,7 @@ def cpu(folder: Path, files: list[Path]) -> dict[str, bool]:
     lengths = (f"{row['seq_len']} tokens" for row in next(iter(lines.values())))
     table(["op", "block", "mask", *lengths], ([*k, *map(cell, v)] for k, v in lines.items()))
     speedup = operator.itemgetter("speedup")
-    return _judged(
+    return judged(
         [
             ("SDDMM: speedup × density, worst", worst("sddmm", efficiency), "at least", 0.9),
             ("SpMM: speedup × density, worst", worst("spmm", efficiency), "at least", 0.75),
@@ -189,14 +185,14 @@ def cpu_tuning(folder: Path, files: list[Path]) -> dict[str, bool]:
         kernel = operator.itemgetter(*keys)
         times = {kernel(t): float(t["time_us"]) for t in trials if t["stage"] == "final"}
         behind.setdefault(case.op, []).append(times[kernel(trials[0])] / min(times.values()))
-    return _judged(
+    return judged(
         (f"{op}: `tuning=none` / the short list's best, worst", max(ratios), "at most", 1.15)
         for op, ratios in behind.items()
     )
 
 
 def main() -> None:
-    suites = {"gpu": gpu, "others": others, "cpu": cpu, "cpu-tuning": cpu_tuning}
+    suites = {"gpu": gpu, "spmm": spmm, "others": others, "cpu": cpu, "cpu-tuning": cpu_tuning}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar=" | ".join(suites))
     parser.add_argument("--masks", type=Path, help="a folder of mask files, for the suite others")

@@ -8,6 +8,7 @@ It prints Markdown tables, and exits with 1 if a target is missed. Let nothing e
 import argparse
 import contextlib
 import json
+import operator
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,8 @@ import yaml
 RUN = Path(__file__).resolve().parents[1] / "run.py"
 MAIN_JOB = ("seq_len=128,256,512",)
 Row = dict[str, Any]
+# What it is of, the figure, "at least" or "at most", and the target.
+Figure = tuple[str, float, str, float]
 
 
 def sweep(folder: str, *overrides: str, check: bool = True) -> tuple[list[Row], float]:
@@ -60,6 +63,15 @@ def table(headers: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
     for cells in (headers, ["---"] * len(headers), *lines):
         print("| " + " | ".join(map(str, cells)) + " |")
     print()
+
+
+def judged(figures: Iterable[Figure]) -> dict[str, bool]:
+    lines, targets = [], {}
+    for name, value, bound, target in figures:
+        met = targets[name] = (operator.ge if bound == "at least" else operator.le)(value, target)
+        lines.append([name, f"{value:.3g}", f"{bound} {target:g}", "met" if met else "**missed**"])
+    table(["figure", "measured", "target", ""], lines)
+    return targets
 
 
 def microseconds(value: float) -> str:

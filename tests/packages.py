@@ -22,6 +22,7 @@ from orchestrator.measure import harness
 from orchestrator.measure.buffers import Inputs
 from orchestrator.measure.check import checks_of
 from orchestrator.ops.custom.op import Custom
+from orchestrator.ops.masked_matmul import Spmm
 from orchestrator.runtime.kernel import Kernel
 from orchestrator.runtime.package import build_files, package_files, read_package
 from orchestrator.util import archive
@@ -30,6 +31,7 @@ from tests import attentions, dense, expressions, operands, products, support
 
 ROOT = Path(__file__).parents[1]
 STATIC = products.Case((96, 80, 288), (16, 16, 16), products.SOME, options={"static_w": True})
+GRAPH = products.Graph(edges=2000, nodes=(90, 301))
 BY_HEAD = products.CASES["output by head"]
 # Its inputs are listed against their order in the code, one holds indices, and names clash.
 GATHER = "te.compute((24, 8), lambda i, j: x[X[i], j] * 2)"
@@ -80,6 +82,10 @@ CASES = {
     "tvm by head": (BY_HEAD.problem, Tvm, "tiles", "cpu cuda"),
     "tvm static boxes": (STATIC.problem, Tvm, "cubes", "cpu cuda"),
     "tvm static packed": (products.WEIGHTS["odd, exact"].problem, Tvm, "tiles", "cpu cuda"),
+    "tvm compressed rows": (STATIC.problem, Tvm, "csr", "cpu cuda"),
+    "tvm bitmaps": (STATIC.problem, Tvm, "bitmap", "cuda"),
+    "tvm graph": (functools.partial(GRAPH.problem, Spmm, 8), Tvm, "csr", "cpu cuda"),
+    "tvm output by entry": (products.SAMPLED["by head, odd"].problem, Tvm, "csr", "cpu cuda"),
     "tvm all blocks": (products.CASES["shared input"].problem, Tvm, "dense", "cpu cuda"),
     "tvm empty": (products.CASES["empty output"].problem, Tvm, "tiles", "cpu cuda"),
     "tvm attention on the device": (DECODING.problem, Tvm, "device", "cpu cuda"),

@@ -39,6 +39,7 @@ _PACKAGES = {
     "triton": ("backend=triton", ".[triton]"),
     "flash-attn-4": ("backend=flash", ".[peers]"),
     "nvidia-cudnn-frontend": ("backend=cudnn", ".[peers]"),
+    "mkl": ("backend=mkl", ".[mkl]"),
 }
 _Line = tuple[str, str, str]  # A name, its state, and a remark.
 _NEEDS = {"tvm": ["cuda-bindings"], "triton": ["torch", "triton"], "torch": ["torch"]}

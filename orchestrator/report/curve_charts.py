@@ -7,13 +7,20 @@ import numpy as np
 
 from orchestrator.engine.result import Row
 from orchestrator.report import drawing
-from orchestrator.report.curves import break_even, count_of, curves, grouped, label_of, telling
+from orchestrator.report.curves import (
+    break_even,
+    count_of,
+    curves,
+    grouped,
+    label_of,
+    over_dense,
+    telling,
+)
 from orchestrator.report.drawing import Axis, Chart, Kind, Panel, Series, Sheet
 from orchestrator.util.files import file_name
 
 _MOST_NAMES = 24
 _FIELDS = {"speedup": ("speedup", "speedup_ci"), "time": ("time_us", "time_ci_us")}
-_LABELS = {"speedup": "speedup over dense", "time": "time (µs)"}
 # Each panel shows the first of its fields that a row has.
 _PLAN_PANELS = {
     "boxes or tiles": ("boxes", "tiles"),
@@ -68,7 +75,11 @@ def _measured(rows: list[Row], quantity: str) -> dict[str, Any]:
 def _panel(sheet: Sheet, quantity: str, x: str, joined: bool) -> Panel:
     series, field = [], _FIELDS[quantity][0]
     for label, colour, line in sheet.lines:
-        found = break_even(line) if joined and (quantity, x) == ("speedup", "sparsity") else None
+        found = (
+            break_even(over_dense(line))
+            if joined and (quantity, x) == ("speedup", "sparsity")
+            else None
+        )
         crossing = found.sparsity if found and found.kind == "at" else None
         xs, ys = ([row[key] for row in line] for key in (x, field))
         own = _measured(line, quantity)
@@ -77,9 +88,9 @@ def _panel(sheet: Sheet, quantity: str, x: str, joined: bool) -> Panel:
         if quantity == "time" and (dense := [row for row in line if row["baseline_time_us"]]):
             xs, ys = ([row[key] for row in dense] for key in (x, "baseline_time_us"))
             kind = "dashed" if joined and len(dense) > 1 else "crosses"
-            series.append(Series("dense baseline", xs, ys, kind, colour))
+            series.append(Series(f"{_kind(dense)} baseline", xs, ys, kind, colour))
     across = _across(x, sheet.rows)
-    up = _up(quantity, series, [y for one in series for y in one.y])
+    up = _up(quantity, sheet.rows, series, [y for one in series for y in one.y])
     if quantity == "speedup":
         xs = [row[x] for row in sheet.rows]
         series.append(Series("1×", [*(across.limits or (min(xs), max(xs)))], [1, 1], "guide"))
@@ -101,9 +112,16 @@ def _across(x: str, rows: list[Row]) -> Axis:
     return Axis(x, "share", limits=(min(values) - margin, max(values) + margin))
 
 
-def _up(quantity: str, series: list[Series], values: list[float]) -> Axis:
+def _up(quantity: str, rows: Sequence[Row], series: list[Series], values: list[float]) -> Axis:
     reach = [end for one in series for end in (*(one.low or ()), *(one.high or ()))]
-    return drawing.log_axis(_LABELS[quantity], values + [1] * (quantity == "speedup"), reach)
+    label = f"speedup over {_kind(rows)}" if quantity == "speedup" else "time (µs)"
+    return drawing.log_axis(label, values + [1] * (quantity == "speedup"), reach)
+
+
+def _kind(rows: Sequence[Row]) -> str:
+    """Of their baselines."""
+    kinds = {"sparse library" if row.get("sparse_baseline") else "dense" for row in rows}
+    return " or ".join(sorted(kinds))
 
 
 def _pages(
@@ -130,8 +148,10 @@ def _ranking(where: dict[str, str], names: Axis, rows: list[Row], quantity: str)
     if quantity == "speedup":
         series.append(Series("1×", [1, 1], [-0.5, len(rows) - 0.5], "guide"))
     elif dense:
-        series.append(Series("dense baseline", [*dense.values()], [*dense], "crosses", 0))
-    return Panel(where, _up(quantity, series, [x for s in series for x in s.x]), names, series)
+        series.append(Series(f"{_kind(rows)} baseline", [*dense.values()], [*dense], "crosses", 0))
+    return Panel(
+        where, _up(quantity, rows, series, [x for s in series for x in s.x]), names, series
+    )
 
 
 def _plan_value(row: Row, keys: Sequence[str]) -> float | None:

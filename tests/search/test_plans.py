@@ -2,6 +2,7 @@
 
 import pytest
 
+from orchestrator.backends.triton.backend import Triton
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.measure.records import Timing
 from orchestrator.planning.planners import Boxes
@@ -10,7 +11,7 @@ from orchestrator.search.plans import Auto, Cubes, Merged
 from orchestrator.search.shortlist import Heuristic
 from orchestrator.search.steps import CostQuery, CpuJobs, Trial
 from orchestrator.util.errors import Failure, StageError, Status
-from tests import support
+from tests import products, support
 
 MERGED = Merged(granularity="auto", max_boxes=512, margin=0.1, database=True)
 AUTO = Auto(boxes="auto", max_boxes=64)
@@ -71,6 +72,38 @@ def test_auto_tries_boxes_on_narrow_blocks_beside_the_others():
         AUTO, {"tiles": 9, "dense": 8, "cubes": 7, "merged": 2}, m=16, block=2
     )
     assert (winner.plan, comparisons[-1]) == ("merged", ["tiles", "dense", "merged"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "pruned_in", "kept", "further"),
+    [
+        ("cpu", 16, (16, 16), 0.1, []),
+        ("cpu", 16, (1, 1), 0.1, ["csr"]),
+        ("cpu", 16, (1, 1), 0.9, []),
+        ("cpu", 16, (4, 4), 0.1, ["tiles 4x4", "csr"]),
+        ("cuda", 16, (16, 16), 0.1, []),
+        ("cuda", 16, (1, 1), 0.3, ["bitmap"]),
+        ("cuda", 16, (1, 1), 0.01, ["csr", "bitmap"]),
+        ("cuda", 4096, (1, 1), 0.01, ["csr"]),
+    ],
+)
+def test_auto_tries_the_formats_that_suit_a_weight(kind, tokens, pruned_in, kept, further):
+    class Pruned(products.Drawn):
+        def array(self, shape, block, heads):
+            return super().array(shape, pruned_in, heads)
+
+    case = products.Case(
+        (128, tokens, 256), (16,) * 3, Pruned(blocks=kept), options=products.STATIC
+    )
+    device = support.cpu() if kind == "cpu" else support.gpu_model("sm_90")
+    problem = case.problem(support.dtypes_of(device)[0])
+
+    def tried(backend):
+        (first,) = next(AUTO.search(SearchContext(problem, device, backend, Heuristic())))
+        return [proposal.planner.name for proposal in first]
+
+    assert tried(Tvm()) == ["tiles", "dense", *further]
+    assert tried(Triton()) == ["tiles", "dense"]  # Like a plugin, it knows no further plans.
 
 
 def test_auto_leaves_the_memory_for_a_huge_output_to_the_baseline():
