@@ -11,7 +11,7 @@ from torch import Tensor
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.kernels.common.program import Kernel, Program
 from orchestrator.kernels.common.space import Choice
-from orchestrator.kernels.masked_matmul.compressed import Sizes
+from orchestrator.kernels.masked_matmul.compressed import Launches, Sizes
 from orchestrator.kernels.masked_matmul.tvm import format_of
 from orchestrator.kernels.masked_matmul.tvm_bitmap import TOKENS
 from orchestrator.masks.build import from_strips
@@ -97,7 +97,8 @@ def _call(text: str, device: torch.device, tokens: int) -> tuple[list[str], buil
 
 def _program(packing: Packing, device: torch.device, tokens: int) -> Program:
     program, sizes = Program(), _sizes(packing.dtype, packing.m, tokens, packing.k)
-    format_of(packing.plan).add_call(program, sizes, builds.model_of(device), packing.numbers, {})
+    launches = Launches(program, sizes, builds.model_of(device))
+    format_of(packing.plan).add_call(launches, packing.numbers, {})
     return program
 
 

@@ -96,6 +96,14 @@ def test_a_page_on_tuning_runs(tmp_path, name):
     assert b"{'UNROLL': " in said
 
 
+@pytest.mark.full
+def test_the_page_on_pruned_weights_runs(tmp_path):
+    (step,) = (s for s in manual.steps(ROOT / "docs/pruned.md") if s.language == "python")
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    said = subprocess.check_output([sys.executable, "-c", step.text], cwd=tmp_path, env=env)
+    assert b"swapped" in said
+
+
 def test_the_stories_leave_what_they_promise(told):
     assert (told / "block64/figures/speedup_vs_sparsity.pdf").read_bytes().startswith(b"%PDF")
     assert (told / "sddmm_c/libsddmm.so").exists()

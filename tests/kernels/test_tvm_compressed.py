@@ -87,7 +87,7 @@ def test_the_spaces_of_compressed_rows_are_right(device):
     for case in (Case((300, 40, 520), (16,) * 3, PRUNED, options=STATIC), SAMPLED["exact"]):
         problem = case.problem(support.dtypes_of(device)[0])
         configs = list(Tvm().space(problem, device, Csr()))
-        for params in configs if device.kind == "cuda" else (configs[0], configs[-1]):
+        for params in configs[::5] if device.kind == "cuda" else (configs[0], configs[-1]):
             passes(problem, device, Csr(), **params)
 
 

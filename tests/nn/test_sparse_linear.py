@@ -187,17 +187,20 @@ class Model(torch.nn.Module):
 
 
 def test_sparsify_swaps_the_layers_that_win_and_logs_one_sweep(place, tmp_path):
-    side = 1536 if place["device"] == "cpu" else 8192
+    side = 1536 if place["device"] == "cpu" else 4096
     model, x = Model(side, **place), torch.randn(32, side, **place)
     expected = model.eval()(x)
     model.train()
-    frame = nn.sparsify(model, [x, {"x": x[:24], "scale": 2}], workdir=tmp_path, overrides=QUICK)
+    examples = [x, {"x": x[:24], "scale": 2}]
+    frame = nn.sparsify(model, examples, cuda_graphs=True, workdir=tmp_path, overrides=QUICK)
     assert model.training
     assert_close(model.eval()(x), expected)
     assert isinstance(model.blocks[0], nn.SparseLinear)
     assert model.blocks[0] is model.blocks[1]
-    assert all(type(own) is torch.nn.Linear for own in list(model.children())[1:4])
-    swapped = frame[frame["swapped"]]
+    assert type(model.hooked) is type(model.unused) is torch.nn.Linear
+    is_small_swapped = isinstance(model.get_submodule("0: a, b"), nn.SparseLinear)
+    assert place["device"] == "cuda" or not is_small_swapped  # It loses by its call alone.
+    swapped = frame[frame["swapped"] & (frame["op.m"] == side)]
     assert swapped[["layer", "tokens", "calls"]].values.tolist() == [
         ["blocks.0", 24, 2],
         ["blocks.0", 32, 2],

@@ -6,7 +6,7 @@ Each format has a module with `plan`, which looks at the mask and never at the n
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from orchestrator.kernels.common.program import Kernel, Program, Step, for_any_size
@@ -65,17 +65,6 @@ class Sizes(NamedTuple):
         """Of the sparse matrix's values."""
         return 1 if self.shared_w else self.repeats
 
-    @property
-    def of_output(self) -> dict[str, float]:
-        """The scalars of `tvm_entries_kernel.Output`."""
-        row_stride, token_stride = (1, self.m) if self.is_linear else (self.n, 1)
-        return {
-            "rows": self.rows,
-            "n": self.n,
-            "row_stride": row_stride,
-            "token_stride": token_stride,
-        }
-
 
 class Planned(NamedTuple):
     """A mask's tables, and the numbers that `add_call` needs to know of them."""
@@ -84,42 +73,46 @@ class Planned(NamedTuple):
     numbers: Choice
 
 
-def add_launch(
-    program: Program,
-    function: Callable[..., None],
-    sizes: Sizes,
-    blocks: int,
-    scalars: Mapping[str, float],
-    buffers: dict[str, str] | None = None,
-    once: bool = False,
-    **constants: object,
-) -> None:
-    """A CPU's kernel has one block. A buffer that this call lacks is never touched."""
-    name = function.__name__
-    program.kernels[name] = _kernel(function, sizes.dtype, **constants)
-    absent = ["bias"] * (not sizes.is_linear) + ["partials"] * ("partials" not in program.spans)
-    args = dict.fromkeys(absent, "W" if once else "O") | (buffers or {})
-    program.steps.append(Step(name, args, once, blocks, {**scalars, "blocks": blocks}))
+class Launches:
+    """Adds those of one call to a program. They share their scalars, and their buffers' names."""
 
+    def __init__(self, program: Program, sizes: Sizes, device: Device) -> None:
+        self.program, self.sizes, self.device = program, sizes, device
+        self.on_gpu = device.kind == "cuda"
+        row_stride, token_stride = (1, sizes.m) if sizes.is_linear else (sizes.n, 1)
+        self.scalars = {"m": sizes.m, "n": sizes.n, "k": sizes.k, "rows": sizes.rows}
+        self.scalars |= {"layouts": sizes.layouts, "repeats": sizes.repeats, "copies": sizes.copies}
+        self.scalars |= {"row_stride": row_stride, "token_stride": token_stride}
+        # Where the call lacks one of these, its kernels never touch it, and any address will do.
+        self.buffers = {"partials": "O"} | ({} if sizes.is_linear else {"bias": "O"})
 
-def reserve_values(program: Program, sizes: Sizes, count: int) -> dict[str, float]:
-    """Room for W's values in the order of a plan, and the scalar that tells their copies apart."""
-    program.reserve("values", max(1, count * sizes.copies), ITEM_BYTES[sizes.dtype], [])
-    return {"values_stride": count * (sizes.copies > 1)}
+    def add(
+        self, kernel: Callable[..., None], blocks: int, *, once: bool = False, **constants: object
+    ) -> None:
+        """On a CPU, `blocks` are the turns of the kernel's parallel loop."""
+        self.program.kernels[name := kernel.__name__] = _kernel(
+            kernel, self.sizes.dtype, **constants
+        )
+        scalars: dict[str, float] = {**self.scalars, "blocks": blocks}
+        self.program.steps.append(
+            Step(name, {} if once else dict(self.buffers), once, blocks, scalars)
+        )
 
+    def reserve(self, name: str, size: int, dtype: str = "") -> None:
+        self.program.reserve(name, max(1, size), ITEM_BYTES[dtype or self.sizes.dtype], [])
+        self.buffers.pop(name, None)
 
-def reserve_partials(program: Program, sizes: Sizes, pieces: int) -> None:
-    if pieces:
-        program.reserve("partials", sizes.repeats * pieces * sizes.n, 4, [])
+    def reserve_partials(self, pieces: int) -> None:
+        """For the pieces of the rows that are cut."""
+        self.scalars["pieces"] = pieces
+        if pieces:
+            self.reserve("partials", self.sizes.repeats * pieces * self.sizes.n, "float32")
 
-
-def add_sums(program: Program, sizes: Sizes, device: Device, cut_rows: int, pieces: int) -> None:
-    """The launch that adds up the pieces of the rows that were cut, if there are any."""
-    if cut_rows:
-        count = sizes.repeats * cut_rows * sizes.n
-        scalars = sizes.of_output | {"count": count, "cut_rows": cut_rows, "pieces": pieces}
-        constants = {"on_gpu": device.kind == "cuda", "is_linear": sizes.is_linear}
-        add_launch(program, add_pieces, sizes, blocks_for(count), scalars, None, False, **constants)
+    def add_sums(self, cut_rows: int) -> None:
+        if count := self.sizes.repeats * cut_rows * self.sizes.n:
+            self.scalars |= {"count": count, "cut_rows": cut_rows}
+            constants = {"on_gpu": self.on_gpu, "is_linear": self.sizes.is_linear}
+            self.add(add_pieces, blocks_for(count), once=False, **constants)
 
 
 def blocks_for(threads: int) -> int:

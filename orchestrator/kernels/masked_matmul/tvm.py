@@ -119,15 +119,13 @@ def _as_planned(problem: Problem, planner: Tiles) -> Problem:
 def _compressed(
     program: Program, problem: Problem, device: Device, planner: Compressed, params: Params
 ) -> tuple[Plan, Params]:
-    given, sizes = (
-        {name: int(value) for name, value in params.items()},
-        compressed.Sizes.of(problem),
-    )
+    given = {name: int(value) for name, value in params.items()}
+    sizes = compressed.Sizes.of(problem)
     own, (mask,) = format_of(planner.name, "output" in problem.masks), problem.masks.values()
     started = time.perf_counter()
     program.tables, numbers = own.plan(mask, sizes, device, given)
     split_ms = (time.perf_counter() - started) * 1e3
-    chosen = own.add_call(program, sizes, device, numbers, given)
+    chosen = own.add_call(compressed.Launches(program, sizes, device), numbers, given)
     return planner.plan(problem, program.tables, split_ms), chosen
 
 

@@ -63,15 +63,13 @@ def shortlist(work: Work) -> list[Params]:
     """
     finest = _finest(work)
     choices = _choices(*finest)
-    return [
-        *(
-            dict(choice)
-            for choice in choices
-            if (choice["band"], choice["cta_depth"]) == finest
-            or (choice["cta_rows"], choice["cta_cols"]) in _SHAPES[:2]
-        ),
-        {**choices[0], "cluster": 2},
+    listed: list[Params] = [
+        dict(choice)
+        for choice in choices
+        if (choice["band"], choice["cta_depth"]) == finest
+        or (choice["cta_rows"], choice["cta_cols"]) in _SHAPES[:2]
     ]
+    return [*listed, listed[0] | {"cluster": 2}]
 
 
 def choose(problem: Problem, device: Device, planner: Tiles, work: Work, given: Choice) -> Banded:

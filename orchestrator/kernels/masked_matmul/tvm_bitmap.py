@@ -5,10 +5,8 @@ import math
 
 import numpy as np
 
-from orchestrator.kernels.common.program import Program
 from orchestrator.kernels.common.space import Choice, Space, ceil_div, power_of_two
-from orchestrator.kernels.masked_matmul import compressed
-from orchestrator.kernels.masked_matmul.compressed import Planned, Sizes, add_launch, blocks_for
+from orchestrator.kernels.masked_matmul.compressed import Launches, Planned, Sizes, blocks_for
 from orchestrator.kernels.masked_matmul.tvm_bitmap_kernel import (
     Config,
     bitmap_product,
@@ -52,40 +50,28 @@ def plan(mask: Mask, sizes: Sizes, device: Device, given: Choice) -> Planned:
     return Planned(tables, numbers | {"entries": int(tables["offsets"][-1]) * PIECE})
 
 
-def add_call(
-    program: Program, sizes: Sizes, device: Device, numbers: Choice, given: Choice
-) -> Choice:
+def add_call(launches: Launches, numbers: Choice, given: Choice) -> Choice:
     """Returns the parameters that it chose."""
-    rows, splits, steps = numbers["cta_rows"], numbers["splits"], ceil_div(sizes.k, STEP)
-    groups = sizes.layouts * ceil_div(sizes.m, rows)
-    scalars = sizes.of_output | compressed.reserve_values(program, sizes, numbers["entries"])
-    scalars |= {"m": sizes.m, "k": sizes.k, "layouts": sizes.layouts, "splits": splits}
-    scalars |= {"copies": sizes.copies, "w_stride": sizes.m * sizes.k * (not sizes.shared_w)}
-    scalars |= {"i_stride": sizes.n * sizes.k * (not sizes.shared_i)}
+    sizes, device, count = launches.sizes, launches.device, numbers["entries"]
+    words, splits, span = numbers["cta_rows"] // 16, numbers["splits"], numbers["span"]
+    groups, steps = sizes.layouts * ceil_div(sizes.m, 16 * words), ceil_div(sizes.k, STEP)
+    launches.scalars |= {"splits": splits, "values_stride": count * (sizes.copies > 1)}
+    launches.scalars["w_stride"] = sizes.m * sizes.k * (not sizes.shared_w)
+    launches.scalars["i_stride"] = sizes.n * sizes.k * (not sizes.shared_i)
+    launches.reserve("values", count * sizes.copies)
     blocks = blocks_for(32 * sizes.copies * groups * steps)
-    add_launch(
-        program,
-        pack_bitmap_values,
-        sizes,
-        blocks,
-        scalars,
-        None,
-        True,
-        words=rows // 16,
-        span=numbers["span"],
-    )
+    launches.add(pack_bitmap_values, blocks, once=True, words=words, span=span)
 
-    tokens, warps = _shape(sizes, device, sizes.repeats * groups * splits, steps)
+    blocks, cut_rows = sizes.repeats * groups * splits, sizes.rows * (splits > 1)
+    tokens, warps = _shape(sizes, device, blocks, steps)
     tokens, unit = given.get("cta_cols", tokens), math.gcd(sizes.k, 8)
-    config = Config(rows // 16, tokens, 1, numbers["stage"], numbers["span"], unit, sizes.is_linear)
+    config = Config(words, tokens, 1, numbers["stage"], span, unit, sizes.is_linear)
     warps = min(given.get("warps", warps), _most_warps(config, device))
     config = dataclasses.replace(config, warps=warps)
-    cut_rows = sizes.rows * (splits > 1)
-    compressed.reserve_partials(program, sizes, cut_rows * splits)
-    blocks = sizes.repeats * groups * splits * ceil_div(sizes.n, tokens)
-    add_launch(program, bitmap_product, sizes, blocks, scalars, c=config)
-    compressed.add_sums(program, sizes, device, cut_rows, cut_rows * splits)
-    return {"cta_rows": rows, "cta_cols": tokens, "warps": warps}
+    launches.reserve_partials(cut_rows * splits)
+    launches.add(bitmap_product, blocks * ceil_div(sizes.n, tokens), c=config)
+    launches.add_sums(cut_rows)
+    return {"cta_rows": 16 * words, "cta_cols": tokens, "warps": warps}
 
 
 def _shape(sizes: Sizes, device: Device, blocks: int, steps: int) -> tuple[int, int]:

@@ -97,7 +97,8 @@ def csr_product(
     shares: Buffer,
     rows: Value,
     n: Value,
-    depth: Value,
+    k: Value,
+    stack: Value,
     pieces: Value,
     repeats: Value,
     values_stride: Value,
@@ -106,7 +107,7 @@ def csr_product(
     *,
     tile: TileShape,
     is_linear: bool,
-    prefetches: bool,
+    prefetches: int,
 ) -> None:
     """There is a block for each thread. It `prefetches` where a panel outgrows the caches."""
     lanes, width = tile.lanes, tile.width
@@ -160,7 +161,7 @@ def csr_product(
             for number in serial((n + width - 1) // width):
                 left = let(number * width)
                 tokens = let(minimum(width, n - left))
-                panel = let(wide(repeat) * panels_stride + wide(left) * wide(depth))
+                panel = let(wide(repeat) * panels_stride + wide(left) * wide(stack) * wide(k))
                 for job in serial(shares[thread], shares[thread + 1]):
                     top, count = let(jobs[job * 4]), let(jobs[job * 4 + 1])
                     for row in serial((count + lanes - 1) // lanes * lanes):

@@ -4,6 +4,8 @@ I is read as k x n, so that an entry reads neighbouring tokens. A few lanes of a
 Each has a *piece* of the tokens, and where those are few, several share out the row's entries.
 """
 
+from dataclasses import dataclass
+
 from orchestrator.kernels.common import cuda
 from orchestrator.kernels.common.ir import (
     Buffer,
@@ -25,6 +27,16 @@ from orchestrator.kernels.masked_matmul.tvm_entries_kernel import THREADS, Outpu
 from orchestrator.ops.base import ITEM_BYTES
 
 NEIGHBOURS = 4  # So many threads of the transposition read on along k.
+
+
+@dataclass(frozen=True)
+class Config:
+    """The product's constants."""
+
+    batch: int  # So many entries are loaded at once.
+    piece: int
+    is_strided: bool  # It reads I where it lies, as n x k.
+    is_linear: bool
 
 
 def piece_of(dtype: str) -> int:
@@ -72,6 +84,7 @@ def csr_product(
     jobs: Buffer,
     rows: Value,
     n: Value,
+    k: Value,
     row_stride: Value,
     token_stride: Value,
     pieces: Value,
@@ -83,13 +96,12 @@ def csr_product(
     panels_stride: Value,
     blocks: Value,
     *,
-    batch: int,
-    piece: int,
-    is_linear: bool,
+    c: Config,
 ) -> None:
-    """A row has 2^`token_bits` x 2^`entry_bits` lanes. Each loads a `batch` of entries at once."""
+    """A row has 2^`token_bits` x 2^`entry_bits` lanes."""
+    batch, piece, is_linear = c.batch, c.piece, c.is_linear
     # Without a bound, ptxas saves registers by making each load wait for the last.
-    block, thread, _ = cuda.launch(blocks, THREADS, min_blocks=24 // (batch + 1))
+    block, thread, _ = cuda.launch(blocks, THREADS, min_blocks=min(6, 24 // (batch + 1)))
     rest, job_block = divide(block, job_blocks)
     repeat, chunk = divide(rest, chunks)
     lanes_bits = token_bits + entry_bits
@@ -112,9 +124,15 @@ def csr_product(
         entry, value, weights = once(wide(first)), once(first_value + wide(first)), []
         for e in range(batch):
             exists = count is None or e == 0 or e < count
-            line = let(load_if(exists, columns[entry + e]) * across + first_line)
+            column = let(load_if(exists, columns[entry + e]))
             weights.append(let(load_if(exists, values[value + e].to("float32"))))
-            inputs.in_pieces(piece)[e] = load_if(exists, lines[wide(line)])
+            if not c.is_strided:
+                line = lines[wide(column * across + first_line)]
+                inputs.in_pieces(piece)[e] = load_if(exists, line)
+            for i in range(piece * c.is_strided):
+                token = wide(minimum(x * piece + i, n - 1))
+                place = wide(repeat) * panels_stride + token * wide(k) + wide(column)
+                inputs[e * piece + i] = load_if(exists, panels[place])
         for e, weight in enumerate(weights):
             for j in unroll(piece):
                 acc[j] = acc[j] + weight * inputs[e * piece + j].to("float32")

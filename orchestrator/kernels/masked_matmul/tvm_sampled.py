@@ -1,14 +1,12 @@
 """The launch of an SDDMM by entry, and its parameters."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
-from orchestrator.kernels.common.program import Program
 from orchestrator.kernels.common.simd import vector_lanes
 from orchestrator.kernels.common.space import Choice, Space, ceil_div, power_of_two
-from orchestrator.kernels.masked_matmul.compressed import Planned, Sizes, add_launch, blocks_for
+from orchestrator.kernels.masked_matmul.compressed import Launches, Planned, Sizes, blocks_for
 from orchestrator.kernels.masked_matmul.tvm_csr_cuda_kernel import piece_of
 from orchestrator.kernels.masked_matmul.tvm_sampled_kernel import (
     LOOK_AHEAD,
@@ -39,26 +37,24 @@ def plan(mask: Mask, sizes: Sizes, device: Device, given: Choice) -> Planned:
     return Planned(tables, {"entries": len(columns)})
 
 
-def add_call(
-    program: Program, sizes: Sizes, device: Device, numbers: Choice, given: Choice
-) -> Choice:
+def add_call(launches: Launches, numbers: Choice, given: Choice) -> Choice:
     """Returns the parameters that it chose."""
+    sizes, k = launches.sizes, launches.sizes.k
     if not (count := numbers["entries"]):
         return {}
-    kernel: Callable[..., None]
-    if device.kind == "cuda":
-        unit = math.gcd(sizes.k, piece_of(sizes.dtype))
-        choice = {"batch": 4, "entry_lanes": min(8, power_of_two(sizes.k // unit))} | given
+    launches.scalars |= {"entries": count, "w_stride": sizes.rows * k * (not sizes.shared_w)}
+    launches.scalars["i_stride"] = sizes.layouts * sizes.n * k * (not sizes.shared_i)
+    if launches.on_gpu:
+        unit = math.gcd(k, piece_of(sizes.dtype))
+        choice = {"batch": 4, "entry_lanes": min(8, power_of_two(k // unit))} | given
         lanes, batch = choice["entry_lanes"], choice["batch"]
-        kernel, blocks = sampled_on_gpu, blocks_for(ceil_div(count, batch) * lanes)
-        constants = {"unit": unit, "lanes": lanes, "batch": batch}
-    else:
-        choice = {"prefetches": int(4 * sizes.n * sizes.k > _CACHED_BYTES)} | given
-        kernel, blocks = sampled_on_cpu, blocks_for(count)
-        constants = {"lanes": vector_lanes(device), **choice}
-    scalars: dict[str, float] = {"entries": count, "entry_blocks": blocks}
-    scalars["w_stride"] = sizes.rows * sizes.k * (not sizes.shared_w)
-    scalars["i_stride"] = sizes.layouts * sizes.n * sizes.k * (not sizes.shared_i)
-    blocks *= sizes.repeats
-    add_launch(program, kernel, sizes, blocks, scalars, None, False, k=sizes.k, **constants)
-    return choice
+        launches.scalars["entry_blocks"] = blocks = blocks_for(ceil_div(count, batch) * lanes)
+        launches.add(
+            sampled_on_gpu, sizes.repeats * blocks, k=k, unit=unit, lanes=lanes, batch=batch
+        )
+        return choice
+    prefetches = given.get("prefetches", int(4 * sizes.n * k > _CACHED_BYTES))
+    launches.scalars["entry_blocks"] = blocks = blocks_for(count)
+    lanes = vector_lanes(launches.device)
+    launches.add(sampled_on_cpu, sizes.repeats * blocks, k=k, lanes=lanes, prefetches=prefetches)
+    return {"prefetches": prefetches}

@@ -43,7 +43,7 @@ def sampled_on_cpu(
     *,
     k: int,
     lanes: int,
-    prefetches: bool,
+    prefetches: int,
 ) -> None:
     """A batch has an entry for each lane. Their sums are transposed, and then added."""
     kind = vector_of("float32", lanes)
