@@ -124,7 +124,9 @@ def files(folder: Path, files: list[Path]) -> list[Figure]:
         for file in files
         for heads in (1, 8)
     }
-    leads = map(_lead, _measured(folder, ["device=cuda"], cases).values())
+    results = _measured(folder, ["device=cuda"], cases).values()
+    # No library takes a matrix without entries, so its peer only fills the output with zeros.
+    leads = [_lead(sides) for sides in results if sides["ours"]["sparsity"] < 1]
     return [("files: best library / ours, worst", min(leads), "at least", 1 / 1.05)]
 
 

@@ -43,7 +43,7 @@ def table(rows: list[Row], axes: list[str]) -> str:
         for header, (cell, matters) in _EXTRAS.items()
         if any(matters(row) for row in rows)
     }
-    is_sparse = any(row["sparse_baseline"] for row in rows)
+    is_sparse = any(row.get("sparse_baseline") for row in rows)
     if is_sparse or len(set(map(baseline_kind, rows)) - {None}) > 1:
         extras["against"] = lambda row: row["baseline_name"] or ""
 

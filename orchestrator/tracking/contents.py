@@ -143,6 +143,7 @@ def _point_tags(result: Result, row: Row) -> dict[str, Any]:
         "noisy": str(row["noisy"]).lower(),
         "disturbed": str(row["disturbed"]).lower(),
         "cached": str(row["cached"]).lower(),
+        "sparse_baseline": str(row["sparse_baseline"]).lower(),
         "timer": row["timer"],
         "host": winner.host,
         "measured_at": winner.taken_at,

@@ -20,7 +20,7 @@ def sweep(tmp_path):
     folder = Project(tmp_path, lean=True).folder
 
     def sweep(*overrides, **keys):
-        keys = {"op": "spmm", "heads": 1, "device": "cpu"} | keys
+        keys = {"op": "spmm", "heads": 1, "device": "cpu", "measure.threads": 1} | keys
         return orchestrator.sweep(**keys, overrides=[*QUICK[:3], *overrides], workdir=folder)
 
     return sweep
@@ -123,7 +123,7 @@ def test_a_speedup_over_a_sparse_library_stays_out_of_the_summaries():
     found = rows.grid({"mask.sparsity": [0.5, 0.8, 0.99, 0.999]}, figures)
     assert [str(one) for one in break_evens(found, axes_of(found))] == ["at most 50.0%"]
     record = closing_record(SweepSummary("s", [], {}, 0, None), found, None, {}, {}, print)
-    assert record.metrics["speedup_geomean"] == pytest.approx(3)
+    assert record.metrics["speedup_geomean"] == [(0, pytest.approx(3))]
 
 
 def test_a_curve_stays_whole_where_the_faster_dense_library_changes():

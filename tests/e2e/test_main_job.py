@@ -35,7 +35,8 @@ def test_rows_are_whole_and_agree_with_themselves(project, first):
     for row in first.rows:
         assert set(CONTRACT.split()) <= row.keys()
         assert (row["status"], row["error"], row["cached"], row["trials"]) == ("ok", None, False, 2)
-        assert (row["baseline_name"], row["disturbed"]) == ("numpy matmul", False)
+        assert row["baseline_name"] in ("numpy matmul", "torch matmul")
+        assert (row["sparse_baseline"], row["disturbed"]) == (False, False)
         assert (row["op"], row["device"], row["dtype"]) == ("sddmm", "cpu", "float32")
         assert row["speedup"] == pytest.approx(row["baseline_time_us"] / row["time_us"])
         assert row["time_saved"] == pytest.approx(1 - 1 / row["speedup"])
@@ -107,7 +108,8 @@ def test_a_childs_run_gives_its_row_back(project, first):
     from orchestrator.tracking.sweeps import row_of
 
     for row in first.rows:
-        assert row_of(project.mlflow().get_run(row["run_id"]), ["seq_len"]) == row
+        found = row_of(project.mlflow().get_run(row["run_id"]), ["seq_len"])
+        assert found | {"op.by_entry": None} == row  # A null key is no param.
 
 
 def test_the_same_command_again_does_no_work_and_adds_no_runs(project, first):

@@ -50,11 +50,12 @@ def test_a_shape_is_compiled_once_in_a_sweep_and_the_database_can_be_off(tmp_pat
         *masks,
         "plan=merged",
         "plan.database=false",
+        "baseline=own",
     )
     assert (outcome.code, outcome.column("boxes_before_merging")) == (0, [2, 3])
     builds = list(tmp_path.glob("kernelsweep-cache/v1/builds/*/*"))
     linked = 2 + sum(r["boxes_after_merging"] < r["boxes_before_merging"] for r in outcome.rows)
-    assert log.read_text().count("compile") == len(builds) - linked - 1  # And the baseline's.
+    assert log.read_text().count("compile") == len(builds) - linked
     assert not (tmp_path / "kernelsweep-cache/v1/costs").exists()
 
 

@@ -12,7 +12,8 @@ import pytest
 from orchestrator.backends.tvm.backend import Tvm
 from orchestrator.kernels.common import tvm_recipe
 from orchestrator.masks.patterns import Absent
-from orchestrator.planning.planners import OnDevice, Tiles
+from orchestrator.ops.masked_matmul import Spmm
+from orchestrator.planning.planners import Bitmap, Csr, OnDevice, Tiles
 from tests import attentions, dense, products, support
 from tests.e2e.project import ROOT
 
@@ -30,7 +31,13 @@ def jobs():
         for problem in problems + [case.problem(dtype) for case in cases]:
             if not Tvm().unsupported(problem, device):
                 yield problem, device, Tiles(), {}
+        for case in (products.WEIGHTS["odd, exact"], *list(products.SAMPLED.values())[:1]):
+            yield case.problem(dtype), device, Csr(), {}
+        graph = products.Graph(edges=60_000, nodes=(900, 9001))
+        yield graph.problem(Spmm, 72, dtype), device, Csr(), {}
         if dtype == "float16":
+            static = dataclasses.replace(products.WEIGHTS["odd, exact"], options=products.STATIC)
+            yield static.problem(dtype), device, Bitmap(), {}
             yield (
                 attentions.CASES["few queries on many keys"].problem(dtype),
                 device,

@@ -226,7 +226,7 @@ BAD = {
     "over 1024 MiB": header((10**6, 10**6)),
     "cut short: shape": header((100, 100)) + bytes(99),
     "promises 999999999999 entries": MARKET + "9 9 999999999999\n1 1 1\n",
-    "the limit is 2,147,483,648": MARKET + "999999999 999999999 1\n1 1 1\n",
+    "offsets would be over 1024 MiB": MARKET + "999999999 999999999 1\n1 1 1\n",
     "',' among its numbers": MARKET + "2 2 1\n1 1 0,5\n",
     "line 2 has '2'": "1,0\n1,2\n0,1\n",
     "line 1 has 'x'": "1,x,0\n1,0,0\n0,1,1\n",

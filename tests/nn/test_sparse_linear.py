@@ -186,7 +186,15 @@ class Model(torch.nn.Module):
         return self.norm(self.hooked(self.get_submodule("0: a, b")(x[:, :8]))) * scale
 
 
-def test_sparsify_swaps_the_layers_that_win_and_logs_one_sweep(place, tmp_path):
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_sparsify_swaps_the_layers_that_win_and_logs_one_sweep(place, tmp_path, one_thread):
     side = 1536 if place["device"] == "cpu" else 4096
     model, x = Model(side, **place), torch.randn(32, side, **place)
     expected = model.eval()(x)

@@ -176,7 +176,7 @@ def changed(it, **device):
 
 def test_a_damaged_package_is_named_and_never_run(tmp_path):
     files = winner("tvm by head", "cpu").files
-    later = files["signature.json"].replace(b'"format_version": 3', b'"format_version": 4')
+    later = files["signature.json"].replace(b'"format_version": ', b'"format_version": 1')
     needed = "signature.json", "launch.json", "tables.npz", "masks.npz"
     broken = [(files | {name: files[name][:60]}, "is damaged") for name in needed]
     broken += [
