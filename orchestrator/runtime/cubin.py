@@ -3,6 +3,7 @@
 cuda.core can't do this: it has no way to grant a kernel more than 48 KiB of shared memory.
 """
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -20,6 +21,7 @@ from orchestrator.runtime.launcher import AnySize, Bases, Bind, Call, Launcher
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _MAPS = 256  # Kept for each argument, so that the layers of a model can share a kernel.
 _NO_SIZES: Mapping[str, int] = {}
+_UNUSED: list[Any] = []  # The modules of launchers that are gone.
 _float_bits = functools.lru_cache(functools.partial(scalars.bits, "fp32"))
 
 
@@ -27,9 +29,9 @@ class CubinLauncher(Launcher):
     """Each argument has 64 bits, of which the driver reads as many as the parameter has."""
 
     def _load(self, file: str) -> Any:
+        _unload_unused(self._host.stream())
         module = checked(driver.cuModuleLoadData(self._build.files[file]))
-        # At exit the profiler's hooks into the driver may be gone.
-        weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
+        weakref.finalize(self, _UNUSED.append, module)
         return module
 
     def _any_size(self, launch: Launch) -> AnySize:
@@ -77,6 +79,14 @@ class CubinLauncher(Launcher):
         if shared := launch.dynamic_shared_bytes:
             checked(driver.cuFuncSetAttribute(function, _SHARED_LIMIT, shared))
         return function
+
+
+def _unload_unused(stream: int) -> None:
+    """Unloading breaks a CUDA graph's capture, in which the garbage collector may run as well."""
+    if not any(driver.cuStreamIsCapturing(stream)):  # Neither an error nor a capture.
+        with contextlib.suppress(IndexError):
+            while True:
+                driver.cuModuleUnload(_UNUSED.pop())
 
 
 class _Start:

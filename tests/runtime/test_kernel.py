@@ -1,5 +1,6 @@
 """A loaded kernel, on all that callers may hand it."""
 
+import gc
 import json
 import operator
 from concurrent.futures import ThreadPoolExecutor
@@ -267,6 +268,22 @@ def test_it_runs_on_the_callers_stream_and_in_a_graph(name):
     with torch.cuda.graph(graph):
         out = kernel(*late)
     torch._foreach_copy_(late, it.inputs)
+    graph.replay()
+    it.check(out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["tvm by head", "template by head", "triton static"])
+def test_a_kernel_that_is_collected_during_a_capture_leaves_it_whole(name):
+    it, graph = winner(name, "cuda"), torch.cuda.CUDAGraph()
+    kept, dropped = Kernel(it.package), Kernel(it.package)
+    for kernel in (dropped, kept):
+        kernel(*it.inputs)
+    with torch.cuda.graph(graph):
+        del dropped
+        gc.collect()
+        out = kept(*it.inputs)
+    it.check(Kernel(it.package)(*it.inputs))
     graph.replay()
     it.check(out)
 

@@ -22,6 +22,7 @@ _PANEL_TOKENS = 64
 _SLAB_BYTES = 24 * 2**10, 256 * 2**10  # Most of the smallest L1 caches, and half of such an L2.
 _CACHED_BYTES = 2**21  # A larger slab is prefetched.
 _RESIDENT_THREADS = 1024  # Of a multiprocessor.
+_STRIDED_PIECE = 4  # Each of its tokens then takes a load.
 # Up to so many entries, a long row costs less than the launch that adds its pieces.
 _GPU_ROW, _USUAL_GPU_ROW, _CPU_ROW = 64, 512, 2048
 
@@ -41,7 +42,8 @@ def plan(mask: Mask, sizes: Sizes, device: Device, given: Choice) -> Planned:
         usual = min(4 * count // sizes.rows, _USUAL_GPU_ROW)
         share = count * sizes.repeats // (device.units * _RESIDENT_THREADS // 8)
         rows = csr.cut_rows(entries, max(_GPU_ROW, usual, share))
-        tables, numbers = {"jobs": csr.by_length(rows, 8)}, {}
+        tables = {"jobs": csr.by_length(rows, 8)}
+        numbers = {"longest": int((rows.ends - rows.starts).max())}
     else:
         strips = given.get("reg_strips") or min(8, _PANEL_TOKENS // vector_lanes(device))
         line = 4 * strips * vector_lanes(device)
@@ -113,12 +115,14 @@ def _add_on_cpu(launches: Launches, numbers: Choice) -> Choice:
 
 def _add_on_gpu(launches: Launches, numbers: Choice) -> Choice:
     sizes, entries, batch = launches.sizes, numbers["entries"], numbers.get("batch", 4)
-    # Only our own copy of I is padded to 16 bytes.
-    piece = math.gcd(on_gpu.piece_of(sizes.dtype), sizes.n * sizes.transposed_i)
-    across, choice = ceil_div(sizes.n, piece), {"batch": batch}
+    choice = {"batch": batch}
     if _may_skip_transposing(sizes):  # It pays only where most lines of I are read.
         choice["transpose"] = numbers.get("transpose", int(2 * entries > sizes.k))
     is_strided = not choice.get("transpose", 1)
+    # Only our own copy of I is padded to 16 bytes.
+    whole = math.gcd(on_gpu.piece_of(sizes.dtype), sizes.n * sizes.transposed_i)
+    piece = _STRIDED_PIECE if is_strided else whole
+    across = ceil_div(sizes.n, piece)
     matrices, size = _panels(launches, sizes.n if is_strided else across * piece)
     if size >= piece * 2**31:
         message = f"on a GPU, plan=csr takes an I of fewer than {piece * 2**31:,} elements"
@@ -137,7 +141,8 @@ def _add_on_gpu(launches: Launches, numbers: Choice) -> Choice:
     # Lanes share a row's entries while the device has room, or while loads would be narrow.
     resident = launches.device.units * _RESIDENT_THREADS
     room = resident // (jobs * token_lanes * chunks * sizes.repeats)
-    useful = max(1, min(max(room, 8 // token_lanes), ceil_div(entries, jobs * batch)))
+    longest, usual = ceil_div(numbers["longest"], batch), ceil_div(entries, jobs * batch)
+    useful = max(1, min(room, longest), min(8 // token_lanes, usual))
     entry_lanes = min(32 // token_lanes, numbers.get("entry_lanes", power_of_two(useful)))
     job_blocks = blocks_for(jobs * token_lanes * entry_lanes)
     launches.scalars |= {"job_blocks": job_blocks, "token_bits": token_lanes.bit_length() - 1}
