@@ -55,7 +55,9 @@ def furnish(folder):
     """With the files that the docs' commands name."""
     (folder / "examples").symlink_to(ROOT / "examples")
     (folder / "layer3.smtx").write_text("32, 32, 2\n0" + " 1" * 16 + " 2" * 16 + "\n3 20\n")
-    (folder / "graph.mtx").write_text("%%MatrixMarket matrix coordinate pattern general\n9 9 1\n2 3\n")
+    (folder / "graph.mtx").write_text(
+        "%%MatrixMarket matrix coordinate pattern general\n9 9 1\n2 3\n"
+    )
     save_file({"h.0.mlp.weight": np.eye(8, dtype=np.float32)}, folder / "model.safetensors")
     (folder / "ds_config.json").write_text('{"sparse_attention": {"mode": "fixed", "block": 16}}')
     (rules,) = (step for step in steps(ROOT / "docs/masks.md") if "# rules.py" in step.text)
