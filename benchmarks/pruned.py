@@ -22,6 +22,7 @@ Keys = dict[str, Any]
 Results = dict[str, dict[str, Row]]  # By case, and by side.
 
 _OURS: Keys = {"backend": "tvm"}  # With its default plan, and no tuning.
+_FILE_SIZES = (1, 64), (8, 64), (1, 4096)  # Matrices and tokens. The second is the op's default.
 _MODEL = "distilbert/distilbert-base-uncased"
 
 
@@ -120,9 +121,12 @@ def graphs(folder: Path, files: list[Path]) -> list[Figure]:
 def files(folder: Path, files: list[Path]) -> list[Figure]:
     keys = {"op": "spmm", "mask": "file"}
     cases = {
-        f"{file.name} × {heads}": (keys | {"mask.path": f"'{file}'", "heads": heads}, ["cusparse"])
+        f"{file.name} × {heads}, n = {n}": (
+            keys | {"mask.path": f"'{file}'", "heads": heads, "op.n": n},
+            ["cusparse"],
+        )
         for file in files
-        for heads in (1, 8)
+        for heads, n in _FILE_SIZES
     }
     results = _measured(folder, ["device=cuda"], cases).values()
     # No library takes a matrix without entries, so its peer only fills the output with zeros.

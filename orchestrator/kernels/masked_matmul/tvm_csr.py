@@ -19,7 +19,7 @@ from orchestrator.util.devices import Device
 from orchestrator.util.errors import StageError, Status
 
 _PANEL_TOKENS = 64
-_SLAB_BYTES = 24 * 2**10, 256 * 2**10  # Most of the smallest L1 caches, and half of such an L2.
+_SLAB_BYTES = 32 * 2**10, 256 * 2**10  # The smallest L1 caches, and half of such an L2.
 _CACHED_BYTES = 2**21  # A larger slab is prefetched.
 _RESIDENT_THREADS = 1024  # Of a multiprocessor.
 _STRIDED_PIECE = 4  # Each of its tokens then takes a load.
@@ -32,7 +32,7 @@ def space(sizes: Sizes, device: Device) -> Space:
         axes = {"batch": (2, 4, 8), "entry_lanes": (1, 2, 4, 8, 16, 32)}
         return Space(axes | ({"transpose": (0, 1)} if _may_skip_transposing(sizes) else {}))
     strips = [count for count in (2, 4, 6, 8, 12) if count <= registers(device) - 4]
-    return Space({"reg_strips": strips, "slab_kib": (16, 24, 40, 256, 1024)})
+    return Space({"reg_strips": strips, "slab_kib": (16, 32, 48, 256, 1024)})
 
 
 def plan(mask: Mask, sizes: Sizes, device: Device, given: Choice) -> Planned:
