@@ -1,7 +1,7 @@
 """The docs' commands for a CPU.
 
-The pages on what follows a sweep run whole, and so does the README's start. The other sweeps would
-take half an hour, so they are dry runs unless KERNELSWEEP_DOCS=whole.
+The sweeps would take half an hour, so they are dry runs unless KERNELSWEEP_DOCS=whole. With --full,
+the pages on what follows a sweep run whole, and so does the README's start.
 """
 
 import multiprocessing
@@ -29,11 +29,11 @@ STORIES = (
 )
 BRIEFLY = "measure.min_time=0", "measure.max_time=0.1", "cluster=none", "plan=tiles"
 BRIEF_CALL = f"overrides={BRIEFLY}, "
-OTHERS = [
+SWEEPS = [
     pytest.param(step, id=f"{page.stem}: {' '.join(step.arguments)}")
     for page in manual.PAGES
     for step in manual.steps(page)
-    if page.name not in STORIES and step.is_sweep and step.is_for_a_cpu
+    if not (WHOLE and page.name in STORIES) and step.is_sweep and step.is_for_a_cpu
 ]
 
 
@@ -59,7 +59,7 @@ def type_in(folder, step, *further):
     return said
 
 
-@pytest.mark.parametrize("step", OTHERS)
+@pytest.mark.parametrize("step", SWEEPS)
 def test_a_sweep_has_points_to_run(folder, step):
     said = type_in(folder, step, *[] if WHOLE else ["--dry-run"])
     assert re.search(r"[1-9]\d* (new|cached)|^\[1/", said, re.M), said
@@ -104,6 +104,7 @@ def test_the_page_on_pruned_weights_runs(tmp_path):
     assert b"swapped" in said
 
 
+@pytest.mark.full
 def test_the_stories_leave_what_they_promise(told):
     assert (told / "block64/figures/speedup_vs_sparsity.pdf").read_bytes().startswith(b"%PDF")
     assert (told / "sddmm_c/libsddmm.so").exists()
