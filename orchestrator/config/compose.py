@@ -1,6 +1,5 @@
 """Composes the config of each job of a sweep."""
 
-import copy
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,12 +9,12 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
+from omegaconf.errors import MissingMandatoryValue
 
 from orchestrator.config import job as hydra_job
 from orchestrator.config.messages import unknown_key
+from orchestrator.config.resolve import Resolver, Values
 from orchestrator.sweeps.axes import Job, Space, filled_key
-from orchestrator.util.errors import UsageError
 
 _ENV_SET = "_env_set"  # Where a base has `hydra.job.env_set`, so that each job resolves it.
 
@@ -53,14 +52,6 @@ class Single:
         return self.job
 
 
-def resolved(config: DictConfig) -> dict[str, Any]:
-    # An expression's text stands in for its path.
-    if OmegaConf.select(config, "op.text") is not None and OmegaConf.is_missing(config.op, "path"):
-        config.op.path = None
-    plain = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    return cast(dict[str, Any], plain)
-
-
 def by_key(choices: Mapping[str, str | None]) -> dict[str, str]:
     """Hydra's choices by the key that each one fills."""
     return {filled_key(name): choice for name, choice in choices.items() if choice}
@@ -70,7 +61,13 @@ def by_key(choices: Mapping[str, str | None]) -> dict[str, str]:
 class _Base:
     config: DictConfig
     choices: dict[str, str]
-    copies: dict[tuple[str, ...], DictConfig] = field(default_factory=dict)  # By the keys set.
+    resolvers: dict[tuple[str, ...], Resolver] = field(default_factory=dict)  # By the keys set.
+
+    def resolve(self, values: Values) -> dict[str, Any]:
+        if (keys := tuple(key for key, _ in values)) not in self.resolvers:
+            unknown = functools.partial(unknown_key, config=self.config, choices=self.choices)
+            self.resolvers[keys] = Resolver(self.config, list(keys), unknown)
+        return self.resolvers[keys].resolve(values)
 
 
 class Composer:
@@ -112,15 +109,14 @@ class Composer:
         )
         overrides = [self._parse(text) for some in texts for text in some]
         base = self._base(overrides)
-        values: list[tuple[str, object]]
-        values = [(o.key_or_group, o.value()) for o in overrides if self._is_plain(o)]
+        values: Values = [(o.key_or_group, o.value()) for o in overrides if self._is_plain(o)]
         masked = any(key.startswith("mask.") for key, _ in values)
         if "op" in self._globbed and masked and base.choices.get("mask") == "none":
             return f"op={base.choices['op']} (has no mask)"
         own = zip(job, typed, strict=True)
         given = {_key(o): _scalar(o) for text, o in own if text not in self._constants}
         try:
-            config = resolved(_updated(base, values))
+            config = base.resolve(values)
         except MissingMandatoryValue as error:
             group = str(error.full_key).partition(".")[0]
             if group not in self._globbed or group not in given:
@@ -130,7 +126,8 @@ class Composer:
         # A key that only other grids sweep has its default here, or else no value.
         swept = {k: given[k] if k in given else _default(config, base, k) for k in self._axes}
         python = [(o, value) for o, value in zip(typed, named, strict=True) if value]
-        choices = base.choices | {_key(o): str(o.value()) for o, _ in python}
+        named_choices = {_key(o): str(o.value()) for o, _ in python}
+        choices = base.choices | named_choices if python else base.choices
         callables = {_key(o): value.callable for o, value in python if value.callable is not None}
         return Composed(config, choices, swept, callables)
 
@@ -164,21 +161,6 @@ class Composer:
             OmegaConf.set_struct(config, True)
             self._bases[key] = _Base(config, by_key(whole.hydra.runtime.choices))
         return self._bases[key]
-
-
-def _updated(base: _Base, values: list[tuple[str, object]]) -> DictConfig:
-    """Copying takes longer than all the rest, so jobs that set the same keys share one copy."""
-    keys, merges = tuple(key for key, _ in values), any(isinstance(v, dict) for _, v in values)
-    config = None if merges else base.copies.get(keys)
-    config = copy.deepcopy(base.config) if config is None else config
-    if not merges:
-        base.copies[keys] = config
-    for key, value in values:
-        try:
-            OmegaConf.update(config, key, value, merge=True)
-        except (ConfigAttributeError, ConfigKeyError) as error:
-            raise UsageError(unknown_key(key, base.config, base.choices)) from error
-    return config
 
 
 def value_at(config: Mapping[str, Any], choices: Mapping[str, str], key: str) -> object:

@@ -20,6 +20,7 @@ from orchestrator.config.expand import expand
 from orchestrator.config.job import whole_sweep
 from orchestrator.config.loader import config_loader
 from orchestrator.config.messages import as_usage_error
+from orchestrator.config.resolve import resolved
 from orchestrator.config.validate import Validator, space_settings
 from orchestrator.sweeps.axes import Space
 from orchestrator.sweeps.points import GridSampler
@@ -75,7 +76,7 @@ def launch_one(config: DictConfig) -> Finished:
             raise UsageError(f"sweep.{key} needs a sweep: add -m")
     with open_dict(config):
         config.pop("sweep", None)
-    job = Composed(compose.resolved(config), compose.by_key(runtime.choices), {})
+    job = Composed(resolved(config), compose.by_key(runtime.choices), {})
     return _launch(Space.of_jobs([()]), Single(job), settings, runtime.output_dir, "command")
 
 

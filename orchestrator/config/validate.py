@@ -30,6 +30,8 @@ from orchestrator.util.errors import UsageError
 
 S = TypeVar("S", bound=Settings)
 _components: Callable[[], dict[tuple[str, str], Component]] = per_sweep(dict)
+_known_options: Callable[[], dict[str, Options]] = per_sweep(dict)
+_OPTION_KEYS = tuple(Options.model_fields)
 _own_backend = per_sweep(own_backend)
 
 
@@ -121,7 +123,7 @@ def _request(job: Composed) -> Request:
     config = job.config | {
         group: job.config[group] | {"callable": value} for group, value in job.callables.items()
     }
-    options, op = _pick(Options, config), _component((Op,), "op", config.get("op"))
+    options, op = _options(config), _component((Op,), "op", config.get("op"))
     groups = ["mask", *(group for group in MASK_KEYS if group in config)]
     masks = {group: _component((MaskSource,), group, config.get(group)) for group in groups}
     fitted, choices = op.fitted(masks), job.choices
@@ -142,6 +144,12 @@ def _request(job: Composed) -> Request:
         swept=job.swept,
         config=job.config,
     )
+
+
+def _options(config: dict[str, Any]) -> Options:
+    if (known := repr(list(map(config.get, _OPTION_KEYS)))) not in _known_options():
+        _known_options()[known] = _pick(Options, config)
+    return _known_options()[known]
 
 
 def _pick(record: type[S], config: dict[str, Any]) -> S:

@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from orchestrator.config.compose import Composer, resolved
+from orchestrator.config.compose import Composer
 from orchestrator.config.job import whole_sweep
 from orchestrator.config.launch import space_of
 from orchestrator.config.loader import config_loader
+from orchestrator.config.resolve import Resolver, resolved
 
 ARGUMENTS = st.tuples(
     st.sampled_from(["op=sddmm", "op=spmm", "op=attention,sddmm"]),
@@ -30,3 +31,23 @@ def test_each_job_gets_hydras_config(arguments):
             expected = loader.load_sweep_config(master, list(job))
             keys = [key for key in expected if key not in ("hydra", "sweep")]
             assert composer.compose(job).config == resolved(OmegaConf.masked_copy(expected, keys))
+
+
+NAMES = ["a", "b", "c.x", "c.y", "d.x"]
+FORMS = ["${%s}", "x${%s}y", "${oc.select:%s}"]
+
+
+@given(st.data())
+def test_shared_sections_follow_every_value_that_they_read(data):
+    config = OmegaConf.create({"e": ""})
+    for at, name in enumerate(order := data.draw(st.permutations(NAMES))):
+        references = [form % other for form in FORMS for other in order[:at]]
+        OmegaConf.update(config, name, data.draw(st.sampled_from([0, *references])))
+    keys = data.draw(st.lists(st.sampled_from(NAMES), unique=True))
+    resolver = Resolver(config, keys, str)
+    for _ in range(6):
+        values = [(key, data.draw(st.sampled_from([1, True, 1.0, "1", "${e}"]))) for key in keys]
+        expected = config.copy()
+        for key, value in values:
+            OmegaConf.update(expected, key, value)
+        assert repr(resolver.resolve(values)) == repr(resolved(expected))
