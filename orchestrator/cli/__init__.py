@@ -25,7 +25,7 @@ from orchestrator.util.imports import freeze_objects
 from orchestrator.util.instruction_sets import lift_limits
 from orchestrator.util.threads import any_left
 
-_SUBCOMMANDS = "ui", "report", "compare", "export", "doctor", "cache", "node"
+_SUBCOMMANDS = "status", "ui", "report", "compare", "export", "doctor", "cache", "node"
 
 
 def main() -> None:

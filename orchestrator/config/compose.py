@@ -1,8 +1,9 @@
 """Composes the config of each job of a sweep."""
 
 import functools
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 from hydra.core.config_loader import ConfigLoader
@@ -16,6 +17,7 @@ from orchestrator.config.messages import unknown_key
 from orchestrator.config.resolve import Resolver, Values
 from orchestrator.sweeps.axes import Job, Space, filled_key
 
+_NUMBER = re.compile(r"([+\w.]+)=((?:0|[1-9][0-9]*)(?:\.[0-9]+)?)")
 _ENV_SET = "_env_set"  # Where a base has `hydra.job.env_set`, so that each job resolves it.
 
 
@@ -44,6 +46,7 @@ class Single:
     """A job that Hydra has composed."""
 
     job: Composed
+    has_globs = False
 
     def given(self, job: Job) -> dict[str, object]:
         return {}
@@ -80,7 +83,8 @@ class Composer:
         self, loader: ConfigLoader, master: DictConfig, space: Space, values: PythonValues
     ) -> None:
         self._loader, self._master, self._values = loader, master, values
-        self._parse = functools.cache(OverridesParser.create(config_loader=loader).parse_override)
+        self._parser = OverridesParser.create(config_loader=loader)
+        self._parse = functools.cache(self._parsed)
         self._is_group = functools.cache(lambda key: bool(loader.get_group_options(key)))
         self._bases: dict[tuple[str, ...], _Base] = {}
         self._environment = hydra_job.environment_of(master)
@@ -94,6 +98,11 @@ class Composer:
         typed = [text.partition("=")[::2] for text in task]
         typed += (settings["sweeper"].get("params") or {}).items()
         self._globbed = {filled_key(key) for key, value in typed if str(value).startswith("glob(")}
+
+    @property
+    def has_globs(self) -> bool:
+        """Only then may `compose` leave a job out."""
+        return bool(self._globbed)
 
     def given(self, job: Job) -> dict[str, object]:
         """The keys that the job sets. They are known without composing it."""
@@ -130,6 +139,13 @@ class Composer:
         choices = base.choices | named_choices if python else base.choices
         callables = {_key(o): value.callable for o, value in python if value.callable is not None}
         return Composed(config, choices, swept, callables)
+
+    def _parsed(self, text: str) -> Override:
+        """Hydra's parser takes a millisecond, and a long axis is nearly always one of numbers."""
+        if not (number := _NUMBER.fullmatch(text)):
+            return self._parser.parse_override(text)
+        value = float(number[2]) if "." in number[2] else int(number[2])
+        return replace(self._parse(f"{number[1]}=-1"), _value=value, input_line=text)
 
     def _is_plain(self, override: Override) -> bool:
         if override.package is not None or override.type is OverrideType.DEL:

@@ -59,6 +59,12 @@ class Validator:
             return None
         return self._request(job)
 
+    def is_point(self, job: Job) -> bool:
+        if not self.is_wanted(job):
+            self.left_out += 1
+            return False
+        return not self._source.has_globs or self._request(job) is not None
+
     def sample(self, job: Job) -> Request | None:
         """One that is ruled out may still have code that wanted ones need."""
         try:

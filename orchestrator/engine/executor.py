@@ -3,16 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
 from orchestrator.engine.jobs import Job, Reply
 from orchestrator.engine.nodes import Node
 from orchestrator.util.component import Settings
+from orchestrator.util.devices import Device
 
 Role = Literal["build", "cpu", "cuda"]
-# A GPU's next jobs wait at its worker, so the GPU waits neither for the driver nor for Ray.
+# A slot's next jobs wait at its worker, so it waits neither for the driver nor for Ray.
 QUEUE_DEPTH = 6
 
 
@@ -23,9 +24,18 @@ class ClusterSettings(Settings):
     cpus: int | None = Field(default=None, gt=0)
     address: str | None = None
     min_nodes: int = Field(default=1, gt=0)
+    min_gpus: int = Field(default=0, ge=0, le=4096)
+    autoscale: bool = True
     wait: float = Field(default=600, ge=0)
     silence: float = Field(default=30, ge=3)
     job_memory: float | None = Field(default=None, gt=0)
+
+
+class Demand(NamedTuple):
+    """So many more of a device to time on or, without one, of CPUs to build on."""
+
+    slots: int
+    device: Device | None
 
 
 class WorkerLostError(Exception):
@@ -52,13 +62,14 @@ class Executor(ABC):
 
     nodes: list[Node]  # As they were at the start.
     environment: dict[str, str]  # The variables that all jobs get.
+    delay_s = 0.0  # For so long jobs and replies may wait, in order to travel with others.
 
     def start(self) -> list[Node]:
         """Called before the first job, so that a sweep that needs none starts nothing."""
         return self.nodes
 
-    def living(self) -> list[Node]:
-        """The nodes that there are now. It may block."""
+    def living(self, demands: list[Demand]) -> list[Node]:
+        """The nodes that there are now. It asks for further ones if it can, and may block."""
         return self.nodes
 
     @abstractmethod

@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import Field
 
@@ -129,8 +129,13 @@ class Point:
 
     @property
     def problem(self) -> Problem:
+        last = vars(self).get("_last_problem")  # Hashing its parts takes long, and this is weak.
+        if problem := last and last():
+            return cast(Problem, problem)
         op = self.request.op if self.request.suits_entries else self.request.op.preferring_blocks()
-        return _problem(op, self.dtype, tuple(self.request.masks.items()))
+        made = _problem(op, self.dtype, tuple(self.request.masks.items()))
+        vars(self)["_last_problem"] = weakref.ref(made)
+        return made
 
     @property
     def baseline(self) -> Backend | None:

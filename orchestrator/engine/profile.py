@@ -6,12 +6,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 FORMAT = 1
 _STAGES = ("planning", "cluster_start", "generate", "compile", "measure", "recording")
+_MOMENTS = "first_build_s", "first_result_s", "last_result_s"
 
 
 @dataclass
@@ -26,6 +27,7 @@ class DeviceTime:
     _wanted_s: float = 0.0
     _since: float | None = None
     _is_up: bool = False
+    _taken: float = field(default_factory=time.monotonic)
 
     def want(self, wanted: bool, is_up: bool = False) -> None:
         """Whether it has work from now on, or there is work ready that it could take."""
@@ -34,6 +36,11 @@ class DeviceTime:
             self._wanted_s += now - self._since
             self.starting_s += 0 if self._is_up else now - self._since
         self._since, self._is_up = now if wanted else None, is_up
+
+    @property
+    def busy_share(self) -> float:
+        """Of the time since the sweep took it."""
+        return self.busy_s and min(1.0, self.busy_s / (time.monotonic() - self._taken))
 
     @property
     def starved_s(self) -> float:
@@ -52,7 +59,7 @@ class SweepProfile:
         self._seconds = dict.fromkeys(_STAGES, 0.0)
         self.events: Counter[str] = Counter()
         self.devices: list[DeviceTime] = []
-        self._first_result_s: float | None = None
+        self._moments: dict[str, float | None] = dict.fromkeys(_MOMENTS)
 
     @property
     def elapsed(self) -> float:
@@ -61,6 +68,8 @@ class SweepProfile:
 
     def add(self, stage: str, seconds: float) -> None:
         self._seconds[stage] += seconds
+        if stage == "compile" and not self._moments["first_build_s"]:
+            self._moments["first_build_s"] = self.elapsed
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
@@ -71,7 +80,8 @@ class SweepProfile:
             self.add(stage, time.monotonic() - started)
 
     def result(self) -> None:
-        self._first_result_s = self._first_result_s or self.elapsed
+        self._moments["last_result_s"] = now = self.elapsed
+        self._moments["first_result_s"] = self._moments["first_result_s"] or now
 
     def record(self) -> dict[str, Any]:
         wall = self.elapsed
@@ -84,7 +94,7 @@ class SweepProfile:
         return {
             "format_version": FORMAT,
             "wall_s": wall,
-            "first_result_s": self._first_result_s,
+            **self._moments,
             **{f"{stage}_s": seconds for stage, seconds in self._seconds.items()},
             "driver_cpu_s": time.process_time() - self._cpu_s,
             "driver_peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from orchestrator.backends.base import Backend
 from orchestrator.backends.custom.function import OwnFunction
 from orchestrator.backends.library.backend import Library
 from orchestrator.backends.mkl.backend import Mkl
@@ -13,8 +14,10 @@ from orchestrator.engine.point import Point
 from orchestrator.masks.patterns import Dense
 from orchestrator.measure.records import Timing, Untimed
 from orchestrator.measure.roofline import Roofline
+from orchestrator.ops.base import Problem
 from orchestrator.search.base import Verdict, distinct
 from orchestrator.search.steps import Trial
+from orchestrator.util.devices import Device
 from orchestrator.util.errors import Failure, Status
 
 ROW_FORMAT = 1
@@ -62,6 +65,15 @@ FIGURES = (
 )
 
 
+class Solution(NamedTuple):
+    """A result without its config, whose masks' sources may be known to the driver alone."""
+
+    problem: Problem
+    device: Device
+    backend: Backend
+    verdict: Verdict
+
+
 @dataclass(frozen=True)
 class Result:
     """A point with the verdict of its search."""
@@ -74,6 +86,11 @@ class Result:
     def failed(point: Point, failure: Failure) -> "Result":
         """Before any candidate."""
         return Result(point, Verdict(Trial(failure)), cached=False)
+
+    @property
+    def solution(self) -> Solution:
+        point = self.point
+        return Solution(point.problem, point.device, point.request.backend, self.verdict)
 
     def row(self) -> Row:
         point, request, winner = self.point, self.point.request, self.verdict.winner

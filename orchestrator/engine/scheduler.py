@@ -4,18 +4,20 @@ import asyncio
 import pickle
 import platform
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from orchestrator.engine.demand import PointCounts, demands
 from orchestrator.engine.executor import ClusterSettings, Executor, WorkerLostError
+from orchestrator.engine.job_queue import Need, PendingJob
 from orchestrator.engine.jobs import CPU_LOCK, Job, Reply, error_status
 from orchestrator.engine.nodes import Node, given_gpu
 from orchestrator.engine.profile import DeviceTime, SweepProfile
-from orchestrator.engine.slots import JobQueues, Need, NodeSlots, PendingJob, Run, Slot
+from orchestrator.engine.slots import JobQueues, NodeSlots, Run, Slot
 from orchestrator.measure import cpu
 from orchestrator.measure.records import Measurement
 from orchestrator.util.attachments import Attachment
@@ -28,7 +30,9 @@ Pause = Callable[[], AbstractAsyncContextManager[None]]
 
 _ATTEMPTS = 3  # For a job whose worker is lost. A job that fails by itself runs once.
 _CLAIM_S = 300
-_IDLE_GPU_S = 120  # A GPU that has had no job for so long goes back to a shared cluster.
+_IDLE_S = 120  # A slot that has had no job for so long goes back to a shared cluster.
+_LONGEST_DELAY_S = 0.4
+_TRIPS = 6  # From a point's start to its device, a job or a reply may be delayed so often.
 _BUILD_ENVIRONMENT = cpu.environment(threads=1)
 
 
@@ -93,7 +97,9 @@ class Scheduler:
         self._preludes[device] = pickle.dumps(imports)
         self._queues.claim_one(Need(device))
 
-    async def watch(self, on_growth: Callable[[], None]) -> None:
+    async def watch(
+        self, on_growth: Callable[[], None], points: Callable[[], Mapping[Device, PointCounts]]
+    ) -> None:
         """Run this beside the jobs. It counts its own ticks, so a paused driver sees no silence."""
         look: Future[list[Node]] | None = None
         unanswered = 0
@@ -109,7 +115,8 @@ class Scheduler:
                     self._warn("Ray's head does not answer")
                     self._update_nodes([])
                 if not look or look.done():
-                    look = in_thread(self._executor.living)
+                    lacking = demands(self._queues, points()) if self._settings.autoscale else []
+                    look = in_thread(partial(self._executor.living, lacking))
                 for node in self._queues.nodes.values():
                     self._tick(node)
                 for need in self._queues.waiting:
@@ -131,7 +138,7 @@ class Scheduler:
         return Job(stage, pickle.dumps(work), timeout, environment, prelude, most_bytes)
 
     async def _run(self, pending: PendingJob) -> Any:
-        self._queues.waiting[pending.need].append(pending)
+        self._queues.waiting[pending.need].add(pending)
         self._due.set()
         return await pending.value
 
@@ -143,6 +150,7 @@ class Scheduler:
     def _dispatch(self) -> None:
         queues = self._queues
         queues.dispatch()
+        self._executor.delay_s = min(queues.reserve_s / _TRIPS, _LONGEST_DELAY_S)
         wanted: set[Slot] = set()
         for need, queue in queues.waiting.items():
             if queue and self._lacking[need] > self._settings.wait:
@@ -206,6 +214,7 @@ class Scheduler:
             self._queues.changed()
         elif run.pending:
             slot.failures = 0
+            self._queues.waiting[run.need].has_run(reply.seconds)
             self._profile.add(job.stage, reply.seconds)
             self._profile.events["jobs"] += 1
             if slot.clock:
@@ -230,7 +239,7 @@ class Scheduler:
 
     def _requeue(self, pending: PendingJob) -> None:
         self._profile.events["jobs_moved"] += 1
-        self._queues.waiting[pending.need].appendleft(pending)
+        self._queues.waiting[pending.need].add(pending, first=True)
 
     def _lose(self, slot: Slot, cause: str) -> None:
         self._last_loss = f"{slot.node.info.machine.host}: {cause}"
@@ -248,7 +257,8 @@ class Scheduler:
     def _update_nodes(self, living: list[Node]) -> None:
         nodes, ids = self._queues.nodes, {info.id for info in living}
         for node in [node for id_, node in nodes.items() if id_ not in ids]:
-            self._warn(f"node {node.info.machine.host} is gone; its work runs elsewhere")
+            if any(slot.worker for slot in node.slots):  # Or else it has been given back.
+                self._warn(f"node {node.info.machine.host} is gone; its work runs elsewhere")
             del nodes[node.info.id]
             node.end_exclusive()
             for slot in node.slots:
@@ -266,7 +276,7 @@ class Scheduler:
         for slot in node.slots:
             slot.backoff_s, slot.silence = max(0, slot.backoff_s - 1), slot.silence + 1
             run = max(slot.runs, key=lambda run: run.started, default=None)
-            if not run and self._settings.kind == "ray" and slot.gpu and slot.silence > _IDLE_GPU_S:
+            if not run and self._settings.kind == "ray" and slot.worker and slot.silence > _IDLE_S:
                 slot.vacate()
                 self._queues.changed()
             if run and run.submitted and slot.silence > self._settings.silence:
@@ -281,9 +291,11 @@ class Scheduler:
         slot.stalled = True
         if all(other.stalled for other in self._queues.slots(run.need)):
             self._warn(_waiting(f"a node to {_purpose(run.need)}"))
-        elif run.pending:
-            self._requeue(run.pending)
-            run.pending = None
+            return
+        for queued in reversed(slot.runs):
+            if queued.pending:
+                self._requeue(queued.pending)
+                queued.pending = None
 
     def _watch_need(self, need: Need) -> None:
         """Once a second, for a need that may have nowhere to go."""
@@ -303,9 +315,9 @@ class Scheduler:
 
     def _give_up(self, need: Need) -> None:
         waited = f"{self._settings.wait:g} s (cluster.wait)"
-        for pending in self._queues.waiting[need]:
+        for pending in list(queue := self._queues.waiting[need]):
+            queue.remove(pending)
             _fail(pending, f"found no node to {_purpose(need)} in {waited}; {self._last_loss}")
-        self._queues.waiting[need].clear()
 
 
 def _waiting(what: str) -> str:

@@ -6,42 +6,21 @@ ready in an exclusive phase.
 """
 
 import asyncio
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from orchestrator.engine.executor import QUEUE_DEPTH, Role, Worker
-from orchestrator.engine.jobs import Job
+from orchestrator.engine.job_queue import JobQueue, Need, PendingJob
 from orchestrator.engine.nodes import Node
 from orchestrator.engine.placement import Toolset, choose_toolset, toolset
 from orchestrator.engine.profile import DeviceTime
 from orchestrator.util.devices import Device
-from orchestrator.util.errors import Crash
 
 _MOST_FAILURES = 3  # In a row, after which a slot no longer counts as being there.
 _LONGEST_BACKOFF_S = 60
 _PATIENCE_FOR_CPUS_S = 5
-
-
-class Need(NamedTuple):
-    """A device to time on or, with the tools for that, to build for."""
-
-    device: Device
-    tools: tuple[str, ...] | None = None
-
-
-@dataclass(eq=False)
-class PendingJob:
-    """A job from its submission until it has a value, through any number of runs."""
-
-    need: Need
-    stage: str
-    make: Callable[[], Job]  # Called at the last moment.
-    affinity: str  # Jobs that agree in it share their inputs, and so should run in a row.
-    value: "asyncio.Future[Any | Crash]" = field(default_factory=asyncio.Future)
-    losses: int = 0
-    avoids: set[str] = field(default_factory=set)  # Nodes on which it met a fault of the machine.
+_MOST_QUEUED_BUILDS_S = 0.1
 
 
 @dataclass(eq=False)
@@ -153,7 +132,7 @@ class JobQueues:
         """
         self._start, self._reserve = start, reserve
         self.nodes: dict[str, NodeSlots] = {}
-        self.waiting: dict[Need, deque[PendingJob]] = defaultdict(deque)
+        self.waiting: dict[Need, JobQueue] = defaultdict(JobQueue)
         self._toolsets: dict[Need, Toolset] = {}
         self._slots: dict[Need, list[Slot]] = {}
 
@@ -181,10 +160,20 @@ class JobQueues:
             for need in timings:
                 if need.device.kind == "cuda":
                     self._time_gpus(need, depth)
-        for need, queue in self.waiting.items():
-            for slot in self.slots(need) if queue and need.tools is not None else ():
-                if slot.is_free and _is_open(slot):
-                    self._assign(slot, need)
+            for need in (need for need in self.waiting if need.tools is not None):
+                self._build(need, depth)
+
+    @property
+    def reserve_s(self) -> float:
+        """For so long every device that is in use has work at its node."""
+        timings = ((need, queue) for need, queue in self.waiting.items() if need.tools is None)
+        reserves = (
+            (len(slot.runs) - 1) * queue.job_s
+            for need, queue in timings
+            for slot in self.slots(need)
+            if slot.claimed
+        )
+        return max(0, min(reserves, default=0))
 
     def claim_one(self, need: Need) -> bool:
         for slot in self.slots(need):
@@ -208,9 +197,20 @@ class JobQueues:
         """A long queue forms only while there are jobs enough for the other GPUs too."""
         slots, queue = self.slots(need), self.waiting[need]
         for slot in slots:
-            if depth > 1 and len(queue) <= 2 * (len(slots) - 1):
+            if not queue or (depth > 1 and len(queue) <= 2 * (len(slots) - 1)):
                 return
             if slot.claimed and len(slot.runs) == depth and _is_open(slot):
+                self._assign(slot, need)
+
+    def _build(self, need: Need, depth: int) -> None:
+        """Only short jobs queue at a builder, so that none waits there while another is idle."""
+        queue = self.waiting[need]
+        if depth and not (queue.total_s and depth * queue.job_s < _MOST_QUEUED_BUILDS_S):
+            return
+        for slot in self.slots(need):
+            if not queue:
+                return
+            if len(slot.runs) == depth and not slot.stalled and _is_open(slot):
                 self._assign(slot, need)
 
     def _time_cpus(self, need: Need) -> None:
@@ -236,13 +236,7 @@ class JobQueues:
 
     def _next(self, slot: Slot, need: Need) -> PendingJob | None:
         """By arrival, but a device keeps to jobs of one affinity."""
-        first = None
-        for pending in self.waiting[need]:
-            if slot.node.info.id not in pending.avoids:
-                if pending.affinity == slot.affinity:
-                    return pending
-                first = first or pending
-        return first
+        return self.waiting[need].next_for(slot.node.info.id, slot.affinity)
 
     def _fitting(self, need: Need) -> Iterator[Slot]:
         nodes, (device, tools) = self.nodes.values(), need

@@ -54,9 +54,10 @@ class Sandbox:
     def __init__(self) -> None:
         self._child: _Child | None = None
 
-    def run(self, job: Job) -> Any:
+    def run(self, job: Job, meanwhile: Callable[[], None] = lambda: None) -> Any:
         """The work's value, or a `Failure`."""
-        *_, reply = self.follow(job)
+        for reply in self.follow(job):  # noqa: B007
+            meanwhile()
         assert reply
         return pickle.loads(reply.value) if isinstance(reply.value, bytes) else reply.value.failure
 
@@ -106,10 +107,10 @@ class Sandbox:
         if self._child and self._child.process.poll() is None:
             self.run(Job("measure", pickle.dumps(work), _TELL_S, self._child.environment))
 
-    def abort(self) -> None:
-        """From any thread: the job that is running fails."""
+    def send_signal(self, number: int) -> None:
+        """From any thread. After SIGKILL, the job that is running fails."""
         if child := self._child:
-            child.process.kill()
+            child.process.send_signal(number)
 
     def close(self) -> None:
         if self._child:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.engine.result import Result, Row
+from orchestrator.engine.result import Row, Solution
 from orchestrator.measure.records import Timing, Untimed
 from orchestrator.report.rows import as_csv
 from orchestrator.search.steps import Trial
@@ -23,19 +23,19 @@ _INVALIDITY = {
 }
 
 
-def searched(result: Result) -> list[Trial]:
+def searched(solution: Solution) -> list[Trial]:
     """Each screened candidate once, in the order of the search."""
     first: dict[str, Trial] = {}
-    for trial in result.verdict.trials:
+    for trial in solution.verdict.trials:
         if trial.screened:
             first.setdefault(trial.identity, trial)
     return list(first.values())
 
 
-def progress(result: Result) -> dict[str, list[tuple[int, float]]]:
+def progress(solution: Solution) -> dict[str, list[tuple[int, float]]]:
     """The best so far after each trial, from the first one that ran."""
     series: dict[str, list[tuple[int, float]]] = {}
-    for row in _rows(result):
+    for row in _rows(solution):
         for name in ("best_time_us", "best_tflops"):
             if row[name] is not None:
                 series.setdefault(name, []).append((row["trial"], row[name]))
@@ -48,9 +48,9 @@ def improvements(steps: list[tuple[int, float]]) -> list[tuple[int, float]]:
     return list(dict.fromkeys([*steps[:1], *changes, *steps[-1:]]))
 
 
-def trial_files(result: Result) -> dict[str, bytes]:
+def trial_files(solution: Solution) -> dict[str, bytes]:
     """None for a point that had no search."""
-    if not (trials := searched(result)):
+    if not (trials := searched(solution)):
         return {}
     t4 = {
         "schema_version": _T4_VERSION,
@@ -58,20 +58,20 @@ def trial_files(result: Result) -> dict[str, bytes]:
         "results": [_t4_result(trial) for trial in trials],
     }
     return {
-        "trials.csv": as_csv(list(_rows(result))),
+        "trials.csv": as_csv(list(_rows(solution))),
         "trials.t4.json": json.dumps(t4, indent=1).encode(),
     }
 
 
-def _rows(result: Result) -> Iterator[Row]:
-    problem, winner = result.point.problem, result.verdict.winner
+def _rows(solution: Solution) -> Iterator[Row]:
+    problem, winner = solution.problem, solution.verdict.winner
     flops, best = problem.op.flops(problem), math.inf
-    finals = [trial for trial in result.verdict.trials if not trial.screened]
+    finals = [trial for trial in solution.verdict.trials if not trial.screened]
 
     def rate(us: float) -> float | None:
         return flops / us / 1e6 if flops is not None and us < math.inf else None
 
-    for number, trial in enumerate((*searched(result), *finals), start=1):
+    for number, trial in enumerate((*searched(solution), *finals), start=1):
         outcome, best = trial.outcome, min(best, trial.us)
         timing = outcome if isinstance(outcome, Timing) else None
         counts = trial.screened and best < math.inf

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import io
 import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -59,6 +60,38 @@ KINDS = tuple(_RECORDS)
 _TIMED = "measurements", "screenings", "logbooks", "verdicts"
 _REPORTED = "measurements", "verdicts"  # A retry measures the noisy ones of these again.
 
+# A sweep writes each of these once, so they may reach the disk in any order.
+_DEFERRED = "builds", "measurements", "screenings", "costs", "plans", "tables", "verdicts"
+_MOST_DEFERRED_BYTES, _RECORD_BYTES = 2**28, 2**13  # Past that, the caller does its own writing.
+_SHARE_BYTES = 2**21  # Less is not worth a further writer.
+
+
+class Entry(NamedTuple):
+    """What is to be written to one file."""
+
+    path: str
+    kind: str
+    key: str
+    record: Any
+    files: dict[str, bytes]
+
+    @property
+    def size(self) -> int:
+        return _RECORD_BYTES + sum(map(len, self.files.values()))
+
+
+def write_entries(entries: Iterable[Entry]) -> set[str]:
+    """Returns the warnings."""
+    warnings = set()
+    for name, kind, key, record, files in entries:
+        plain, path = _RECORDS[kind].dump_python(record, mode="json"), Path(name)
+        content = archive.packed({"format": FORMAT, "key": key, "record": plain}, files)
+        try:
+            write_atomically(path, content, durably=False)
+        except OSError as error:
+            warnings.add(f"cannot write to the cache in {path.parents[2]}: {error.strerror}")
+    return warnings
+
 
 class Store:
     """An entry is one archive. A damaged one is a miss, as is one that the epoch doubts."""
@@ -69,6 +102,9 @@ class Store:
         self._warn = warn
         self._current: dict[str, bool] = {"": True}  # By the keys of dependencies.
         self._file_digest = functools.cache(file_digest)
+        self.defers_writes = False  # If so, its owner must take them from `deferred`.
+        self._deferred: dict[str, Entry] = {}  # By their paths.
+        self._deferred_bytes, self._counting = 0, threading.Lock()
 
     def build(self, key: str) -> Build | Failure | None:
         record, files = self._read("builds", key)
@@ -126,7 +162,7 @@ class Store:
 
     def drop_verdict(self, key: str) -> None:
         with contextlib.suppress(OSError):
-            self._path("verdicts", key).unlink()
+            os.unlink(self._path("verdicts", key))
 
     def study(self, key: str) -> list[TrialRecord]:
         records = self._read("logbooks", key)[0] or []
@@ -136,7 +172,7 @@ class Store:
         self._write("logbooks", key, records, {})
 
     def winners(self, family: str) -> list[Winner]:
-        paths = sorted(self._path("winners", family).parent.glob(f"{family}-*.zip"))
+        paths = sorted(Path(self._path("winners", family)).parent.glob(f"{family}-*.zip"))
         found = (self._read("winners", path.stem)[0] for path in paths)
         return [one for one in found if one and self._is_current(one.dependencies_key)]
 
@@ -150,6 +186,22 @@ class Store:
         except archive.DAMAGE:
             return "damaged"
 
+    @contextlib.contextmanager
+    def deferred(self, writers: int) -> Iterator[list[list[Entry]]]:
+        """A share of the deferred entries for each writer. They are read from memory meanwhile."""
+        entries = list(self._deferred.values())
+        count = min(writers, -(-self._deferred_bytes // _SHARE_BYTES), len(entries))
+        yield [entries[share::count] for share in range(count)]
+        with self._counting:
+            for entry in entries:
+                if self._deferred.get(entry.path) is entry:
+                    self._deferred_bytes -= self._deferred.pop(entry.path).size
+
+    def write_deferred(self) -> None:
+        with self.deferred(1) as shares:
+            for share in shares:
+                self._write_now(share)
+
     def _is_current(self, key: str) -> bool:
         """Whether the files that a compiler read are unchanged. Without their list, they aren't.
 
@@ -162,10 +214,12 @@ class Store:
             )
         return self._current[key]
 
-    def _path(self, kind: str, key: str) -> Path:
-        return self.root / kind / key[:2] / f"{key}.zip"
+    def _path(self, kind: str, key: str) -> str:
+        return f"{self.root}/{kind}/{key[:2]}/{key}.zip"
 
     def _read(self, kind: str, key: str) -> tuple[Any, dict[str, bytes]]:
+        if entry := self._deferred.get(self._path(kind, key)):
+            return entry.record, entry.files
         try:
             record, files, written = self._opened(kind, key, used=True)
         except (FileNotFoundError, NotADirectoryError):
@@ -182,7 +236,7 @@ class Store:
 
     def _opened(self, kind: str, key: str, used: bool) -> tuple[Any, dict[str, bytes], int]:
         """With the time of its writing."""
-        with self._path(kind, key).open("rb") as file:
+        with open(self._path(kind, key), "rb") as file:
             stat = os.fstat(file.fileno())
             entry, files = archive.unpacked(file)
             with contextlib.suppress(OSError):  # Pruning goes by it, and mounts seldom keep it.
@@ -193,12 +247,17 @@ class Store:
         return _RECORDS[kind].validate_python(entry["record"]), files, stat.st_mtime_ns
 
     def _write(self, kind: str, key: str, record: object, files: dict[str, bytes]) -> None:
-        plain = _RECORDS[kind].dump_python(record, mode="json")
-        content = archive.packed({"format": FORMAT, "key": key, "record": plain}, files)
-        try:
-            write_atomically(self._path(kind, key), content, durably=False)
-        except OSError as error:
-            self._warn(f"cannot write to the cache in {self.root}: {error.strerror}")
+        entry = Entry(self._path(kind, key), kind, key, record, files)
+        has_room = self._deferred_bytes < _MOST_DEFERRED_BYTES or entry.path in self._deferred
+        if not (self.defers_writes and kind in _DEFERRED and has_room):
+            return self._write_now([entry])
+        with self._counting:
+            earlier, self._deferred[entry.path] = self._deferred.get(entry.path), entry
+            self._deferred_bytes += entry.size - (earlier.size if earlier else 0)
+
+    def _write_now(self, entries: list[Entry]) -> None:
+        for warning in write_entries(entries):
+            self._warn(warning)
 
 
 def _is_noisy(record: Measurement | Verdict) -> bool:

@@ -5,6 +5,7 @@ A sampler gives requests, and each gets its number and its device.
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -49,6 +50,9 @@ class RequestFactory(Protocol):
     def is_wanted(self, job: Job) -> bool:
         """By the constraints."""
 
+    def is_point(self, job: Job) -> bool:
+        """As `request` would say, but without making the request."""
+
     def report(self) -> None:
         """Say what was passed over."""
 
@@ -83,6 +87,14 @@ class GridSampler:
             yield request
         if self.exhausted:
             self.factory.report()
+
+    def skip(self, count: int) -> Iterator[Job]:
+        """The jobs of the next so many points, whose requests are left for later."""
+        end = self.taken + count
+        while self.taken < end and not self.exhausted and (job := self._next()) is not None:
+            if self.factory.is_point(job):
+                self.taken += 1
+                yield job
 
     def head(self) -> list[Request]:
         return list(itertools.islice(filter(None, self.more()), HEAD + 1))
@@ -141,6 +153,7 @@ class SweepPoints:
         self._nodes = self.executor.nodes  # Later ones would make the choice depend on the moment.
         self._devices: dict[object, tuple[Device, int | None]] = {}
         self._count = 0
+        self._skipped: deque[tuple[int, Job]] = deque()  # With their numbers.
         self.head = list(map(self._point, head))
         for request in (request for request, wanted in samples if wanted):
             self._placed(request.options)
@@ -152,7 +165,7 @@ class SweepPoints:
     @functools.cached_property
     def key(self) -> str:
         """The same for the same sweep. A large one's later points are left to MLflow's runs."""
-        marks = list(map(contents.point_mark, self.head))
+        marks = [contents.point_mark(point.key, contents.identity(point)) for point in self.head]
         return digest(marks, None if self.is_whole else (self.axes, self.sampler.rules))
 
     @functools.cached_property
@@ -162,6 +175,19 @@ class SweepPoints:
     def more(self) -> Iterator[Point | None]:
         """As `GridSampler.more`, after the head."""
         return (self._point(request) if request else None for request in self.sampler.more())
+
+    def skip_to(self, index: int) -> None:
+        """`more` goes on at this point, and `skipped` has those before it."""
+        for job in self.sampler.skip(index - self._count):
+            self._skipped.append((self._count, job))
+            self._count += 1
+
+    def skipped(self) -> Iterator[Point]:
+        while self._skipped:
+            index, job = self._skipped.popleft()
+            request = self.sampler.factory.request(job)
+            assert request
+            yield Point(index, request, *self._placed(request.options))
 
     def _point(self, request: Request) -> Point:
         self._count += 1

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from orchestrator.engine.result import Row
 from orchestrator.export.standalone import SUMMARY_FILE
-from orchestrator.report.artifacts import Artifacts
 from orchestrator.report.rows import RESULTS_FILE, as_csv, line_of, rows_in
 from orchestrator.runtime.package import MANIFEST_FILE
 from orchestrator.util.errors import UsageError
@@ -71,66 +70,62 @@ def _is_free(folder: Path, owners: set[str], repeats: Callable[[list[Row]], bool
 class ResultFiles:
     """Rows are appended as they come, so a killed sweep leaves them, and sorted at the end."""
 
-    def __init__(self, folder: Path, warn: Callable[[str], None], kernels: bool = False) -> None:
-        """With `kernels`, each point's whole package is written too."""
-        self._folder, self._warn, self._kernels = folder, warn, kernels
+    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+        self.folder, self._warn = folder, warn
         self._size: int | None = None  # Of the whole lines so far.
         self._lock, self._closed = threading.Lock(), False
-        self.failure: str | None = None  # Why the closed files aren't whole.
 
-    def add(self, row: Row, artifacts: Artifacts) -> None:
-        point = str(row["point"])
-        files = {
-            f"trials/{n.replace('trials', point)}": data for n, data in artifacts.trials.items()
-        }
-        kernel = artifacts.package if self._kernels else artifacts.kernel
-        files |= {f"kernels/{point}/{name}": data for name, data in kernel.items()}
+    def add(self, rows: list[Row]) -> None:
         with self._lock:
-            if self._closed:
-                return
             try:
-                self._append(line_of(row))
-                for name, content in files.items():
-                    write_atomically(self._folder / name, content)
+                if rows and not self._closed:
+                    self._append(b"".join(map(line_of, rows)))
             except OSError as error:
-                self._warn(self._cannot(error))
-                self.failure = self.failure or (self._cannot(error) if files else None)
+                self._warn(cannot_write(self.folder, error))
 
-    def close(self, rows: list[Row], further: dict[str, bytes]) -> dict[str, bytes]:
-        """Returns the files."""
-        files = {RESULTS_FILE: b"".join(map(line_of, rows)), "results.csv": as_csv(rows)} | further
+    def close(self) -> None:
+        """No more rows are added, so that the sorted tables can take their place."""
         with self._lock:
             self._closed = True
-            try:
-                for name, content in files.items() if rows else ():
-                    write_atomically(self._folder / name, content)
-            except OSError as error:
-                self.failure = self._cannot(error)
-        return files
 
-    def _append(self, line: bytes) -> None:
+    def _append(self, lines: bytes) -> None:
         if self._size is None:
             self._clear()
             self._size = 0
-        with (self._folder / RESULTS_FILE).open("ab", buffering=0) as file:
+        with (self.folder / RESULTS_FILE).open("ab", buffering=0) as file:
             try:
-                while line[file.tell() - self._size :]:
-                    file.write(line[file.tell() - self._size :])
-                self._size += len(line)
+                while lines[file.tell() - self._size :]:
+                    file.write(lines[file.tell() - self._size :])
+                self._size += len(lines)
             finally:
                 file.truncate(self._size)  # A full disk leaves no half line.
 
     def _clear(self) -> None:
         """The folder may hold an earlier sweep's files."""
         for name in (RESULTS_FILE, "results.csv", "timesheet.json"):
-            (self._folder / name).unlink(missing_ok=True)
-        for path in self._folder.glob("trials/*"):
+            (self.folder / name).unlink(missing_ok=True)
+        for path in self.folder.glob("trials/*"):
             if re.fullmatch(r"\d+\.(csv|t4\.json)", path.name):
                 path.unlink()
-        for kernel in self._folder.glob("kernels/*"):
+        for kernel in self.folder.glob("kernels/*"):
             is_ours = (kernel / SUMMARY_FILE).exists() or (kernel / MANIFEST_FILE).exists()
             if is_ours and kernel.name.isdecimal():
                 shutil.rmtree(kernel)
 
-    def _cannot(self, error: OSError) -> str:
-        return f"cannot write the results to {self._folder}: {error.strerror}"
+
+def tables(rows: list[Row]) -> dict[str, bytes]:
+    return {RESULTS_FILE: b"".join(map(line_of, rows)), "results.csv": as_csv(rows)}
+
+
+def write_tables(folder: Path, rows: list[Row], further: dict[str, bytes]) -> str | None:
+    """Returns why it couldn't."""
+    try:
+        for name, content in (tables(rows) | further).items() if rows else ():
+            write_atomically(folder / name, content)
+    except OSError as error:
+        return cannot_write(folder, error)
+    return None
+
+
+def cannot_write(folder: Path, error: OSError) -> str:
+    return f"cannot write the results to {folder}: {error.strerror}"

@@ -12,12 +12,15 @@ from orchestrator.engine.profile import SweepProfile
 from orchestrator.engine.result import Row, succeeded
 from orchestrator.engine.solver import settled
 from orchestrator.executors.local import end_workers
+from orchestrator.executors.writer_pool import WriterPool
 from orchestrator.masks.function import cache_masks_in
 from orchestrator.search.base import Verdict
 from orchestrator.store import epochs
 from orchestrator.store.store import FOLDER, Store
 from orchestrator.sweeps.loop import SweepLoop
-from orchestrator.sweeps.points import GridSampler, SweepPoints
+from orchestrator.sweeps.point_files import PointFiles
+from orchestrator.sweeps.points import HEAD, GridSampler, SweepPoints
+from orchestrator.sweeps.progress import SweepProgress
 from orchestrator.sweeps.recorder import Recorder
 from orchestrator.sweeps.result_files import ResultFiles, own_folder
 from orchestrator.sweeps.terminal import Terminal, TuningTerminal
@@ -26,6 +29,7 @@ from orchestrator.tracking.closing import SweepSummary
 from orchestrator.tracking.outbox import Outbox
 from orchestrator.tracking.process import MLFLOW
 from orchestrator.tracking.writer import RunWriter
+from orchestrator.util.devices import usable_cpus
 from orchestrator.util.errors import Status, UsageError
 from orchestrator.util.files import writable_folder
 from orchestrator.util.threads import run_to_end
@@ -33,6 +37,7 @@ from orchestrator.util.threads import run_to_end
 # Who runs it. `tuned` wants one kernel soon, so it prints little and leaves MLflow for later.
 # `tune` prints as little, and waits for MLflow only if it has something to measure.
 Invocation = Literal["command", "sweep", "tune", "tuned"]
+_MOST_WRITERS = 8
 
 
 @dataclass(frozen=True)
@@ -86,10 +91,13 @@ def run_sweep(
         journal = outbox.journal(settings.mlflow_experiment, _opening(points, store, arguments))
         is_cached = how == "tune" and all(store.verdict(point.key) for point in points.head)
         postponed, logs_cached = how == "tuned" or is_cached, how != "tuned"
-        writer = RunWriter(workdir, outbox, journal, store, warn, postponed, logs_cached)
-        files = ResultFiles(folder, warn, kernels)
-        with Recorder(writer, files, store, profile, warn, how == "tune") as recorder, executor:
-            loop = SweepLoop(points, settings.cluster, store, recorder, terminal, profile)
+        pool = stack.enter_context(WriterPool(_writers(points), warn))
+        writer = RunWriter(workdir, outbox, journal, pool, warn, postponed, logs_cached)
+        progress = SweepProgress(workdir, key, journal.opening.name, folder, writer, profile)
+        files = ResultFiles(folder, warn), PointFiles(folder, kernels, workdir / FOLDER, journal)
+        recorder = Recorder(writer, *files, store, pool, profile, warn, how == "tune")
+        with progress, recorder, executor:
+            loop = SweepLoop(points, settings.cluster, store, recorder, terminal, profile, progress)
             run_to_end(loop.run(sampler.settings.seconds))
             summary = SweepSummary(
                 journal.opening.name,
@@ -102,8 +110,10 @@ def run_sweep(
         if not summary.unfinished:
             epochs.end(store.root, key)
         terminal.summary(recorder.rows, summary, sampler.settings.search.figure)
-        if files.failure:
-            raise UsageError(f"{files.failure}. Once there is room, the same command writes them")
+        if recorder.failure:
+            raise UsageError(
+                f"{recorder.failure}. Once there is room, the same command writes them"
+            )
         terminal.pointers(profile.record(), folder, writer.parent_id, writer.how_to_view)
     is_good = summary.best is not None if sampler.adapts else succeeded(recorder.rows)
     return Finished(is_good, recorder.rows, summary.name, writer.parent_id, key, recorder.verdicts)
@@ -117,6 +127,12 @@ def end_processes() -> None:
         MLFLOW.close()
 
 
+def _writers(points: SweepPoints) -> int:
+    """Starting one takes longer than writing all of a small sweep's files."""
+    is_large = points.sampler.most > HEAD or len(points.executor.nodes) > 1
+    return min(max(1, usable_cpus() // 2), _MOST_WRITERS) if is_large else 0
+
+
 def _repeats(points: SweepPoints, store: Store, rows: list[Row]) -> bool:
     """Whether the cache gives the times of these rows again, as far as the points are known."""
     times = {row["point"]: row["time_us"] for row in rows if row["time_us"]}
@@ -128,7 +144,7 @@ def _opening(points: SweepPoints, store: Store, arguments: list[str]) -> records
     tags = {records.SWEEP: points.key}
     if store.epoch.mode == "refresh":
         tags[records.REFRESH] = str(store.epoch.since_ns)
-    shared = contents.shared_params(points.head) if points.is_whole else {}
+    shared = contents.shared_params(map(contents.identity, points.head)) if points.is_whole else {}
     return contents.opening_record(points.head[0], points.axes, shared, arguments, tags)
 
 

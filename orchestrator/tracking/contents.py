@@ -11,19 +11,17 @@ import subprocess
 from collections import Counter
 from collections.abc import Iterable
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from orchestrator.engine.point import Point
-from orchestrator.engine.result import FIGURES, Result, Row, flattened
+from orchestrator.engine.result import FIGURES, Row, Solution, flattened
 from orchestrator.measure.records import Timing
 from orchestrator.report.artifacts import Artifacts
 from orchestrator.report.curves import is_number
-from orchestrator.report.mask_picture import mask_png
 from orchestrator.report.trials import progress
 from orchestrator.runtime.build import Build
-from orchestrator.store.store import Store
 from orchestrator.tracking import records
 from orchestrator.tracking.records import RunRecord
 from orchestrator.util.caches import per_sweep
@@ -56,9 +54,9 @@ def identity(point: Point) -> dict[str, Any]:
     return values | groups | request.mask_choices | settled
 
 
-def point_mark(point: Point) -> str:
+def point_mark(key: str, identity: dict[str, Any]) -> str:
     """Differs between two points that mustn't share a run."""
-    return digest(point.key, identity(point))
+    return digest(key, identity)
 
 
 def run_name(point: Point) -> str:
@@ -86,21 +84,37 @@ def source_key(sources: dict[str, bytes]) -> str:
     return digest(hashes)[:16] if sources else ""
 
 
-def point_record(artifacts: Artifacts, row: Row, store: Store) -> RunRecord:
-    result, build = artifacts.result, artifacts.build
-    point, verdict = result.point, result.verdict
-    own = {records.POINT: point.index, records.KEY: point_mark(point), records.NAME: point.name}
+class Description(NamedTuple):
+    """What a point's run says of its config."""
+
+    number: int
+    key: str
+    run_name: str
+    identity: dict[str, Any]
+    swept: dict[str, Any]
+    config: dict[str, Any]
+
+
+def described(point: Point) -> Description:
+    swept, config = point.request.swept, point.request.config
+    return Description(point.index, point.key, run_name(point), identity(point), swept, config)
+
+
+def point_record(point: Description, artifacts: Artifacts, row: Row) -> RunRecord:
+    solution, mark = artifacts.solution, point_mark(point.key, point.identity)
+    own = {records.POINT: point.number, records.KEY: mark, records.NAME: row["name"]}
     if key := source_key(sources_of(artifacts.package)):
         own[records.SOURCE] = key
-    own |= {records.VERDICT: verdict.id} if verdict.lasting else {}
+    own |= {records.VERDICT: solution.verdict.id} if solution.verdict.lasting else {}
+    files = _point_files(point, solution) | artifacts.pictures | artifacts.trials
     return records.record(
-        run_name(point),
+        point.run_name,
         "FINISHED" if row["status"] in (Status.OK, Status.UNSUPPORTED) else "FAILED",
-        params=_point_params(result, row),
-        tags=_common_tags() | _point_tags(result, row) | own,
-        metrics=_point_metrics(row, build) | _swept_numbers(point),
-        series=progress(result),
-        files=_point_files(result, store) | artifacts.trials | _kernel_files(artifacts.package),
+        params=_point_params(point, solution, row),
+        tags=_common_tags() | _point_tags(solution, row) | own,
+        metrics=_point_metrics(row, artifacts.build) | _swept_numbers(point.swept),
+        series=progress(solution),
+        files=files | _kernel_files(artifacts.package),
     )
 
 
@@ -111,17 +125,16 @@ def _common_tags() -> dict[str, Any]:
     return {records.FORMAT_TAG: records.FORMAT, **tags, **_commit()}
 
 
-def _point_params(result: Result, row: Row) -> dict[str, Any]:
-    kernel = {f"kernel.{name}": value for name, value in result.verdict.winner.params.items()}
+def _point_params(point: Description, solution: Solution, row: Row) -> dict[str, Any]:
+    kernel = {f"kernel.{name}": value for name, value in solution.verdict.winner.params.items()}
     settled = "seq_len", "heads", "device_model", "threads", "plan_used", "baseline_name"
     known = {key: row[key] for key in settled}
-    params = identity(result.point) | known | kernel
+    params = point.identity | known | kernel
     return {key: value for key, value in params.items() if value is not None}
 
 
-def _swept_numbers(point: Point) -> dict[str, float]:
+def _swept_numbers(swept: dict[str, Any]) -> dict[str, float]:
     """MLflow sorts and compares params as texts, so these are metrics too."""
-    swept = point.request.swept
     return {k: v for k, v in swept.items() if is_number(v) and k not in FIGURES and abs(v) < 1e300}
 
 
@@ -134,8 +147,8 @@ def _point_metrics(row: Row, build: Build | None) -> dict[str, float]:
     return metrics
 
 
-def _point_tags(result: Result, row: Row) -> dict[str, Any]:
-    device, winner = result.point.device, result.verdict.winner
+def _point_tags(solution: Solution, row: Row) -> dict[str, Any]:
+    device, winner = solution.device, solution.verdict.winner
     tags = {
         "status": row["status"],
         "error": row["error"],
@@ -153,18 +166,12 @@ def _point_tags(result: Result, row: Row) -> dict[str, Any]:
     return {key: value for key, value in tags.items() if value}
 
 
-def _point_files(result: Result, store: Store) -> dict[str, bytes]:
-    point, verdict = result.point, result.verdict
+def _point_files(point: Description, solution: Solution) -> dict[str, bytes]:
+    verdict = solution.verdict
     files = {
-        "config.yaml": yaml.dump(point.request.config, Dumper=_Dumper, sort_keys=False).encode(),
-        "device.json": _json(point.device),
+        "config.yaml": yaml.dump(point.config, Dumper=_Dumper, sort_keys=False).encode(),
+        "device.json": _json(solution.device),
     }
-    groups = {role: group for group, role in point.request.op.roles.items()}
-    for role, mask in point.problem.masks.items():
-        files[f"{groups[role]}.png"] = mask_png(mask)
-    for name, key in ({"plan": ""} | verdict.winner.pictures).items():
-        if picture := store.picture(key or verdict.winner.candidate_key):
-            files[f"{name}.png"] = picture
     sides = {"kernel": verdict.winner.outcome, "baseline": verdict.winner.baseline}
     if timings := {side: t for side, t in sides.items() if isinstance(t, Timing)}:
         files["samples.json"] = _json(timings)
@@ -194,9 +201,11 @@ def axes_of(points: list[Point]) -> dict[str, list[str]]:
     }
 
 
-def shared_params(points: Iterable[Point], so_far: dict[str, Any] | None = None) -> dict[str, Any]:
+def shared_params(
+    identities: Iterable[dict[str, Any]], so_far: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """What all points have in common."""
-    for own in map(identity, points):
+    for own in identities:
         so_far = {k: v for k, v in (own if so_far is None else so_far).items() if own.get(k) == v}
     return so_far or {}
 

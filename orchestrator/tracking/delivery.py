@@ -7,7 +7,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mlflow.entities import Run
 from sqlalchemy import event, exc, pool
@@ -16,27 +16,26 @@ from orchestrator.tracking import records
 from orchestrator.tracking.client import Client, is_refusal
 from orchestrator.tracking.location import DATABASE, shown_cause
 from orchestrator.tracking.outbox import Journal
-from orchestrator.tracking.records import POINT, Expected, RunRecord
+from orchestrator.tracking.records import POINT, Child, Children, Expected, RunRecord
 from orchestrator.util.imports import freeze_objects
 from orchestrator.util.keys import digest
 
-
-class _Child(NamedTuple):
-    id: str
-    status: str
-    mark: str | None
-    verdict: str | None
+_BATCH_S = 0.25  # A CPU that is to be timed waits for the end of a batch.
+_LEFTOVER_BATCH = 16
 
 
 class SweepRun:
     """The parent run of one sweep, and the children that it has."""
 
-    def __init__(self, client: Client, journal: Journal) -> None:
-        """It only looks for the parent. After any error, make a new one of these."""
+    def __init__(self, client: Client, journal: Journal, open_parent: str = "") -> None:
+        """It only looks for the parent. After any error, make a new one of these.
+
+        With a parent that another process has opened, it can only add children.
+        """
         self._client, self._journal = client, journal
-        self._children: dict[int, _Child] = {}
-        self.id = ""
-        self.changed = False  # Whether the parent's table and plots are out of date.
+        self.children: Children = {}
+        self.id = open_parent
+        self.changed = bool(open_parent)  # Whether the parent's table and plots are out of date.
         self._edited = False  # Whether a user has written its description.
         self.own = next(client.find(records.ATTEMPT, journal.id), None)
         self.earlier = None if self.own else self._earlier()
@@ -49,7 +48,7 @@ class SweepRun:
             opening = self._journal.opening
             tags = opening.tags | {records.ATTEMPT: self._journal.id}
             self.id = self._client.add(dataclasses.replace(opening, tags=tags))
-            self._children, self.changed = {}, True
+            self.children, self.changed = {}, True
             return
         self.id, tags = parent.info.run_id, parent.data.tags
         described = tags.get(records.DESCRIPTION)
@@ -58,31 +57,26 @@ class SweepRun:
             self._client.amend(self.id, dataclasses.replace(self._journal.opening, tags={}))
             self.changed = True
         elif parent.info.status == "KILLED" or partials:
-            self._reopen()
+            self.reopen()
         for partial in partials:
             self._client.delete(partial.id, partial.status == "RUNNING")
-
-    @property
-    def held(self) -> dict[tuple[int, str | None, str], str]:
-        """The children that need no second try, by their point, mark and verdict."""
-        return {(n, c.mark, c.verdict): c.id for n, c in self._children.items() if c.verdict}
 
     def deliver(self, record: RunRecord) -> str:
         """The id of the point's run."""
         point, mark, verdict = _about(record)
-        old = self._children.get(point)
+        old = self.children.get(point)
         if old and verdict and (old.mark, old.verdict) == (mark, verdict):
             return old.id
-        self._reopen()
+        self.reopen()
         if old:
-            del self._children[point]
+            del self.children[point]
             self._client.delete(old.id, running=False)
         tags = record.tags | {records.PARENT: self.id}
         return self._client.add(dataclasses.replace(record, tags=tags))
 
-    def drop_partial(self) -> None:
+    def drop_partial(self, record: RunRecord) -> None:
         for run in list(self._client.find(records.PARENT, self.id)):
-            if run.info.status == "RUNNING":
+            if run.info.status == "RUNNING" and run.data.tags.get(POINT) == record.tags[POINT]:
                 self._client.delete(run.info.run_id, running=True)
 
     def close(self, closing: RunRecord | None) -> None:
@@ -96,7 +90,7 @@ class SweepRun:
         elif closing:
             self._client.tag(self.id, records.REPEATED, str(int(time.time() * 1e3)))
 
-    def _reopen(self) -> None:
+    def reopen(self) -> None:
         if not self.changed:
             tags = {records.ATTEMPT: self._journal.id}
             self._client.amend(self.id, RunRecord("", "RUNNING", tags=tags))
@@ -110,25 +104,25 @@ class SweepRun:
         earlier = newest and newest.data.tags.get(records.REFRESH)
         return newest if tags.get(records.REFRESH) in (None, earlier) else None
 
-    def _list(self, parent: Run) -> list[_Child]:
+    def _list(self, parent: Run) -> list[Child]:
         """Returns those that are half written, or that a newer one has replaced."""
         partials = []
         for run in self._client.find(records.PARENT, parent.info.run_id):
             tags = run.data.tags
             if records.POINT in tags:
                 marks = tags.get(records.KEY), tags.get(records.VERDICT)
-                child, point = _Child(run.info.run_id, run.info.status, *marks), tags[records.POINT]
-                if child.status not in ("FINISHED", "FAILED") or int(point) in self._children:
+                child, point = Child(run.info.run_id, run.info.status, *marks), tags[records.POINT]
+                if child.status not in ("FINISHED", "FAILED") or int(point) in self.children:
                     partials.append(child)
                 else:
-                    self._children[int(point)] = child
+                    self.children[int(point)] = child
         return partials
 
     def _agrees(self, expected: Expected) -> bool:
         """If the cache was cleared, or refreshed by another sweep, the parent's figures are no
         longer this sweep's. They stay as they are, and the new ones get a new parent."""
-        for point in self._children.keys() & expected.keys():
-            child, (mark, verdict) = self._children[point], expected[point]
+        for point in self.children.keys() & expected.keys():
+            child, (mark, verdict) = self.children[point], expected[point]
             measured = child.status == "FINISHED" and child.verdict
             if child.mark != mark or (measured and child.verdict != verdict):
                 return False
@@ -142,10 +136,13 @@ def finish_leftover(client: Client, journal: Journal, deliver: Callable[..., obj
     if points or (run.own and run.own.info.status == "RUNNING"):
         about = (_about(record) for point in points if (record := journal.record(point)))
         run.attach({point: (mark, verdict) for point, mark, verdict in about})
-        for point in points:
-            if record := journal.record(point):
-                deliver(run, record)
-            journal.drop(point)
+        for start in range(0, len(points), _LEFTOVER_BATCH):
+            batch = points[start : start + _LEFTOVER_BATCH]
+            with client.batch():
+                for record in filter(None, map(journal.record, batch)):
+                    deliver(run, record)
+            for point in batch:
+                journal.drop(point)
         run.close(closing)
     journal.end()
 
@@ -153,9 +150,6 @@ def finish_leftover(client: Client, journal: Journal, deliver: Callable[..., obj
 def _about(record: RunRecord) -> tuple[int, str, str | None]:
     tags = record.tags
     return int(tags[records.POINT]), tags[records.KEY], tags.get(records.VERDICT)
-
-
-_BATCH_S = 0.25  # A CPU that is to be timed waits for the end of a batch.
 
 
 class Delivery:
@@ -186,9 +180,17 @@ class Delivery:
         self._journal, self._run = journal, SweepRun(self._client, journal)
         return self._run.earlier is not None
 
-    def attach(self, expected: Expected) -> tuple[str, dict[tuple[int, str | None, str], str]]:
+    def attach(self, expected: Expected) -> tuple[str, Children]:
         self._run.attach(expected)
-        return self._run.id, self._run.held
+        return self._run.id, self._run.children
+
+    def reopen(self) -> None:
+        self._run.reopen()
+
+    def join(self, workdir: Path, journal: Journal, parent: str) -> None:
+        """In place of `open`, `look` and `attach`, for a further process."""
+        self.open(workdir, journal.experiment)
+        self._journal, self._run = journal, SweepRun(self._client, journal, parent)
 
     def deliver(self, waiting: list[int | RunRecord]) -> tuple[int, dict[int, str]]:
         """How many it has dealt with, and their runs. A number is a point in the journal."""
@@ -207,7 +209,11 @@ class Delivery:
         return self._run.changed
 
     def close(self, closing: RunRecord | None) -> None:
-        self._run.close(closing)
+        """Without a record, the journal has it."""
+        self._run.close(closing or self._journal.record(None))
+
+    def close_as_killed(self) -> None:
+        self._run.close(None)
 
     def _deliver(self, run: SweepRun, record: RunRecord) -> str | None:
         try:
@@ -216,7 +222,7 @@ class Delivery:
             if not is_refusal(error):
                 raise
             self.warnings.append(f"MLflow refuses the run of {record.name} ({shown_cause(error)})")
-            run.drop_partial()
+            run.drop_partial(record)
             return None
 
     def _drop_earlier_connection(self, _: object, connection: Any, proxy: object) -> None:

@@ -8,9 +8,10 @@ import contextlib
 import math
 import os
 import pickle
+import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ class MlflowProcess:
 
     def __init__(self) -> None:
         self._sandbox, self._turn = Sandbox(), threading.Lock()
+        self._suspensions, self._signalling = 0, threading.Lock()
         self.sweep_lock = threading.RLock()  # It serves one sweep at a time.
         self.postponed: set[Path] = set()  # Workdirs in whose outboxes `tuned` has left results.
 
@@ -46,7 +48,7 @@ class MlflowProcess:
         try:
             with self._turn:
                 job = Job("logging", work, math.inf, variables, directory=os.getcwd())
-                reply = self._sandbox.run(job)
+                reply = self._sandbox.run(job, self._stop_if_suspended)
         except OSError as error:  # The machine may be short of processes, files or memory.
             raise MlflowError(f"its process did not start: {shown_cause(error)}") from error
         if isinstance(reply, Failure):  # Cutting first could leave a part of a password.
@@ -55,6 +57,25 @@ class MlflowProcess:
         for message in warnings:
             warn(message)
         return value
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """The process takes no CPU time in this block, whatever it is in the middle of."""
+        self._suspensions += 1
+        try:
+            self._stop_if_suspended()
+            yield
+        finally:
+            with self._signalling:
+                self._suspensions -= 1
+                if not self._suspensions:
+                    self._sandbox.send_signal(signal.SIGCONT)
+
+    def _stop_if_suspended(self) -> None:
+        """It may have started only now."""
+        with self._signalling:
+            if self._suspensions:
+                self._sandbox.send_signal(signal.SIGSTOP)
 
     def finish_leftovers(self, workdir: Path, outbox: Outbox, warn: Warn) -> None:
         """Deliver what earlier sweeps have left in the outbox."""
@@ -76,7 +97,7 @@ class MlflowProcess:
 
     def close(self) -> None:
         """A call that is under way fails."""
-        self._sandbox.abort()
+        self._sandbox.send_signal(signal.SIGKILL)
         with self._turn:
             self._sandbox.close()
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from orchestrator.util.files import file_name
 from orchestrator.util.keys import digest
@@ -103,3 +103,15 @@ def _name(key: str) -> str:
 
 # By point: its mark, and the id of the verdict that the cache has for it.
 Expected = Mapping[int, tuple[str, str | None]]
+
+
+class Child(NamedTuple):
+    """A point's run, as its parent has it."""
+
+    id: str
+    status: str
+    mark: str | None
+    verdict: str | None  # Only if it needs no second try.
+
+
+Children = dict[int, Child]  # By point.

@@ -69,3 +69,8 @@ def locked_folder(folder: Path, wait: bool) -> Iterator[bool]:
         yield is_ours
     finally:
         os.close(descriptor)
+
+
+def shown_path(path: Path) -> str:
+    """Bytes of its name that are no UTF-8 become escapes."""
+    return os.fsencode(path.resolve()).decode(errors="backslashreplace")

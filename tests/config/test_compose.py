@@ -14,7 +14,7 @@ from orchestrator.config.resolve import Resolver, resolved
 ARGUMENTS = st.tuples(
     st.sampled_from(["op=sddmm", "op=spmm", "op=attention,sddmm"]),
     st.sampled_from(["mask=fixed", "mask=fixed,window", "mask.local=1,2", "mask.local=7"]),
-    st.sampled_from(["seq_len=32,48", "+k=8,9", "heads=${batch}", "measure={seed:1},{l2:warm}"]),
+    st.sampled_from(["seq_len=32,48", "+k=0,0.25", "heads=${batch}", "measure={seed:1},{l2:warm}"]),
     st.sampled_from(["tuning=full", "cluster=none", "~roofline", "++block=4"]),
 )
 

@@ -19,7 +19,7 @@ QUICK_TO_SHARE = """
 from orchestrator import cli
 from orchestrator.engine import scheduler
 
-scheduler._IDLE_GPU_S = 1
+scheduler._IDLE_S = 1
 cli.main()
 """
 BESIDE_RAY = """

@@ -1,8 +1,7 @@
 import csv
 import json
-from types import SimpleNamespace
 
-from orchestrator.engine.result import Result
+from orchestrator.engine.result import Solution
 from orchestrator.measure.records import Timing
 from orchestrator.report.trials import progress, trial_files
 from orchestrator.search.base import Verdict
@@ -26,9 +25,7 @@ def result(*outcomes, screened=True):
         )
         for n, o in enumerate(outcomes)
     ]
-    return Result(
-        SimpleNamespace(problem=support.problem()), Verdict(trials[0], tuple(trials)), False
-    )
+    return Solution(support.problem(), None, None, Verdict(trials[0], tuple(trials)))
 
 
 def test_the_table_has_each_failure_with_its_cause():

@@ -6,18 +6,22 @@ import json
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.executors.writer_pool import WriterPool
 from orchestrator.tracking import records
 from orchestrator.tracking.client import Client
 from orchestrator.tracking.delivery import DELIVERY, SweepRun, finish_leftover
 from orchestrator.tracking.outbox import Outbox
+from orchestrator.tracking.process import MLFLOW
 from orchestrator.tracking.records import record
 from orchestrator.tracking.writer import RunWriter
 from orchestrator.util.keys import digest
 from tests.e2e.project import Project
+from tests.support import wait_for
 
 SWEEP = digest("a sweep")
 OPENING = record("sweep", "RUNNING", {"swept.n": "0,1"}, {records.SWEEP: SWEEP})
@@ -143,18 +147,22 @@ def test_a_batch_that_is_cut_short_leaves_no_run(project):
     assert not project.mlflow().search_runs(["1"], run_view_type=3)
 
 
-def test_logging_goes_on_between_timings_that_never_end(project):
-    async def timings(writer):
-        async with asyncio.timeout(120):
-            while not writer.parent_id:
-                async with writer.pause():
-                    await asyncio.sleep(0.005)
-                await asyncio.sleep(0.002)
+def test_mlflows_process_stands_still_while_a_cpu_is_timed_and_then_goes_on(project):
+    def is_stopped():
+        family = psutil.Process().children()
+        return any(process.status() == psutil.STATUS_STOPPED for process in family)
 
+    async def timing(writer):
+        async with writer.pause():
+            wait_for(is_stopped)
+            assert not writer.parent_id
+
+    MLFLOW.close()  # So the pause falls into its import of MLflow.
     with Outbox(project.folder, SWEEP, pytest.fail) as outbox:
-        journal = outbox.journal("kernelsweep", OPENING)
-        writer = RunWriter(project.folder, outbox, journal, None, pytest.fail, postponed=False)
-        asyncio.run(timings(writer))
+        journal, pool = outbox.journal("kernelsweep", OPENING), WriterPool(0, pytest.fail)
+        writer = RunWriter(project.folder, outbox, journal, pool, pytest.fail, postponed=False)
+        wait_for(MLFLOW._turn.locked)
+        asyncio.run(timing(writer))
         writer.catch_up()
     assert project.mlflow().get_run(writer.parent_id).info.run_name == "sweep"
 

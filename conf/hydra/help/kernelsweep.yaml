@@ -10,6 +10,7 @@ template: |
     kernelsweep op=custom op.path=kernel.py     your own C, CUDA or Triton kernel
     kernelsweep op=expr op.path=expression.py   your own tensor expression
     kernelsweep -m ... --dry-run                count the new and the cached points
+    kernelsweep status [SWEEP]                  how far a sweep has got, and when it will end
     kernelsweep ui                              MLflow, at the latest sweep
     kernelsweep report [SWEEP]                  its curves, as a page and as figures
     kernelsweep compare A B                     which points got slower or faster

@@ -71,6 +71,15 @@ class _DeviceActor(Supervisor):
 _DEVICE_ACTOR = ray.remote(_DeviceActor)
 
 
+def with_stored_attachment(job: Job, stored: dict[str, Any]) -> Job:
+    """Its content goes to Ray's store, if `stored` doesn't refer to it yet."""
+    if not (attachment := job.attachment):
+        return job
+    if attachment.id not in stored:
+        stored[attachment.id] = ray.put(attachment.content)
+    return replace(job, attachment=Attachment(attachment.id))
+
+
 class RayWorker(Worker):
     """A builder's jobs are tasks, and a device's go to its actor."""
 
@@ -80,25 +89,24 @@ class RayWorker(Worker):
         self._task = build.options(**on(node.id))
         self._actor: Any = None
         self._stream: Any = None
+        # A builder has one task in Ray at a time, and a device's actor queues its jobs itself.
+        self._turn = asyncio.Semaphore(1 if role == "build" else QUEUE_DEPTH)
         if role != "build":  # It holds no CPUs, or its node could not build between measurements.
             options = {"num_cpus": 0, "num_gpus": int(role == "cuda"), **on(node.id)}
             actor = _DEVICE_ACTOR.options(**options, max_concurrency=QUEUE_DEPTH)
             self._actor = actor.remote(list(node.machine.gpus))
 
     async def stream(self, job: Job, lock: str | None) -> AsyncIterator[Reply | None]:
-        actor, stored = self._actor, []
         try:
-            if attachment := job.attachment:
-                if attachment.id not in self._stored:
-                    self._stored[attachment.id] = ray.put(attachment.content)
-                job = replace(job, attachment=Attachment(attachment.id))
-                stored.append(self._stored[attachment.id])
-            if actor:
-                self._stream = actor.measure.remote(job, lock, stored)
-            else:
-                self._stream = self._task.remote(job)
-            async for message in self._stream:
-                yield await message
+            job = with_stored_attachment(job, self._stored)
+            stored = [self._stored[job.attachment.id]] if job.attachment else []
+            async with self._turn:
+                if self._actor:
+                    self._stream = self._actor.measure.remote(job, lock, stored)
+                else:
+                    self._stream = self._task.remote(job)
+                async for message in self._stream:
+                    yield await message
         except ray.exceptions.RayError as error:
             raise WorkerLostError(last_line(error)) from None
 
