@@ -48,7 +48,7 @@ class Candidate:
         how = self.params, self.arch, self.toolchain, self.recipe
         return digest(self.backend, code, *how, self.dependencies)
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         return digest(self.build_key, self.plan)
 

@@ -13,7 +13,7 @@ from orchestrator.util.component import Settings
 from orchestrator.util.devices import Device
 
 Role = Literal["build", "cpu", "cuda"]
-# A slot's next jobs wait at its worker, so it waits neither for the driver nor for Ray.
+# A GPU's next jobs wait at its worker, so it waits neither for the driver nor for Ray.
 QUEUE_DEPTH = 6
 
 

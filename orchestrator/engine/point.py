@@ -132,7 +132,7 @@ class Point:
         last = vars(self).get("_last_problem")  # Hashing its parts takes long, and this is weak.
         if problem := last and last():
             return cast(Problem, problem)
-        op = self.request.op if self.request.suits_entries else self.request.op.preferring_blocks()
+        op = self.request.op if self.request.suits_entries else _preferring_blocks(self.request.op)
         made = _problem(op, self.dtype, tuple(self.request.masks.items()))
         vars(self)["_last_problem"] = weakref.ref(made)
         return made
@@ -185,6 +185,12 @@ class Point:
         conditions = conditions_key(self.problem, self.device, request.options.measure)
         kernels = request.backend, request.plan, request.tuning, self.baseline, self.dense_fits
         return digest(conditions, *kernels, self.has_roofline)
+
+
+@functools.partial(per_sweep, most=1024)
+def _preferring_blocks(op: Op) -> Op:
+    """Points share the copy, and so its key."""
+    return op.preferring_blocks()
 
 
 @per_sweep

@@ -110,6 +110,8 @@ class Runner:
         if isinstance(generated, Failure):
             return Trial(generated, params=what.params, plan=what.planner.name)
         candidate, generate_ms, picture = generated
+        if candidate.backend == backend:  # Its copy would work out the same key again.
+            candidate = dataclasses.replace(candidate, backend=backend)
         if picture:
             self._store.put_picture(candidate.key, picture)
         if candidate.dependencies:

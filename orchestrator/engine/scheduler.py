@@ -149,7 +149,7 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         queues = self._queues
-        queues.dispatch()
+        queues.dispatch(self._executor.delay_s)
         self._executor.delay_s = min(queues.reserve_s / _TRIPS, _LONGEST_DELAY_S)
         wanted: set[Slot] = set()
         for need, queue in queues.waiting.items():

@@ -20,7 +20,7 @@ from orchestrator.util.devices import Device
 _MOST_FAILURES = 3  # In a row, after which a slot no longer counts as being there.
 _LONGEST_BACKOFF_S = 60
 _PATIENCE_FOR_CPUS_S = 5
-_MOST_QUEUED_BUILDS_S = 0.1
+_QUEUED_BUILDS_S, _JOB_OVERHEAD_S = 0.05, 0.005
 
 
 @dataclass(eq=False)
@@ -145,7 +145,8 @@ class JobQueues:
         """A node has come or gone, or a slot has learnt or lost its GPU."""
         self._slots.clear()
 
-    def dispatch(self) -> None:
+    def dispatch(self, delay_s: float) -> None:
+        """Jobs and replies take so long to travel."""
         timings = [need for need, queue in self.waiting.items() if queue and need.tools is None]
         for need in timings:
             self._claim(need)
@@ -160,8 +161,9 @@ class JobQueues:
             for need in timings:
                 if need.device.kind == "cuda":
                     self._time_gpus(need, depth)
-            for need in (need for need in self.waiting if need.tools is not None):
-                self._build(need, depth)
+        for need, queue in self.waiting.items():
+            if queue and need.tools is not None:
+                self._build(need, delay_s)
 
     @property
     def reserve_s(self) -> float:
@@ -202,16 +204,17 @@ class JobQueues:
             if slot.claimed and len(slot.runs) == depth and _is_open(slot):
                 self._assign(slot, need)
 
-    def _build(self, need: Need, depth: int) -> None:
+    def _build(self, need: Need, delay_s: float) -> None:
         """Only short jobs queue at a builder, so that none waits there while another is idle."""
-        queue = self.waiting[need]
-        if depth and not (queue.total_s and depth * queue.job_s < _MOST_QUEUED_BUILDS_S):
-            return
-        for slot in self.slots(need):
-            if not queue:
-                return
-            if len(slot.runs) == depth and not slot.stalled and _is_open(slot):
-                self._assign(slot, need)
+        queue, queued_s = self.waiting[need], _QUEUED_BUILDS_S + 2 * delay_s
+        depth = int(queued_s / (queue.job_s + _JOB_OVERHEAD_S)) if queue.total_s else 0
+        slots = [slot for slot in self.slots(need) if not slot.stalled and _is_open(slot)]
+        for most in range(min((len(slot.runs) for slot in slots), default=0), depth + 1):
+            for slot in slots:
+                if not queue:
+                    return
+                if len(slot.runs) == most:
+                    self._assign(slot, need)
 
     def _time_cpus(self, need: Need) -> None:
         slots = [slot for slot in self.slots(need) if slot.claimed and slot.is_free]

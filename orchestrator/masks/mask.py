@@ -89,6 +89,10 @@ class Mask:
 
     def packed(self) -> dict[str, np.ndarray]:
         """All but its shape and block, in arrays that are small and compress well."""
+        return self._packed
+
+    @functools.cached_property
+    def _packed(self) -> dict[str, np.ndarray]:
         return {
             "counts": np.array([self.batch, self.heads, len(self.patterns)]),
             "block_bits": np.packbits(self.blocks),

@@ -32,6 +32,7 @@ from orchestrator.util.keys import PACKAGE, code_digest, digest
 _OPEN: dict[str, BaseWorkload] = {}
 
 
+@caches.per_sweep
 def version() -> str:
     return code_digest([PACKAGE / "measure", PACKAGE / "ops" / "hard_inputs.py"])
 

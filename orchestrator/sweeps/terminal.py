@@ -39,6 +39,15 @@ class _Console(Console):
         with contextlib.suppress(OSError, UnicodeError):
             super().print(*shown, **options)
 
+    def print_line(self, line: str, style: str | None) -> None:
+        """As `print`, which takes a quarter of the driver's time for a point."""
+        if style or self.is_terminal or self.quiet:
+            return self.print(line, style=style)
+        try:
+            print(visible(line), file=self.file, flush=True)
+        except (OSError, UnicodeError):
+            self.print(line)
+
 
 class Terminal(AbstractContextManager["Terminal"]):
     """A progress bar, a line for each point, and a table at the end."""
@@ -143,7 +152,7 @@ class Terminal(AbstractContextManager["Terminal"]):
         if row["error"] and f"{row['name']}: {row['status']}: {row['error']}" not in self._said:
             line += f": {row['error']}"
         style = None if ok else "yellow" if row["status"] == Status.UNSUPPORTED else "red"
-        self._out.print(f"[{self._done}/{self._total}] {line}", style=style)
+        self._out.print_line(f"[{self._done}/{self._total}] {line}", style)
 
     def summary(self, rows: list[Row], end: SweepSummary, figure: str) -> None:
         self._stop()
