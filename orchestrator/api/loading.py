@@ -28,8 +28,11 @@ def find_package(name: str, workdir: str) -> Package:
     from orchestrator.tracking.reader import open_reader
     from orchestrator.tracking.sweeps import find_sweep
 
-    with open_reader(Path(workdir)) as reader:
-        run = reader.point(name) if not folder.exists() else None
+    run, files = None, {}
+    if not (name and folder.exists()):
+        with open_reader(Path(workdir)) as reader:
+            if run := reader.point(name):
+                files = reader.files(run, "kernel")
     if run is None:
         sweep = find_sweep(name, Path(workdir))
         rows = [row for row in sweep.rows if row["status"] == "ok" and row["run_id"]]
@@ -42,8 +45,6 @@ def find_package(name: str, workdir: str) -> Package:
             more = "\n  results.csv has the others." * (len(rows) > _MOST_LISTED)
             raise UsageError(f"{name} is a sweep with {len(rows)} logged kernels{choice}{more}")
         return find_package(rows[0]["run_id"], str(sweep.workdir))
-    with open_reader(Path(workdir)) as reader:
-        files = reader.files(run, "kernel")
     if SIGNATURE_FILE in files:
         return read_package(files, f"the kernel of run {name}")
     tags, backend = run.data.tags, run.data.params.get("backend")

@@ -8,8 +8,8 @@ import webbrowser
 from pathlib import Path
 
 from orchestrator.cli import parsed
-from orchestrator.tracking import location, records, sweeps, ui
-from orchestrator.tracking.reader import Reader, open_reader
+from orchestrator.tracking import location, sweeps, view
+from orchestrator.tracking.reader import open_reader
 from orchestrator.tracking.ui import USUAL_PORT, Server, free_port
 
 
@@ -26,16 +26,17 @@ def main(arguments: list[str]) -> None:
         runs = (row["run_id"] for row in sweep.rows if row["run_id"])
         workdir, name = sweep.workdir, sweep.run_id or next(runs, name)
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
-        with open_reader(workdir) as reader:
+        with open_reader(workdir, for_ui=True) as reader:
             if location.is_server(reader.uri):
                 server, address = None, location.address_of(reader.uri)
             else:  # It starts while we read.
-                server = stack.enter_context(Server(reader.uri, free_port(options.port)))
+                port = stack.enter_context(free_port(options.port))
+                server = stack.enter_context(Server(reader.uri, port))
                 address = server.address
-            address += _place(reader, name)
-        if reader.is_copy:
+            address += view.prepare(reader, name)
+        if reader.why_copied:
             print(
-                f"warning: {reader.place} is from an earlier MLflow, so this shows a copy of it: "
+                f"warning: {reader.place} {reader.why_copied}, so this shows a copy of it: "
                 "later runs don't appear, and edits are not kept",
                 file=sys.stderr,
             )
@@ -47,20 +48,3 @@ def main(arguments: list[str]) -> None:
             webbrowser.open(address)  # Without a screen, a text browser would take the terminal.
         if server:
             server.wait_for_end()
-
-
-def _place(reader: Reader, name: str | None) -> str:
-    if not (name or reader.sweeps()):
-        return "/"
-    parent = sweeps.parent_named(reader, name or "latest")
-    info = parent.info
-    child = next(reader.children(parent, page=1), None)
-    swept = records.swept_keys(parent.data.params)
-    metrics = child.data.metrics if child else {}
-    axes = {key: key in metrics for key in swept} or dict.fromkeys(("op", "mask"), False)
-    table = f"/#/experiments/{info.experiment_id}/runs?workflowType=machine_learning"
-    if not reader.tag_experiment(
-        info.experiment_id, ui.TAG, ui.view_of(info.run_name, info.run_id, axes)
-    ):
-        return table
-    return f"{table}&viewStateShareKey={ui.KEY}"

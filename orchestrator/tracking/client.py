@@ -21,7 +21,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from orchestrator.tracking import schema, transactions
+from orchestrator.tracking import relocation, schema, transactions
 from orchestrator.tracking.records import RunRecord, RunStatus, paged
 from orchestrator.util.files import locked_folder, write_files
 
@@ -44,6 +44,7 @@ class Client:
         self._is_server = location.is_server(self._uri)
         with locked_folder(workdir, wait=True):  # Two that create a database or experiment race.
             self.migrated = schema.prepare_for_writing(self._uri, workdir)
+            relocation.prepare_for_writing(self._uri, workdir, experiment)
             self._mlflow = MlflowClient(self._uri)
             if not (found := self._mlflow.get_experiment_by_name(experiment)):
                 # A server chooses where its artifacts go.

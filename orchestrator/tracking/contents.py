@@ -60,7 +60,10 @@ def point_mark(key: str, identity: dict[str, Any]) -> str:
 
 
 def run_name(point: Point) -> str:
-    """MLflow shows some 20 letters of it, so what varies comes first and in short."""
+    """MLflow's charts show some 18 letters of it, so what varies comes first and in short.
+
+    Where those may not suffice to tell two points apart, the point's number leads.
+    """
     request = point.request
     swept = {key: value for key, value in request.swept.items() if value is not None}
     ends = Counter(key.rpartition(".")[2] for key in request.swept)
@@ -69,6 +72,8 @@ def run_name(point: Point) -> str:
         end = key.rpartition(".")[2]
         is_plain = key.startswith(("op.", "mask.")) and ends[end] == 1
         words.append(str(value) if key in _SPEAKING else f"{end if is_plain else key}={value}")
+    if len(request.swept) > 1 or len("".join(words)) > 18:
+        words.insert(0, f"#{point.index}")
     groups = [g for g in ("op", "mask")[: 2 if request.op.roles else 1] if g not in swept]
     shared = " ".join(request.op.kind if g == "op" else request.choices[g] for g in groups)
     return " ".join([*words, *[f"({shared})"] * bool(shared)]) if words else point.name

@@ -1,6 +1,7 @@
 """Reads runs back."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -15,6 +16,7 @@ from orchestrator.util.errors import UsageError
 from orchestrator.util.files import read_folder
 
 if TYPE_CHECKING:
+    from mlflow import MlflowClient
     from mlflow.entities import Run as Run
 
 _PAGE = 1000
@@ -23,7 +25,7 @@ _LIBRARIES = "mlflow", "sqlalchemy", "requests"
 
 
 @contextlib.contextmanager
-def open_reader(workdir: Path) -> Iterator["Reader"]:
+def open_reader(workdir: Path, for_ui: bool = False) -> Iterator["Reader"]:
     """A caller's own use of MLflow keeps its settings. MLflow's errors become bad input."""
     MLFLOW.deliver_postponed()
     workdir = workdir.expanduser().absolute()
@@ -32,7 +34,8 @@ def open_reader(workdir: Path) -> Iterator["Reader"]:
     os.environ.update(added)
     reader = None
     try:
-        yield (reader := Reader(workdir, uri))  # A URI that can't be parsed raises a ValueError.
+        reader = Reader(workdir, uri, for_ui)  # A URI that can't be parsed raises a ValueError.
+        yield reader
     except Exception as error:
         if reader and type(error).__module__.partition(".")[0] not in _LIBRARIES:
             raise
@@ -46,14 +49,17 @@ def open_reader(workdir: Path) -> Iterator["Reader"]:
 class Reader:
     """A workdir's MLflow. `open_reader` makes one."""
 
-    def __init__(self, workdir: Path, uri: str) -> None:
+    def __init__(self, workdir: Path, uri: str, for_ui: bool) -> None:
         from mlflow import MlflowClient
 
-        from orchestrator.tracking import schema
+        from orchestrator.tracking import relocation, schema
 
         logging.getLogger("alembic").setLevel(logging.ERROR)
         self.uri = schema.readable(uri)
-        self.is_copy = self.uri != uri
+        self.why_copied = "is from an earlier MLflow" if self.uri != uri else ""
+        if for_ui:
+            self.uri, cause = relocation.viewable(self.uri, workdir, is_copy=self.uri != uri)
+            self.why_copied = self.why_copied or cause
         self.workdir, self._mlflow = workdir, MlflowClient(self.uri)
         self.place = location.shown(uri).removeprefix("sqlite:///")
 
@@ -80,22 +86,21 @@ class Reader:
             runs += records.paged(self._mlflow.search_runs, some, query, size=_PAGE)
         return sorted(runs, key=_last_use, reverse=True)
 
-    def children(self, parent: "Run", page: int = _PAGE) -> Iterator["Run"]:
+    def children(self, parent: "Run", page: int = _PAGE, order: str = "") -> Iterator["Run"]:
         """Those that are whole."""
         query = f"tags.`{records.PARENT}` = '{parent.info.run_id}'"
-        experiments = [parent.info.experiment_id]
-        for run in records.paged(self._mlflow.search_runs, experiments, query, size=page):
+        search = functools.partial(self._mlflow.search_runs, order_by=[order] if order else None)
+        for run in records.paged(search, [parent.info.experiment_id], query, size=page):
             if records.POINT in run.data.tags and run.info.status in ("FINISHED", "FAILED"):
                 yield run
 
-    def tag_experiment(self, experiment: str, key: str, value: str) -> bool:
-        """The one thing that it writes. False for a user who may only read."""
+    @contextlib.contextmanager
+    def editing(self) -> Iterator["MlflowClient"]:
+        """For the UI's settings. For a user who may only read, the block ends at the refusal."""
         from mlflow.exceptions import MlflowException
 
         with contextlib.suppress(MlflowException):
-            self._mlflow.set_experiment_tag(experiment, key, value)
-            return True
-        return False
+            yield self._mlflow
 
     def history(self, run_id: str, metric: str) -> list[tuple[int, float]]:
         return sorted((m.step, m.value) for m in self._mlflow.get_metric_history(run_id, metric))

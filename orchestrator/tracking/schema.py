@@ -47,13 +47,18 @@ def file_of(uri: str) -> Path | None:
     return Path(name).absolute() if name else None
 
 
+def lies_in(file: Path, workdir: Path) -> bool:
+    """Whether it is that workdir's database, and no link to another."""
+    return file.resolve() == workdir.resolve() / location.DATABASE
+
+
 def prepare_for_writing(uri: str, workdir: Path) -> bool:
     """Whether it migrated the database, as it does only with a workdir's that kernelsweep made."""
     file = file_of(uri)
     if file and not (file.exists() and file.stat().st_size):
         _create(file)
     elif _schema_at(uri) == "earlier":
-        if not (file and file.resolve() == workdir.resolve() / location.DATABASE and _is_own(file)):
+        if not (file and lies_in(file, workdir) and is_own(file)):
             raise _needs_migration(uri)
         _migrate(file)
         return True
@@ -69,7 +74,7 @@ def readable(uri: str) -> str:
         return uri
     if not (file := file_of(uri)):
         raise _needs_migration(uri)
-    return location.sqlite_uri(_migrated_copy(file.resolve()))
+    return location.sqlite_uri(current_copy(file))
 
 
 def _schema_at(uri: str) -> Literal["absent", "earlier", "current"]:
@@ -106,12 +111,13 @@ def _needs_migration(uri: str) -> UsageError:
     )
 
 
-def _connected(file: Path) -> contextlib.closing[sqlite3.Connection]:
+def connected(file: Path) -> contextlib.closing[sqlite3.Connection]:
     return contextlib.closing(sqlite3.connect(file, timeout=transactions.BUSY_S))
 
 
-def _is_own(file: Path) -> bool:
-    with _connected(file) as database:
+def is_own(file: Path) -> bool:
+    """Whether kernelsweep made it."""
+    with connected(file) as database:
         if database.execute("PRAGMA application_id").fetchone() == (_APPLICATION_ID,):
             return True
         with contextlib.suppress(sqlite3.OperationalError):  # It is older than those columns.
@@ -126,7 +132,7 @@ def _create(file: Path) -> None:
     for stale in file.parent.glob(f".{glob.escape(file.name)}.*.tmp*"):
         stale.unlink(missing_ok=True)
     try:
-        with _connected(draft) as database:
+        with connected(draft) as database:
             database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
         mlflow.MlflowClient(location.sqlite_uri(draft)).search_experiments()
         draft.rename(file)
@@ -143,8 +149,12 @@ def _migrate(file: Path) -> None:
         engine.dispose()
 
 
-def _migrated_copy(file: Path) -> Path:
-    """A file has one copy until the process ends, because MLflow never closes a database."""
+def current_copy(file: Path) -> Path:
+    """A temporary copy, with the installed MLflow's schema.
+
+    A file has one copy until the process ends, because MLflow never closes a database.
+    """
+    file = file.resolve()
     parts = (path.stat() for path in (file, Path(f"{file}-wal")) if path.exists())
     state = [(part.st_ino, part.st_size, part.st_mtime_ns) for part in parts]
     if file not in _copies:
@@ -153,7 +163,7 @@ def _migrated_copy(file: Path) -> Path:
         _copies[file] = None, Path(folder, location.DATABASE)
     copied, copy = _copies[file]
     if copied != state:
-        with _connected(file) as source, _connected(copy) as target:
+        with connected(file) as source, connected(copy) as target:
             source.backup(target)
         _migrate(copy)
         _copies[file] = state, copy

@@ -1,8 +1,7 @@
-"""MLflow's own UI on loopback, and a saved view of its table that shows one sweep."""
+"""MLflow's own UI on loopback."""
 
 import contextlib
 import http.client
-import json
 import os
 import re
 import signal
@@ -11,10 +10,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from orchestrator.tracking import location, records
+from orchestrator.tracking import location
 from orchestrator.util.environment import copy_of_environment
 from orchestrator.util.errors import UsageError
 
@@ -26,15 +24,21 @@ _SETTINGS = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALO
 _OTHER_STORES = re.compile(r"MLFLOW_\w+_(STORE|STORAGE)_URI")
 
 
-def free_port(wanted: int | None) -> int:
+@contextlib.contextmanager
+def free_port(wanted: int | None) -> Iterator[int]:
+    """The server takes seconds to bind it. Meanwhile the UDP port keeps a second `ui` off it."""
     for port in (USUAL_PORT, 0) if wanted is None else (wanted,):
-        with socket.socket() as trial:
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with socket.socket(type=socket.SOCK_DGRAM) as claim:
             try:
-                trial.bind((_HOST, port))
-                return int(trial.getsockname()[1])
+                with socket.socket() as trial:
+                    trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    trial.bind((_HOST, port))
+                    claim.bind(trial.getsockname())
             except (OSError, OverflowError) as error:
                 cause = getattr(error, "strerror", error)
+                continue
+            yield claim.getsockname()[1]
+            return
     raise UsageError(f"--port {wanted}: {cause}")
 
 
@@ -84,52 +88,3 @@ class Server(contextlib.AbstractContextManager["Server"]):
         self._log.seek(0)
         last = self._log.read().decode(errors="replace").strip().splitlines()[-5:]
         return UsageError("\n".join([f"MLflow's server {what}:", *map(location.censored, last)]))
-
-
-# MLflow allows a user 40 views, so ours takes the same place each time.
-KEY = "kernelsweep"
-TAG = f"mlflow.sharedViewState.{KEY}"
-_FIGURES = "speedup", "time_us", "baseline_time_us", "sparsity", "tflops"
-_NAME = "attributes.`Run Name`"
-_MOST_AXES = 6
-
-
-def view_of(name: str, parent: str, axes: Mapping[str, bool]) -> str:
-    """`axes` says which are numbers. Those are metrics too, which unlike params sort as such."""
-    axes = dict(list(axes.items())[:_MOST_AXES])
-    swept = [f"{'metrics' if is_number else 'params'}.`{key}`" for key, is_number in axes.items()]
-    columns = [*swept, *(f"metrics.`{key}`" for key in _FIGURES), "tags.`status`", "tags.`noisy`"]
-    numbers = [key for key, is_number in axes.items() if is_number]
-    x = "sparsity" if not numbers or any("mask" in key for key in axes) else numbers[0]
-    across, up = ({"type": "METRIC", "key": key} for key in (x, "speedup"))
-    charts: list[dict[str, Any]] = [
-        {"type": "SCATTER", "xaxis": across, "yaxis": up},
-        {"type": "BAR", "metricKey": "speedup"},
-        {"type": "BAR", "metricKey": "time_us"},
-    ]
-    if len(axes) > 1:
-        texts = [key for key in axes if key not in numbers]
-        lines = {"selectedParams": texts, "selectedMetrics": [*numbers, "speedup"]}
-        charts.insert(1, {"type": "PARALLEL", **lines})
-    placed = {
-        "metricSectionId": KEY,
-        "runsCountToCompare": 100,
-        "isGenerated": False,
-        "deleted": False,
-    }
-    state = {
-        "searchFilter": f"tags.`{records.PARENT}` = '{parent}'",
-        "orderByKey": "metrics.`speedup`",
-        "orderByAsc": False,
-        "selectedColumns": list(dict.fromkeys(columns)),
-        "columnOrder": [_NAME, "runDateAndNestInfo", *dict.fromkeys(columns)],
-        "columnWidths": {_NAME: 320},
-        "runsHiddenMode": "SHOW_ALL",
-        "compareRunCharts": [{"uuid": f"{KEY}{at}", **placed, **c} for at, c in enumerate(charts)],
-        "compareRunSections": [
-            {"uuid": KEY, "name": "This sweep", "display": True, "isReordered": True, "columns": 2}
-        ],
-        "isAccordionReordered": True,
-    }
-    now = int(time.time() * 1e3)
-    return json.dumps({"name": name[:80], "createdAt": now, "state": json.dumps(state)})

@@ -33,9 +33,10 @@ def chromium(width=1400, height=800):
 
 
 @contextlib.contextmanager
-def ui(folder, *arguments):
+def ui(folder, *arguments, under=()):
     """Its address. Ending the command must end its server."""
-    command = [sys.executable, ROOT / "run.py", "ui", "--no-browser", "--port=0", *arguments]
+    command = [*under, sys.executable, ROOT / "run.py", "ui", "--no-browser", "--port=0"]
+    command += arguments
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().split()[1]
