@@ -1,6 +1,6 @@
-"""Measures what comes after a sweep: comparing two, and calling a kernel.
+"""Measures what comes after a sweep: comparing two, a large report, and calling a kernel.
 
-    .venv/bin/python benchmarks/results.py twins | planted | calls [--device cuda]
+    .venv/bin/python benchmarks/results.py twins | planted | report | calls [--device cuda]
 
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
@@ -8,12 +8,13 @@ It prints Markdown tables, and exits with 1 if a target is missed. Let nothing e
 import argparse
 import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,13 @@ _TWINS = {
 }
 _REPEATS = 4
 _TURNS = 100
+_LARGE_SWEEP: dict[str, list[Any]] = {
+    "backend": ["tvm", "triton"],
+    "block": [8, 16, 32, 64, 128],
+    "seq_len": [2**power for power in range(6, 16)],
+    "heads": [*range(1, 11)],
+    "mask.sparsity": [tenths / 10 for tenths in range(10)],
+}
 
 
 def compared(folder: str, a: str, b: str) -> tuple[int, dict[str, Any]]:
@@ -82,6 +90,46 @@ def planted(device: str) -> dict[str, bool]:
     }
 
 
+def _made_up(real: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Copies of one real row, with times that fall with the sparsity."""
+    rng = np.random.default_rng(0)
+    for number, values in enumerate(itertools.product(*_LARGE_SWEEP.values())):
+        point = dict(zip(_LARGE_SWEEP, values, strict=True))
+        dense = point["heads"] * point["seq_len"] ** 2 / 1e3
+        share = (
+            (0.1 + 1 - point["mask.sparsity"]) * (1 + 16 / point["block"]) * rng.uniform(0.8, 1.2)
+        )
+        name = " ".join(f"{key}={value}" for key, value in point.items())
+        row = real | point | {"point": number, "name": name, "sparsity": point["mask.sparsity"]}
+        row |= {"op.heads": point["heads"]} | dict.fromkeys(("op.m", "op.n"), point["seq_len"])
+        row |= dict.fromkeys(("op.block_m", "op.block_n"), point["block"])
+        row |= {"time_us": dense * share, "time_ci_us": dense * share / 50, "speedup": 1 / share}
+        row |= {"baseline_time_us": dense, "baseline_ci_us": dense / 50, "speedup_ci": 0.03 / share}
+        yield row | {"tflops": rng.uniform(1, 9), "gbps": rng.uniform(10, 90)}
+
+
+def report(device: str) -> dict[str, bool]:
+    """The whole command, on 10,000 made-up points."""
+    with tempfile.TemporaryDirectory() as folder:
+        (real,), _ = sweep(folder, f"device={device}", "mask=random", "cluster=none")
+        lines = [json.dumps(row) + "\n" for row in _made_up(real)]
+        Path(folder, "out", "results.jsonl").write_text("".join(lines))
+        before, started = os.times(), time.perf_counter()
+        command = [sys.executable, str(RUN), "report", "out"]
+        subprocess.run(command, cwd=folder, stdout=sys.stderr, check=True)
+        wall, after = time.perf_counter() - started, os.times()
+        figures = len(list(Path(folder, "out/report/figures").glob("*.pdf")))
+        size = Path(folder, "out/report/report.html").stat().st_size / 1e6
+    cpu = (
+        after.children_user + after.children_system - before.children_user - before.children_system
+    )
+    table(
+        ["made-up points", "wall s", "CPU s", "figures", "page, MB"],
+        [[f"{len(lines):,}", f"{wall:.1f}", f"{cpu:.1f}", figures, f"{size:.1f}"]],
+    )
+    return {"the report takes at most 20 s": wall <= 20}
+
+
 def _host_us(calls: dict[str, Callable[[], object]], wait: Callable[[], object]) -> list[float]:
     """The median of turns, in each of which a GPU's queue has room for all launches."""
     turns: dict[str, list[float]] = {name: [] for name in calls}
@@ -127,7 +175,7 @@ def calls(device: str) -> dict[str, bool]:
 
 
 def main() -> None:
-    suites = {"twins": twins, "planted": planted, "calls": calls}
+    suites = {"twins": twins, "planted": planted, "report": report, "calls": calls}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=suites)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from orchestrator.api.expressions import KernelLaunch, TunedKernel, tune_expression
     from orchestrator.api.frame import results
     from orchestrator.api.loading import load
+    from orchestrator.api.plotting import plot
     from orchestrator.api.portfolio import Portfolio, portfolio
     from orchestrator.api.sweeping import sweep
     from orchestrator.api.tuning import tune
@@ -24,6 +25,7 @@ _HOMES = {
     "api.expressions": ("KernelLaunch", "TunedKernel", "tune_expression"),
     "api.frame": ("results",),
     "api.loading": ("load",),
+    "api.plotting": ("plot",),
     "api.portfolio": ("Portfolio", "portfolio"),
     "api.sweeping": ("sweep",),
     "api.tuning": ("tune",),

@@ -3,34 +3,46 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from orchestrator.engine.result import Row
-from orchestrator.report import drawing
+from orchestrator.report import scales, words
 from orchestrator.report.curves import (
+    Lines,
     break_even,
     count_of,
     curves,
     grouped,
-    label_of,
+    is_number,
+    is_of_kernel,
+    is_of_mask,
+    mark_of,
     over_dense,
     telling,
+    unvaried,
 )
-from orchestrator.report.drawing import Axis, Chart, Kind, Panel, Series, Sheet
+from orchestrator.report.drawing import Chart, Kind, Panel, Series
+from orchestrator.report.scales import Axis
+from orchestrator.report.sheets import Look, Sheet, colours, places, sheets
+from orchestrator.report.text import abridged
 from orchestrator.util.files import file_name
 
-_MOST_NAMES = 24
-_FIELDS = {"speedup": ("speedup", "speedup_ci"), "time": ("time_us", "time_ci_us")}
+_MOST_NAMES, _LONGEST_NAME = 24, 48
+_FIELDS = {"speedup": "speedup", "time": "time_us"}
+_INTERVALS = {
+    "speedup": "speedup_ci",
+    "time_us": "time_ci_us",
+    "baseline_time_us": "baseline_ci_us",
+}
 # Each panel shows the first of its fields that a row has.
 _PLAN_PANELS = {
-    "boxes or tiles": ("boxes", "tiles"),
-    "builds": ("builds",),
-    "padding's share": ("padding",),
-    "time to split (ms)": ("split_ms",),
-    "time to merge (ms)": ("merge_ms",),
-    "time to build (ms)": ("build_ms",),
+    "Boxes or tiles": ("boxes", "tiles"),
+    "Builds": ("builds",),
+    "Padding's share": ("padding",),
+    "Time to split (ms)": ("split_ms",),
+    "Time to merge (ms)": ("merge_ms",),
+    "Time to build (ms)": ("build_ms",),
 }
 _CAPTION = "Bands and whiskers are 95% intervals, and a hollow mark is noisy."
+_IDEAL_STEPS = 24
 
 
 def curve_charts(rows: Sequence[Row], axes: Sequence[str]) -> Iterator[Chart]:
@@ -38,84 +50,118 @@ def curve_charts(rows: Sequence[Row], axes: Sequence[str]) -> Iterator[Chart]:
     planned = any(a.startswith("plan") for a in axes) or any(row["boxes"] for row in rows)
     found = curves(rows, axes)
     for x, lines in found.items():
-        for quantity, (field, _) in _FIELDS.items():
-            if kept := [some for line in lines if (some := [row for row in line if row[field]])]:
-                joined = any(len(line) > 1 for line in kept)
-                panels = [_panel(s, quantity, x, joined) for s in drawing.sheets(kept, axes, x)]
+        of_all = sheets(lines, axes, x)
+        for quantity, y in _FIELDS.items():
+            if kept := [some for line in lines if (some := [row for row in line if row[y]])]:
+                is_whole = sum(map(len, kept)) == sum(map(len, lines))
+                joined = _are_joined(kept)
+                own = of_all if is_whole else sheets(kept, axes, x)
+                panels = [curve_panel(sheet, x, y, joined) for sheet in own]
                 crosses = any(s.crossing is not None for panel in panels for s in panel.series)
                 ring = " A ring is a break-even sparsity." * crosses
                 yield _chart(quantity, x, panels, _CAPTION + ring)
         if planned:
-            yield _chart("plan", x, list(_plan_panels(lines, axes, x)), "")
-    for quantity, (field, _) in () if found else _FIELDS.items():
-        if kept_rows := [row for row in rows if row[field]]:
-            panels = [_ranking(*page, quantity) for page in _pages(kept_rows, axes)]
+            yield _chart("plan", x, list(_plan_panels(of_all, x, _are_joined(lines))), "")
+    for quantity, y in () if found else _FIELDS.items():
+        if kept_rows := [row for row in rows if row[y]]:
+            panels = [_ranking(*page, y) for page in _pages(kept_rows, axes)]
             yield _chart(quantity, "point", panels, _CAPTION)
     if planned and not found:
         yield _chart("plan", "point", list(_plan_rankings(rows, axes)), "")
 
 
+def _are_joined(lines: Lines) -> bool:
+    return any(len(line) > 1 for line in lines)
+
+
 def _chart(quantity: str, x: str, panels: list[Panel], caption: str) -> Chart:
-    title = f"{quantity.capitalize()} {'by' if x == 'point' else 'against'} {x}"
+    title = f"{quantity.capitalize()} {'by' if x == 'point' else 'against'} {words.noun(x)}"
     return Chart(f"{quantity}_vs_{file_name(x)}", title, caption, panels)
 
 
-def _measured(rows: list[Row], quantity: str) -> dict[str, Any]:
+def _measured(rows: list[Row], y: str) -> dict[str, Any]:
     """What a series has, beside its places."""
-    value, reach = _FIELDS[quantity]
-    return {
-        # A log axis has no place for zero.
-        "low": [max(row[value] - (row[reach] or 0), row[value] / 1e3) for row in rows],
-        "high": [row[value] + (row[reach] or 0) for row in rows],
-        "points": [row["point"] for row in rows],
-        "hollow": [bool(row["noisy"]) for row in rows],
-    }
+    found: dict[str, Any] = {"points": [row["point"] for row in rows]}
+    if any(hollow := [bool(row.get("noisy")) for row in rows]):
+        found["hollow"] = hollow
+    if reach := _INTERVALS.get(y):  # A log axis has no place for zero.
+        found["low"] = [max(row[y] - (row.get(reach) or 0), row[y] / 1e3) for row in rows]
+        found["high"] = [row[y] + (row.get(reach) or 0) for row in rows]
+    return found
 
 
-def _panel(sheet: Sheet, quantity: str, x: str, joined: bool) -> Panel:
-    series, field = [], _FIELDS[quantity][0]
-    for label, colour, line in sheet.lines:
-        found = (
-            break_even(over_dense(line))
-            if joined and (quantity, x) == ("speedup", "sparsity")
-            else None
-        )
+def curve_panel(sheet: Sheet, x: str, y: str, joined: bool) -> Panel:
+    """Any field against any other. Values of `x` that are no numbers get a place each."""
+    rows, series = sheet.rows, []
+    named = None if all(is_number(row[x]) for row in rows) else places(rows, x)
+    is_break_even = (x, y) == ("sparsity", "speedup") and not named
+
+    def xs(line: list[Row]) -> list[float]:
+        return [named[mark_of(row, [x])][0] for row in line] if named else [r[x] for r in line]
+
+    for look, line in sheet.lines:
+        found = break_even(over_dense(line)) if joined and is_break_even else None
         crossing = found.sparsity if found and found.kind == "at" else None
-        xs, ys = ([row[key] for row in line] for key in (x, field))
-        own = _measured(line, quantity)
         kind: Kind = "line" if joined and len(line) > 1 else "marks"
-        series.append(Series(label, xs, ys, kind, colour, crossing=crossing, **own))
-        if quantity == "time" and (dense := [row for row in line if row["baseline_time_us"]]):
-            xs, ys = ([row[key] for row in dense] for key in (x, "baseline_time_us"))
-            kind = "dashed" if joined and len(dense) > 1 else "crosses"
-            series.append(Series(f"{_kind(dense)} baseline", xs, ys, kind, colour))
-    across = _across(x, sheet.rows)
-    up = _up(quantity, sheet.rows, series, [y for one in series for y in one.y])
-    if quantity == "speedup":
-        xs = [row[x] for row in sheet.rows]
-        series.append(Series("1×", [*(across.limits or (min(xs), max(xs)))], [1, 1], "guide"))
-    if (quantity, x) == ("speedup", "sparsity"):
-        assert across.limits
-        assert up.limits
-        densities = 1 - max(across.limits[0], 0), max(1 - across.limits[1], 1 / up.limits[1])
-        steps = np.geomspace(*densities, 40).tolist()
-        ideal = [1 - density for density in steps], [1 / density for density in steps]
-        series.append(Series("ideal: 1 / density", *ideal, "guide"))
+        ys = [row[y] for row in line]
+        series.append(look.series(xs(line), ys, kind, crossing=crossing, **_measured(line, y)))
+        if y == "time_us" and (dense := [row for row in line if row.get("baseline_time_us")]):
+            kind = "baseline" if joined and len(dense) > 1 else "crosses"
+            colour = look.colour if _moves_baseline(sheet.by_colour) else None
+            dash = look.dash * _moves_baseline(sheet.by_dash)
+            ys = [row["baseline_time_us"] for row in dense]
+            series.append(Series(f"{_kind(dense)} baseline", xs(dense), ys, kind, colour, dash))
+    if named:
+        names = abridged([words.value_text(x, value) for _, value in named.values()])
+        across = Axis(words.axis_label(x), names=names, limits=(-0.5, len(names) - 0.5))
+    else:
+        across = _across(x, rows)
+    up = _up(y, rows, series, [value for one in series for value in one.y])
+    if y == "speedup":
+        ends = across.limits or (min(xs(rows)), max(xs(rows)))
+        series.append(Series("1×", ends, [1, 1], "guide"))
+    if is_break_even:
+        series += _ideal(across, up)
     return Panel(sheet.where, across, up, series)
 
 
+def _moves_baseline(key: str) -> bool:
+    return key not in ("", "block") and not is_of_kernel(key) and not is_of_mask(key)
+
+
+def _ideal(across: Axis, up: Axis) -> list[Series]:
+    """Unless it lies above the panel."""
+    assert across.limits
+    assert up.limits
+    first, last = 1 - max(across.limits[0], 0), max(1 - across.limits[1], 1 / up.limits[1])
+    if last >= first:
+        return []
+    densities = [first * (last / first) ** (n / _IDEAL_STEPS) for n in range(_IDEAL_STEPS + 1)]
+    xs, ys = [1 - density for density in densities], [1 / density for density in densities]
+    return [Series("ideal: 1 / density", xs, ys, "guide", dash=2)]
+
+
 def _across(x: str, rows: list[Row]) -> Axis:
-    values = [row[x] for row in rows]
-    if x != "sparsity":
-        return drawing.number_axis(x, values)
-    margin = max(0.04 * (max(values) - min(values)), 0.002 if max(values) > min(values) else 0.05)
-    return Axis(x, "share", limits=(min(values) - margin, max(values) + margin))
+    make = scales.share_axis if words.is_share(x) else scales.number_axis
+    return make(words.axis_label(x, rows), [row[x] for row in rows])
 
 
-def _up(quantity: str, rows: Sequence[Row], series: list[Series], values: list[float]) -> Axis:
+def _up(y: str, rows: Sequence[Row], series: list[Series], values: list[float]) -> Axis:
+    label = words.axis_label(y)
+    if y not in _INTERVALS:
+        return scales.share_axis(label, values) if words.is_share(y) else _amounts(label, values)
     reach = [end for one in series for end in (*(one.low or ()), *(one.high or ()))]
-    label = f"speedup over {_kind(rows)}" if quantity == "speedup" else "time (µs)"
-    return drawing.log_axis(label, values + [1] * (quantity == "speedup"), reach)
+    if y == "speedup":
+        label, values = f"Speedup over {_kind(rows)} (×)", [*values, 1]
+    if any(one.crossing is not None for one in series):  # Its label needs room under the curves.
+        values = [*values, min(values) * (min(values) / max(values)) ** 0.12]
+    return scales.log_axis(label, values, reach)
+
+
+def _amounts(label: str, values: list[float]) -> Axis:
+    if min(values) > 0 and max(values) > 30 * min(values):
+        return scales.log_axis(label, values)
+    return Axis(label, limits=(0, 1.08 * max(values) or 1) if min(values) >= 0 else None)
 
 
 def _kind(rows: Sequence[Row]) -> str:
@@ -132,54 +178,52 @@ def _pages(
     for key in reversed(keys):
         if not named or count_of(rows, [key, *named]) <= _MOST_NAMES:
             named.insert(0, key)
-    apart = [key for key in keys if key not in named]
+    apart, fixed = [key for key in keys if key not in named], unvaried(rows, axes)
+    if not named:
+        named, fixed = fixed or ["op"], []
     for group in grouped(rows, apart):
         for first in range(0, len(group), _MOST_NAMES):
             some = group[first : first + _MOST_NAMES]
-            part = {"from point": str(some[0]["point"])} if len(group) > _MOST_NAMES else {}
-            names = [label_of(row, named) or row["name"] for row in some]
-            yield drawing.where_of(some[0], apart) | part, Axis("", names=names), some
+            where = words.phrases(some[0], [*apart, *fixed])
+            if len(group) > _MOST_NAMES:
+                where["point"] = f"from point {some[0]['point']}"
+            names = [", ".join(words.phrases(row, named).values()) or row["name"] for row in some]
+            yield where, Axis("", names=abridged(names, _LONGEST_NAME)), some
 
 
-def _ranking(where: dict[str, str], names: Axis, rows: list[Row], quantity: str) -> Panel:
-    values, own = [row[_FIELDS[quantity][0]] for row in rows], _measured(rows, quantity)
-    series = [Series("kernel", values, [*range(len(rows))], "marks", 0, **own)]
+def _ranking(where: dict[str, str], names: Axis, rows: list[Row], y: str) -> Panel:
+    series, colour_of = [], colours(rows, "backend")
+    place_of = {id(row): at for at, row in enumerate(rows)}
+    for own in grouped(rows, ["backend"]):
+        colour = colour_of[mark_of(own[0], ["backend"])]
+        look = Look(words.phrase("backend", own[0]["backend"]), colour, marker=colour)
+        at = [place_of[id(row)] for row in own]
+        series.append(look.series([row[y] for row in own], at, "marks", **_measured(own, y)))
     dense = {at: row["baseline_time_us"] for at, row in enumerate(rows) if row["baseline_time_us"]}
-    if quantity == "speedup":
+    if y == "speedup":
         series.append(Series("1×", [1, 1], [-0.5, len(rows) - 0.5], "guide"))
     elif dense:
-        series.append(Series(f"{_kind(rows)} baseline", [*dense.values()], [*dense], "crosses", 0))
-    return Panel(
-        where, _up(quantity, rows, series, [x for s in series for x in s.x]), names, series
-    )
+        series.append(Series(f"{_kind(rows)} baseline", [*dense.values()], [*dense], "crosses"))
+    return Panel(where, _up(y, rows, series, [x for s in series for x in s.x]), names, series)
 
 
 def _plan_value(row: Row, keys: Sequence[str]) -> float | None:
     return next((row[key] for key in keys if row[key] is not None), None)
 
 
-def _plan_axis(title: str, values: list[float]) -> Axis:
-    spread = min(values) > 0 and max(values) > 30 * min(values)
-    return (
-        drawing.log_axis(title, values)
-        if spread
-        else Axis(title, limits=(0, 1.08 * max(values) or 1))
-    )
-
-
-def _plan_panels(lines: list[list[Row]], axes: Sequence[str], x: str) -> Iterator[Panel]:
-    joined = any(len(line) > 1 for line in lines)
-    for sheet in drawing.sheets(lines, axes, x):
+def _plan_panels(found: list[Sheet], x: str, joined: bool) -> Iterator[Panel]:
+    for sheet in found:
+        across = _across(x, sheet.rows)
         for title, keys in _PLAN_PANELS.items():
             series = []
-            for label, colour, line in sheet.lines:
+            for look, line in sheet.lines:
                 known = [(row[x], v) for row in line if (v := _plan_value(row, keys)) is not None]
                 if known:
                     xs, ys = map(list, zip(*known, strict=True))
-                    series.append(Series(label, xs, ys, "line" if joined else "marks", colour))
+                    series.append(look.series(xs, ys, "line" if joined else "marks"))
             if series:
-                up = _plan_axis(title, [y for one in series for y in one.y])
-                yield Panel(sheet.where, _across(x, sheet.rows), up, series)
+                up = _amounts(title, [y for one in series for y in one.y])
+                yield Panel(sheet.where, across, up, series)
 
 
 def _plan_rankings(rows: Sequence[Row], axes: Sequence[str]) -> Iterator[Panel]:
@@ -187,5 +231,5 @@ def _plan_rankings(rows: Sequence[Row], axes: Sequence[str]) -> Iterator[Panel]:
         for title, keys in _PLAN_PANELS.items():
             known = {at: v for at, r in enumerate(some) if (v := _plan_value(r, keys)) is not None}
             if values := list(known.values()):
-                series = Series("plan", values, [*known], "marks", 0)
-                yield Panel(where, _plan_axis(title, values), names, [series])
+                series = Series("plan", values, [*known], "marks", 0, marker=0)
+                yield Panel(where, _amounts(title, values), names, [series])

@@ -1,12 +1,15 @@
 """Wording and the look of tables, for all that is shown to people."""
 
 import io
+import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+
+_LONGEST_VALUE = 40
 
 
 def plain_table(rows: Iterable[Iterable[str]], is_figure: Callable[[str], bool]) -> str:
@@ -38,3 +41,32 @@ def shown_time(us: float | None) -> str:
 
 def shortened(text: str, longest: int) -> str:
     return text if len(text) <= longest else f"{text[: longest - 1]}…"
+
+
+def abridged(values: Sequence[str], longest: int = _LONGEST_VALUE) -> list[str]:
+    """Long ones lose their middle, or else what all of them share, so that they still differ."""
+
+    def without_middle(text: str) -> str:
+        start = longest // 3
+        return text if len(text) <= longest else f"{text[:start]}…{text[start + 1 - longest :]}"
+
+    cut = [without_middle(text) for text in values]
+    if len(set(cut)) == len(set(values)):
+        return cut
+    long = [text for text in values if len(text) > longest]
+    columns = enumerate(zip(*long, strict=False))
+    same = next((at for at, letters in columns if len(set(letters)) > 1), min(map(len, long)))
+    first = max(same - longest // 4, 0)
+    return [shortened("…" * bool(first) + t[first:], longest) if t in long else t for t in values]
+
+
+def abridged_name(name: str) -> str:
+    """A point's name, with its long values cut."""
+    return re.sub(r"(?<==)\S+", lambda value: abridged([value[0]])[0], name)
+
+
+def percent(share: float, decimals: int = 1) -> str:
+    """It gets further decimals near 100%, where they are all that tells two sparsities apart."""
+    if (rest := round(100 * (1 - share), 9)) > 0:
+        decimals = max(decimals, math.ceil(-math.log10(rest)))
+    return f"{share:.{decimals}%}"

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from orchestrator.engine.point import Point
 from orchestrator.engine.result import Row
 from orchestrator.report import summary
-from orchestrator.report.text import counted, shown_time, visible
+from orchestrator.report.text import abridged_name, counted, shown_time, visible
 from orchestrator.search.steps import Trial
 from orchestrator.sweeps.points import GridSampler
 from orchestrator.tracking.closing import SweepSummary
@@ -131,7 +131,7 @@ class Terminal(AbstractContextManager["Terminal"]):
         if trial.screened and trial.outcome.status is Status.UNSUPPORTED:
             return  # A search space may well reach past what a device can run.
         params = " ".join(f"{name}={value}" for name, value in trial.params.items())
-        line = f"{point.name}: {trial.outcome.status}: {trial.outcome.message}"
+        line = f"{abridged_name(point.name)}: {trial.outcome.status}: {trial.outcome.message}"
         if trial.outcome.is_usage and line in self._said:
             return
         self._said.add(line)
@@ -148,8 +148,9 @@ class Terminal(AbstractContextManager["Terminal"]):
             text += f", {row['speedup']:.2f}x the baseline"
         if flags := summary.flags(row):
             text += f" ({flags})"
-        line = f"{row['name']}: {text}"
-        if row["error"] and f"{row['name']}: {row['status']}: {row['error']}" not in self._said:
+        name = abridged_name(row["name"])
+        line = f"{name}: {text}"
+        if row["error"] and f"{name}: {row['status']}: {row['error']}" not in self._said:
             line += f": {row['error']}"
         style = None if ok else "yellow" if row["status"] == Status.UNSUPPORTED else "red"
         self._out.print_line(f"[{self._done}/{self._total}] {line}", style)
@@ -166,7 +167,7 @@ class Terminal(AbstractContextManager["Terminal"]):
                 "status timeout. The same command goes on from here."
             )
         if best := end.best:
-            self._out.print(f"Best:    {best['name']}: {figure}={best[figure]:.4g}")
+            self._out.print(f"Best:    {abridged_name(best['name'])}: {figure}={best[figure]:.4g}")
 
     def pointers(
         self, profile: dict[str, Any], folder: Path, parent: str | None, ui: str | None

@@ -139,14 +139,14 @@ def test_the_ui_and_the_report_in_a_browser(told):
         page.locator("img[src^='blob:'], img[src^='data:image/png']").first.wait_for()
 
         page.goto(f"{runs}/{frame.attrs['run_id']}/model-metrics")
-        page.get_by_text("speedup_vs_sparsity_percent").first.wait_for()
+        page.get_by_text("speedup_vs_sparsity_permille").first.wait_for()
         page.goto(f"{runs}/{frame.attrs['run_id']}/artifacts/report.html")
         report = page.frame_locator("iframe").first
         report.locator("body[data-ready]").wait_for()
         curves = report.locator("#speedup_vs_sparsity")
         assert frame.speedup.count() == 10  # Two masks of four blocks keep none of them.
         assert curves.locator(".point").count() >= 10
-        curves.get_by_role("button", name="block=16").click()
+        curves.get_by_role("button", name="block 16").click()
         assert 4 <= curves.locator(".point").count() < 10
         report.locator("#points input").fill("block=64")
         assert report.locator("#points tbody tr").count() == 6

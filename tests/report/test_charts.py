@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.report import figures
-from orchestrator.report.charts import charts, setting
+from orchestrator.report.charts import charts
 from orchestrator.report.curves import axes_of, break_evens, curves
-from orchestrator.report.drawing import COLOURS
+from orchestrator.report.drawing import COLOURS, DASHES, legend
+from orchestrator.report.scales import log_axis
+from orchestrator.report.words import setting
 from orchestrator.tracking.closing import SweepSummary, closing_record
 from tests.rows import NO_BASELINE, failed, grid, rows_of, timed
 
@@ -43,9 +45,9 @@ def named(rows, progress=None):
     return {chart.name: chart for chart in charts(rows, axes_of(rows), progress or {})}
 
 
-def logged(rows, warn=pytest.fail):
+def logged(rows, warn=pytest.fail, report=True):
     ending = SweepSummary("a sweep", [], {}, 0, None)
-    return closing_record(ending, rows, {}, {}, {"results.csv": b""}, warn)
+    return closing_record(ending, rows, {} if report else None, {}, {"results.csv": b""}, warn)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,8 @@ def test_a_line_joins_points_that_differ_in_one_key_and_no_point_is_lost(rows):
             assert set(shown) == {row["point"] for row in rows if row["time_us"]}
         for panel in chart.panels:
             lines = [series for series in panel.series if series.kind == "line"]
-            assert len({line.colour for line in lines}) == len(lines) <= len(COLOURS)
+            assert len({(line.colour, line.dash) for line in lines}) == len(lines)
+            assert all(s.colour < len(COLOURS) and s.dash < len(DASHES) for s in lines)
             for line in lines:
                 differ = [
                     k for k in VALUES if len({str(by_point[p].get(k)) for p in line.points}) > 1
@@ -93,7 +96,10 @@ def test_any_sweep_can_be_drawn(rows):
     for chart in named(rows).values():
         (first, *_) = figures.pages(chart)
         one = dataclasses.replace(first, panels=first.panels[:1])
-        assert b"<svg" in figures.draw(one, setting(rows), ["svg"], 30)[f"{chart.name}.svg"]
+        assert (
+            b"<svg"
+            in figures.draw(one, setting(rows), ["svg"], 30, figures.Layout())[f"{chart.name}.svg"]
+        )
 
 
 def test_a_sparsity_curve_joins_only_points_of_one_shape():
@@ -114,8 +120,8 @@ def test_each_kind_of_mask_runs_along_its_own_key_and_paired_sizes_are_not_joine
     )
     (panel,) = named(rows)["speedup_vs_sparsity"].panels
     assert [(s.label, len(s.x)) for s in panel.series[:2]] == [
-        ("mask=random", 2),
-        ("mask=window", 3),
+        ("random mask", 2),
+        ("window mask", 3),
     ]
     paired = named(rows_of([{"seq_len": 64, "heads": 1}, {"seq_len": 128, "heads": 2}]))
     assert {s.kind for p in paired["time_vs_seq_len"].panels for s in p.series} == {
@@ -162,7 +168,7 @@ def test_points_without_a_baseline_or_without_a_time(axes):
 def test_a_wild_interval_does_not_flatten_its_panel():
     rows = grid({"op": ["a", "b"]}, lambda p: timed(20, reach=218) if p["op"] == "a" else timed(40))
     low, high = named(rows)["time_vs_point"].panels[0].x.limits
-    assert 1 < low < high < 100
+    assert 1 < low < high <= 100
 
 
 def test_the_break_even_is_exact_for_a_time_that_is_linear_in_the_density():
@@ -172,18 +178,20 @@ def test_the_break_even_is_exact_for_a_time_that_is_linear_in_the_density():
         axes, lambda p: timed(1 + slopes[p["block"]] * (1 - p["mask.sparsity"]), reach=0.01)
     )
     found = break_evens(rows, list(axes))
-    assert [str(one) for one in found] == ["80.0%", "33.3%", "at most 20.0%", "above 90.0%"]
+    texts = ["80.0%", "33.3%", "at most 20.0%", "not reached (0.43× at 90.0%)"]
+    assert [str(one) for one in found] == texts
     assert 0.79 < found[0].interval[0] < 0.8 < found[0].interval[1] < 0.81
-    metrics = logged(rows).metrics
+    metrics = logged(rows, report=False).metrics
     assert {name: round(steps[0][1], 3) for name, steps in metrics.items() if "break" in name} == {
         "break_even_sparsity_at_most": 0.2,
         "break_even_sparsity/block:16": 0.8,
         "break_even_sparsity/block:32": 0.333,
         "break_even_sparsity_at_most/block:64": 0.2,
         "break_even_sparsity_above/block:8": 0.9,
+        "break_even_not_reached/block:8": 1,
     }
     assert metrics["speedup_vs_sparsity_percent/block:64"] == [(20, 9 / 5), (50, 9 / 3.5), (90, 6)]
-    others = logged([row for row in rows if row["block"] != 64]).metrics
+    others = logged([row for row in rows if row["block"] != 64], report=False).metrics
     assert others["break_even_sparsity"] == [(0, pytest.approx(1 / 3))]
 
 
@@ -203,7 +211,11 @@ def test_the_map_has_each_back_ends_best_and_the_dense_library():
         for s in panel.series
         for x, text in zip(s.x, s.texts, strict=True)
     }
-    assert cells == {"1": ("a", "2.00×"), "2": ("b", "≈"), "3": ("dense library", "2.00×")}
+    assert cells == {
+        "1": ("a", "2.00×\nover b"),
+        "2": ("b", "≈ a"),
+        "3": ("dense library", "2.00×\nover a"),
+    }
 
 
 def test_failures_by_cause_the_roof_and_tuning():
@@ -218,18 +230,103 @@ def test_failures_by_cause_the_roof_and_tuning():
     assert panel.y.names == ["it takes # GiB", "no bfloat16"]
     assert {series.label: series.x for series in panel.series} == {
         "unsupported": [1],
-        "out_of_memory": [2],
+        "out of memory": [2],
     }
     point, roof = found["roofline"].panels[0].series
     assert (point.x, roof.x[1], roof.y) == ([pytest.approx(1000 / 9)], 20, [1, 2, 2])
     assert found["tuning"].panels[0].series[0].y == [9, 5]
 
 
-def test_a_title_names_only_what_the_op_heeds():
-    own = {"op": "expr", "mask": "none", "op.seq_len": 64, "op.rows": 3, "threads": 2}
-    assert (
-        setting(rows_of([own])) == "op=expr rows=3\nbackend=tvm dtype=float32 a $ chip, 2 threads"
+PRODUCT = {"op": "spmm", "op.batch": 1, "op.heads": 8, "op.m": 96, "op.n": 32, "op.k": 96}
+
+
+@pytest.mark.parametrize(
+    ("point", "words"),
+    [
+        ({"op": "expr", "mask": "none", "op.seq_len": 64, "op.rows": 3}, "expr, rows 3"),
+        ({"op": "custom", "mask": "none", "op.path": "/a/b.py", "op.mask_block": 16}, "b.py"),
+        (
+            {"op": "layernorm", "mask": "none", "op.shape": [4, 8], "op.eps": 1},
+            "layernorm, shape 4 × 8",
+        ),
+        (
+            PRODUCT | {"op.block_m": 1, "op.block_k": 4},
+            "SpMM, random mask, block 1 × 4, M = K = 96, N = 32, 8 heads",
+        ),
+        (PRODUCT | {"plan_used": "csr"}, "SpMM, random mask, M = K = 96, N = 32, 8 heads"),
+    ],
+)
+def test_a_title_names_only_what_the_op_uses(point, words):
+    found = setting(rows_of([point | {"threads": 2}]))
+    assert ", ".join(found) == f"{words}, TVM, float32, a $ chip, 2 threads"
+
+
+@pytest.mark.parametrize(
+    ("axes", "entries", "panels"),
+    [
+        (
+            {"plan": ["a", "b"], "block": [64, 16], "backend": ["torch", "tvm"]},
+            [("torch", 2, 0), ("TVM", 0, 0), ("block 16", None, 0), ("block 64", None, 1)],
+            ["plan a", "plan b"],
+        ),
+        ({"block": [16, 64]}, [("block 16", 0, 0), ("block 64", 1, 1)], [""]),
+        (
+            {"heads": [1, 2], "backend": ["mine", "tvm"]},
+            [("mine", 1, 0), ("TVM", 0, 0), ("1 head", None, 0), ("2 heads", None, 1)],
+            [""],
+        ),
+        ({"op": ["a", "b"], "dtype": ["c", "d"]}, [("c", 0, 0), ("d", 1, 0)], ["a", "b"]),
+    ],
+)
+def test_colour_is_the_back_ends_and_dashes_are_the_blocks(axes, entries, panels):
+    found = named(grid(axes | {"mask.sparsity": [0.1, 0.5]}))["speedup_vs_sparsity"].panels
+    assert [(s.label, s.colour, s.dash) for s in legend(found) if s.kind == "line"] == entries
+    assert [", ".join(panel.where.values()) for panel in found] == panels
+
+
+@pytest.mark.parametrize("x", [{}, {"seq_len": [64, 128]}, {"mask.sparsity": [0.1, 0.5]}])
+@pytest.mark.parametrize(("key", "word"), [("backend", "TVM"), ("dtype", "tvm")])
+def test_every_chart_names_the_one_value_that_has_times(x, key, word):
+    rows = grid(
+        {key: ["a", "tvm"]} | x, lambda p: timed(5) if p[key] == "tvm" else failed("timeout", "")
     )
+    for name, chart in named(rows).items():
+        (panel,) = chart.panels
+        words = [*panel.where.values(), *(panel.y.names or ()), *(s.label for s in panel.series)]
+        assert word in words or name == "failures"
+    assert all(
+        name.endswith(f"/{key}:tvm")
+        for name in logged(rows, report=False).metrics
+        if "_vs_" in name
+    )
+
+
+@given(st.floats(1e-4, 1e4), st.floats(1e-4, 1e4))
+def test_a_speedup_axis_has_a_tick_at_one_and_at_its_top(one, other):
+    axis = log_axis("", [one, other, 1])
+    assert 1 in axis.ticks
+    assert axis.limits[1] == axis.ticks[-1] > max(one, other)
+    assert 2 <= len(axis.ticks) <= 8
+
+
+@pytest.mark.parametrize(
+    ("sparsities", "unit", "steps"),
+    [
+        ([0.2499, 0.9, 1], "percent", [25, 90, 100]),
+        ([0.5, 0.995], "permille", [500, 995]),
+        ([0.5, 0.9999], "ppm", [500_000, 999_900]),
+        ([0.5, 0.9999999], "ppb", [500_000_000, 999_999_900]),
+    ],
+)
+def test_mlflows_curve_has_each_sparsity_in_its_place(sparsities, unit, steps):
+    metrics = logged(grid({"mask.sparsity": sparsities}), report=False).metrics
+    assert [step for step, _ in metrics[f"speedup_vs_sparsity_{unit}"]] == steps
+
+
+def test_a_very_large_sweep_leaves_its_page_to_the_command():
+    record = logged(grid({"seq_len": range(1, 20_002)}))
+    assert list(record.files) == ["results.csv"]
+    assert "run `kernelsweep report`" in record.tags["mlflow.note.content"]
 
 
 def test_ten_thousand_points_make_small_panels_and_a_search_one_cloud():
@@ -253,7 +350,7 @@ def test_a_figure_explains_the_marks_that_it_uses():
             [{"seq_len": 64}, {"seq_len": 128}], lambda _, n=noisy: timed(5) | {"noisy": n}
         )
         chart = named(rows)["speedup_vs_seq_len"]
-        (svg,) = figures.draw(chart, setting(rows), ["svg"], 30).values()
+        (svg,) = figures.draw(chart, setting(rows), ["svg"], 30, figures.Layout()).values()
         assert (b"noisy" in svg, b"break-even" in svg) == (noisy, False)
 
 

@@ -108,10 +108,13 @@ def test_the_command_writes_a_page_and_three_forms_of_each_figure(tmp_path, caps
     command.main([folder, "--where", "block=64.0"])
     assert "Break-even sparsity: 55.0%" in capsys.readouterr().out
     names = "speedup_vs_sparsity", "time_vs_sparsity", "roofline", "tuning"
-    found = {path.name: path.read_bytes() for path in (tmp_path / "out/report/figures").iterdir()}
+    found = {
+        path.name: path.read_bytes()
+        for path in (tmp_path / "out/report-block=64.0/figures").iterdir()
+    }
     assert found.keys() == {f"{name}.{kind}" for name in names for kind in ("png", "svg", "pdf")}
     assert b"/Type3" not in found["tuning.pdf"]
-    assert "[block=64.0]</title>" in (tmp_path / "out/report/report.html").read_text()
+    assert "[block=64.0]</title>" in (tmp_path / "out/report-block=64.0/report.html").read_text()
     for where, message in {
         "block=3": "block is one of 16, 64",
         "blok=3": "block, mask.sparsity varies",

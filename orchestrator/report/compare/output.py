@@ -7,7 +7,14 @@ from typing import Any, get_args
 
 from orchestrator.report.compare.differences import Differences
 from orchestrator.report.compare.verdicts import Verdict, Word, is_regression
-from orchestrator.report.text import counted, plain_table, shortened, shown_time, visible
+from orchestrator.report.text import (
+    abridged_name,
+    counted,
+    plain_table,
+    shortened,
+    shown_time,
+    visible,
+)
 from orchestrator.tracking.sweeps import Sweep
 
 FORMAT = 1
@@ -107,7 +114,7 @@ def _cells(found: Comparison) -> list[Sequence[str]]:
     for point in points[:_MOST_ROWS]:
         rows.append(
             (
-                point["name"],
+                abridged_name(point["name"]),
                 *(shown_time(point[side] and point[side]["time_us"]) for side in "ab"),
                 "" if point["change"] is None else f"{point['change']:+.1%}",
                 "{:+.1%} to {:+.1%}".format(*point["interval"]) if point["interval"] else "",
