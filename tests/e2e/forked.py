@@ -15,7 +15,7 @@ import_module("mlflow.store.tracking.sqlalchemy_store")  # After the client, whi
 freeze_objects()  # Or each child would copy these pages as it collects.
 
 
-def command_in(folder, arguments, ray=False, environment=None):
+def command_in(folder, arguments, environment=None):
     """Its output goes to the files 1 and 2."""
     os.chdir(folder)
     for stream in (1, 2):
@@ -23,6 +23,5 @@ def command_in(folder, arguments, ray=False, environment=None):
     os.environ.update(environment or {}, CUDA_VISIBLE_DEVICES="", KERNELSWEEP_LOCKS=str(folder))
     sys.path += [os.path.abspath(path) for path in (environment or {}).values()]
     sys.argv = ["run.py", *arguments]
-    if not ray:
-        sys.modules["ray"] = None  # Importing it fails.
+    sys.modules["ray"] = None  # Importing it fails.
     cli.main()

@@ -1,7 +1,12 @@
-"""The commands and the Python of the docs, as a reader would type them in a checkout."""
+"""The commands and the Python of the docs, as a reader would type them in a checkout.
+
+An example is a line of an `sh` block, or a `python` block. A `py` block is a fragment, and a
+`console` block shows output: neither is run.
+"""
 
 import re
 import shlex
+import shutil
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +16,14 @@ from tests.e2e.project import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMANDS = "kernelsweep", "scripts/run"
+# By what an example contains: why it is not run.
+LEFT_OUT = {
+    "# on a GPU": "it needs a GPU",
+    "cluster=ray|kernelsweep node|RAY_AUTH_TOKEN": "it needs a cluster",
+    r"^(scripts/(test|setup)|pip|uv|git)\b": "it installs or tests kernelsweep",
+}
+# By what an example contains: the program without which it is not run.
+PROGRAMS = {"device=rocm": "hipcc", "^make ": "make"}
 
 
 @dataclass(frozen=True)
@@ -41,8 +54,10 @@ class Step:
         return bool(self.arguments) and self.arguments[0].isalpha()
 
     @property
-    def is_for_a_cpu(self):
-        return not re.search("# on a GPU|cluster=ray|kernelsweep node", self.text)
+    def why_left_out(self):
+        missing = {k: f"it needs {name}" for k, name in PROGRAMS.items() if not shutil.which(name)}
+        reasons = (LEFT_OUT | missing).items()
+        return next((why for pattern, why in reasons if re.search(pattern, self.text)), None)
 
 
 def steps(page):
@@ -62,3 +77,17 @@ def furnish(folder):
     (folder / "ds_config.json").write_text('{"sparse_attention": {"mode": "fixed", "block": 16}}')
     (rules,) = (step for step in steps(ROOT / "docs/masks.md") if "# rules.py" in step.text)
     (folder / "rules.py").write_text(rules.text)
+
+
+def furnish_model(folder):
+    """A small Llama with random weights. transformers takes a folder before the hub's model."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({"[PAD]": 0, "[UNK]": 1, "A": 2, "It": 3}, "[UNK]"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=4, num_hidden_layers=2, **sizes)
+    for part in (tokenizer, transformers.LlamaForCausalLM(config)):
+        part.save_pretrained(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,9 +1,10 @@
-"""The docs' commands for a CPU.
+"""The examples of the README and the docs.
 
-The sweeps would take half an hour, so they are dry runs unless KERNELSWEEP_DOCS=whole. With --full,
-the pages on what follows a sweep run whole, and so does the README's start.
+The quick suite makes a dry run of each sweep. With --full, each page runs in a folder of its own:
+its commands from top to bottom, and then its Python. `manual.LEFT_OUT` says what does not run.
 """
 
+import functools
 import multiprocessing
 import os
 import re
@@ -17,23 +18,21 @@ from tests.e2e import browser, manual
 from tests.e2e.forked import command_in
 from tests.e2e.project import ROOT, empty_database
 
-WHOLE = os.environ.get("KERNELSWEEP_DOCS") == "whole"
-# In this order each finds most of its kernels in the cache.
-STORIES = (
-    "README.md",
-    "comparing.md",
-    "taking-kernels.md",
-    "python.md",
-    "reports.md",
-    "extending.md",
-)
-BRIEFLY = "measure.min_time=0", "measure.max_time=0.1", "cluster=none", "plan=tiles"
-BRIEF_CALL = f"overrides={BRIEFLY}, "
+# Python runs as it is written. A sweep gets short timings, a few trials and no Ray.
+BRIEFLY = "measure.min_time=0", "measure.max_time=0.1", "cluster=none"
+TRIALS = 6
+# These two have many large points.
+SMALLER = {
+    "+experiment=sparsity_curve": ["seq_len=128"],
+    "+experiment=split_merge": ["seq_len=256"],
+}
+# The commands of performance.md are benchmarks.
+PAGES = {p.name: p for p in manual.PAGES if p.name != "performance.md" and any(manual.steps(p))}
 SWEEPS = [
     pytest.param(step, id=f"{page.stem}: {' '.join(step.arguments)}")
     for page in manual.PAGES
     for step in manual.steps(page)
-    if not (WHOLE and page.name in STORIES) and step.is_sweep and step.is_for_a_cpu
+    if step.is_sweep and not step.why_left_out
 ]
 
 
@@ -44,80 +43,98 @@ def folder(tmp_path_factory):
     return path
 
 
-def type_in(folder, step, *further):
+def type_in(folder, step, arguments, code=0):
     """What it prints."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.e2e.forked"])
-    arguments = [*step.arguments, *further]
-    ray = WHOLE or "--dry-run" not in further
-    command = context.Process(target=command_in, args=(folder, arguments, ray, step.environment))
+    command = context.Process(target=command_in, args=(folder, arguments, step.environment))
     command.start()
     command.join()
     said, warned = ((folder / name).read_text() for name in "12")
-    # A kernel for AMD is only built, and so its point is not ok.
-    assert command.exitcode == int(WHOLE and "device=rocm" in arguments), (step.text, said, warned)
+    assert command.exitcode == code, f"{step.text}\n{said}\n{warned}"
     return said
 
 
 @pytest.mark.parametrize("step", SWEEPS)
 def test_a_sweep_has_points_to_run(folder, step):
-    said = type_in(folder, step, *[] if WHOLE else ["--dry-run"])
-    assert re.search(r"[1-9]\d* (new|cached)|^\[1/", said, re.M), said
+    said = type_in(folder, step, [*step.arguments, "--dry-run"])
+    assert re.search(r"[1-9]\d* (new|cached)", said), said
+
+
+def run_program(folder, *words):
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "KERNELSWEEP_LOCKS": str(folder)}
+    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), env["PYTHONPATH"]])
+    return subprocess.check_output(words, cwd=folder, env=env, text=True)
+
+
+def run_command(folder, step):
+    if step.arguments is None:
+        return run_program(folder, "sh", "-c", step.text)
+    if step.arguments[:1] == ["ui"]:
+        with browser.ui(folder, *step.arguments[1:]) as address:
+            return address
+    if not step.is_sweep:
+        return type_in(folder, step, step.arguments)
+    words = [re.sub(r"(?<=\.trials=)\d+$", str(TRIALS), word) for word in step.arguments]
+    if not any(word.startswith("seq_len=") for word in words):
+        words += [more for word in step.arguments for more in SMALLER.get(word, ())]
+    if "device=rocm" in words:  # The kernel is only built, and so its point is not ok.
+        said = type_in(folder, step, [*words, *BRIEFLY], code=1)
+        assert "unsupported" in said, said
+        return said
+    return type_in(folder, step, [*words, *BRIEFLY])
 
 
 @pytest.fixture(scope="module")
-def told(folder):
-    """The pages that tell a story, run from top to bottom."""
-    for name in STORIES:
-        (page,) = (page for page in manual.PAGES if page.name == name)
-        steps = [step for step in manual.steps(page) if step.is_for_a_cpu]
-        for step in (step for step in steps if step.language == "sh"):
-            if step.is_sweep:
-                small = ["seq_len=128"] * ("+experiment=sparsity_curve" in step.text)
-                type_in(folder, step, *[] if WHOLE else [*BRIEFLY, *small])
-            elif step.words[0] == "make":
-                subprocess.run(step.words, cwd=folder, check=True, capture_output=True)
-            elif step.words[0] != "scripts/test" and step.arguments != ["ui"]:
-                type_in(folder, step)
+def follow(tmp_path_factory):
+    """Runs a page once, and gives its folder and all that it printed."""
+
+    @functools.cache
+    def run(name):
+        every = list(manual.steps(PAGES[name]))
+        if not (steps := [step for step in every if not step.why_left_out]):
+            pytest.skip(every[0].why_left_out)
+        manual.furnish(folder := tmp_path_factory.mktemp(name))
+        said = [run_command(folder, step) for step in steps if step.language == "sh"]
         if code := "".join(step.text for step in steps if step.language == "python"):
-            code = code if WHOLE else re.sub(r"\.(tuned|sweep)\(", rf"\g<0>{BRIEF_CALL}", code)
-            env = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-            subprocess.run([sys.executable, "-c", code], cwd=folder, env=env, check=True)
-    return folder
+            if "from_pretrained" in code:
+                manual.furnish_model(folder)
+            (folder / "page.py").write_text(code)
+            said.append(run_program(folder, sys.executable, "page.py"))
+        return folder, "".join(said)
+
+    return run
+
+
+# What a page must print, and the files that it must leave.
+PRINTED = {
+    "own-kernels.md": "{'UNROLL': ",
+    "portfolios.md": "{'UNROLL': ",
+    "pruned.md": "swapped",
+    "extending.md": "softsign",
+}
+LEFT = {
+    "reports.md": "block64/figures/speedup_vs_sparsity.pdf",
+    "taking-kernels.md": "sddmm_c/libsddmm.so",
+}
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["own-kernels.md", "portfolios.md"])
-def test_a_page_on_tuning_runs(tmp_path, name):
-    manual.furnish(tmp_path)
-    (step,) = manual.steps(ROOT / "docs" / name)
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
-    said = subprocess.check_output([sys.executable, "-c", step.text], cwd=tmp_path, env=env)
-    assert b"{'UNROLL': " in said
+@pytest.mark.parametrize("name", PAGES)
+def test_a_pages_examples_run(follow, name):
+    folder, said = follow(name)
+    assert "Traceback" not in said
+    if name in PRINTED:
+        assert PRINTED[name] in said
+    if name in LEFT:
+        assert (folder / LEFT[name]).stat().st_size
 
 
 @pytest.mark.full
-def test_the_page_on_pruned_weights_runs(tmp_path):
-    (step,) = (s for s in manual.steps(ROOT / "docs/pruned.md") if s.language == "python")
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
-    said = subprocess.check_output([sys.executable, "-c", step.text], cwd=tmp_path, env=env)
-    assert b"swapped" in said
-
-
-@pytest.mark.full
-def test_the_stories_leave_what_they_promise(told):
-    assert (told / "block64/figures/speedup_vs_sparsity.pdf").read_bytes().startswith(b"%PDF")
-    assert (told / "sddmm_c/libsddmm.so").exists()
-    frame = orchestrator.results(workdir=told)
-    assert frame[["op", "status", "trials"]].to_numpy().tolist() == [["softsign", "ok", 2]]
-    # reports.md ran it last but one, and all from the cache.
-    assert orchestrator.results("latest~1", told).attrs["axes"] == ["block", "mask.sparsity"]
-
-
-@pytest.mark.full
-def test_the_ui_and_the_report_in_a_browser(told):
-    frame = orchestrator.results("latest~1", told)
-    with browser.chromium() as page, browser.ui(told, "latest~1") as address:
+def test_the_ui_and_the_report_in_a_browser(follow):
+    folder, _ = follow("reports.md")
+    frame = orchestrator.results(workdir=folder)
+    with browser.chromium() as page, browser.ui(folder) as address:
         runs = address.partition("?")[0]
         page.goto(address)
         page.get_by_text("12 matching runs").wait_for()
