@@ -168,7 +168,7 @@ class Function(MaskSource):
 @per_sweep  # A sweep keeps one answer, even if the function draws at random or is edited.
 def _mask(source: Function, shape: Pair, block: Pair, stack: Stack, first: int) -> Mask:
     given, cache = _given(source), _of_sweep().cache
-    with blaming(source.function, source.callable):
+    with errors_of_rule(source.function, source.callable):
         if source.unit == "element":
             return given.mask(first, shape, block, stack, cache)
         cells = given.mask(0, grid_shape(shape, block)[1:], (1, 1), stack, cache)
@@ -177,7 +177,7 @@ def _mask(source: Function, shape: Pair, block: Pair, stack: Stack, first: int) 
 
 @per_sweep
 def _given(source: Function) -> UserMask:
-    with blaming(source.function, source.callable):
+    with errors_of_rule(source.function, source.callable):
         found = _load(source.function) if source.callable is None else source.callable
         given = UserMask.of(found, source.args)
         if given.kind == "block_mask" and source.unit == "block":
@@ -186,7 +186,7 @@ def _given(source: Function) -> UserMask:
 
 
 @contextlib.contextmanager
-def blaming(name: str, function: Callable[..., Any] | None) -> Iterator[None]:
+def errors_of_rule(name: str, function: Callable[..., Any] | None) -> Iterator[None]:
     """Whatever goes wrong becomes a `UsageError` that names the function, and its line."""
     try:
         yield

@@ -46,10 +46,8 @@ def planning_on_device(target: Target, sizes: Sizes, form: Form) -> Call:
     place = Winner(labels, {**known, "matrices": sizes.batch * sizes.heads})
     backend, kernels, params = builds.choose(model, target.parts, place, target.workdir)
     how: Any = backend, kernels, tuple(params.items())
-    kind, has_large_tiles = (
-        sizes.kernel_type(target.dtype),
-        device_plan.has_large_tiles(form),
-    )
+    kind = sizes.kernel_type(target.dtype)
+    has_large_tiles = device_plan.has_large_tiles(form)
     variants, starts = _for_any_mask(*how, target, kind, form.name, has_large_tiles)
     shapes = {part: variant.shape for part, variant in variants.items()}
     jobs = device_plan.add_planning(program, form, shapes, sizes, model.kind != "cpu")

@@ -121,10 +121,8 @@ def kept_by(
         return content.kept(first, shape, stack, device)
     assert isinstance(content, Operands)
     form, arrays, numbers = content.form, [x.to(device) for x in content.arrays], content.numbers
-    i, j = (
-        torch.arange(first, first + shape[0], device=device),
-        torch.arange(shape[1], device=device),
-    )
+    i = torch.arange(first, first + shape[0], device=device)
+    j = torch.arange(shape[1], device=device)
 
     def rows(array: Tensor, side: int = 1) -> Tensor:
         array = array[(None,) * (4 - array.ndim)]

@@ -14,7 +14,7 @@ from torch import Tensor
 from orchestrator.kernels.attention.call import Sizes
 from orchestrator.masks.algebra import broadcast, rows_from
 from orchestrator.masks.build import from_stack
-from orchestrator.masks.function import UserMask, blaming, is_block_mask
+from orchestrator.masks.function import UserMask, errors_of_rule, is_block_mask
 from orchestrator.masks.mask import Mask, Pair, Stack
 from orchestrator.masks.rule_key import rule_key
 from orchestrator.nn import calls
@@ -50,7 +50,7 @@ class PlannedMask:
                 self._shape, self._source = tuple(given.shape), _of_tensor(given, block)
             else:
                 self._name = getattr(given, "__name__", type(given).__name__)
-                with blaming(self._name, given):
+                with errors_of_rule(self._name, given):
                     self._source = UserMask.of(given, {})
                 if self._source.value is not given:
                     raise ValueError(
@@ -146,7 +146,7 @@ class PlannedMask:
         return rows_from(broadcast(whole, (m, n)), first, shape)
 
     def _evaluated(self, source: UserMask, first: int, shape: Pair, stack: Stack) -> Mask:
-        with as_value_error(), blaming(self._name, source.value):
+        with as_value_error(), errors_of_rule(self._name, source.value):
             return source.mask(first, shape, self._block, stack, user_cache())
 
 

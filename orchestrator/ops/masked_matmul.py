@@ -161,7 +161,7 @@ class _OneMask(MaskedMatmul):
         if self.by_entry is False or (isinstance(source, Absent) and self.by_entry is not True):
             return None
         if (stored := source.stored_entries(block)) is not None and stored.shape == shape:
-            is_wanted = self.by_entry is True or _shuns_blocks(stored, block, not self.by_entry)
+            is_wanted = self.by_entry is True or _needs_entries(stored, block, not self.by_entry)
             return stored if is_wanted else None
         if self.by_entry is not True:
             return None
@@ -174,7 +174,7 @@ class _OneMask(MaskedMatmul):
         return (_FREE_BLOCK, _FREE_BLOCK) if problem.by_entry else super().output_block(problem)
 
 
-def _shuns_blocks(mask: EntryMask, block: Pair, if_sparse: bool) -> bool:
+def _needs_entries(mask: EntryMask, block: Pair, if_sparse: bool) -> bool:
     """Whether blocks would pass a limit, or `if_sparse`, be nearly empty in a large matrix."""
     (rows, columns), area = mask.shape, block[0] * block[1]
     if -(-rows // block[0]) * -(-columns // block[1]) > MOST_BLOCKS:

@@ -74,10 +74,8 @@ class Bands:
     def in_clusters(self, cluster: int) -> "Bands":
         """With each group cut into so many, which can then share their loads of I."""
         groups = len(self.lines) * cluster
-        lines, kept = (
-            self.lines.reshape(groups, -1),
-            self.kept.reshape(groups, -1, self.kept.shape[2]),
-        )
+        lines = self.lines.reshape(groups, -1)
+        kept = self.kept.reshape(groups, -1, self.kept.shape[2])
         layouts = self.layouts.repeat(cluster)
         return dataclasses.replace(self, layouts=layouts, lines=lines, kept=kept, cluster=cluster)
 

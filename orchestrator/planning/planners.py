@@ -66,6 +66,11 @@ class Plan:
         return digest(self.layout, self.tables)
 
 
+def needs_compression(problem: Problem) -> bool:
+    """Whether no kernel takes it in blocks. A library's dense routine still may."""
+    return problem.by_entry or problem.op.family == "linear"
+
+
 class Planner(Component):
     """Tells a back end how to cover the work."""
 
@@ -76,7 +81,7 @@ class Planner(Component):
 
     def unsuited(self, problem: Problem) -> str | None:
         """Why no back end could cover this problem in this way."""
-        if problem.by_entry or problem.op.family == "linear":
+        if needs_compression(problem):
             what = "a mask that is stored by entry" if problem.by_entry else "op=linear"
             return f"{what} has no plan {self.name}: use plan=auto"
         return None

@@ -30,11 +30,10 @@ def reordered(bits: Bits, height: int) -> Order:
     return min(orders, key=lambda order: int(count(unions(bits, order, height)).sum()))
 
 
-def unions(bits: Bits, order: Order, height: int, join: np.ufunc = np.bitwise_or) -> Bits:
+def unions(bits: Bits, order: Order, height: int) -> Bits:
     """Of each `height` rows of the order."""
-    return np.array(
-        [join.reduce(bits[order[at : at + height]]) for at in range(0, len(order), height)]
-    )
+    groups = (order[at : at + height] for at in range(0, len(order), height))
+    return np.array([np.bitwise_or.reduce(bits[group]) for group in groups])
 
 
 class _Pairs:

@@ -23,7 +23,7 @@ from orchestrator.util.errors import Failure
 from orchestrator.util.keys import digest
 
 # A plan whose heuristic kernel takes this much longer than another's is not searched.
-_HOPELESS = 1.5
+_FAR_SLOWER = 1.5
 _SMALLEST_ROUND = 4
 
 
@@ -81,7 +81,7 @@ class Full(Tuner):
             proposals = [proposal for proposal in initial if proposal not in asked][:room]
             # Among several plans, the heuristic's kernels first show which are worth a search.
             if not proposals or len(planners) == 1:
-                open_ = [p for p in planners if pools[p] and not _is_hopeless(p, attempts)]
+                open_ = [p for p in planners if pools[p] and not _is_far_slower(p, attempts)]
                 for index, planner in enumerate(open_):
                     share = -(-(room - len(proposals)) // (len(open_) - index))
                     own = [attempt for attempt in attempts if attempt.proposal.planner == planner]
@@ -118,11 +118,11 @@ def _can_evolve(context: SearchContext) -> bool:
     return isinstance(context.backend, Tvm) and not problem.op.roles and len(problem.outputs) == 1
 
 
-def _is_hopeless(planner: Planner, attempts: Sequence[Attempt]) -> bool:
+def _is_far_slower(planner: Planner, attempts: Sequence[Attempt]) -> bool:
     """A heuristic's kernel that failed says nothing about the others of its plan.
 
     The first plan is the likely one, and one stalled timing must not cost it its search.
     """
     times = {a.proposal.planner: a.trial.us for a in comparable(attempts) if not a.proposal.params}
     others = list(times)[1:]
-    return planner in others and _HOPELESS * min(times.values()) < times[planner] < math.inf
+    return planner in others and _FAR_SLOWER * min(times.values()) < times[planner] < math.inf

@@ -112,11 +112,9 @@ def _for_each_head(table: np.ndarray, batch: int, heads: int) -> np.ndarray:
 
 def _blocks(problem: Problem, side: int, buffers: dict[str, Array]) -> Call:
     api, op = importlib.import_module("cudnn.block_sparse_attention.api"), attention_of(problem)
-    arrays, columns, counts = (
-        [buffers[name] for name in "QKV"],
-        buffers["columns"],
-        buffers["counts"],
-    )
+    arrays = [buffers[name] for name in "QKV"]
+    columns = buffers["columns"]
+    counts = buffers["counts"]
     are_equal = bool((counts == columns.shape[-1]).all())
     lists = {"q2k_block_index": columns, "q2k_block_nums": None if are_equal else counts}
     options = {**lists, "sparse_block_size": side, "softmax_scale": op.scale}

@@ -41,11 +41,8 @@ class Cusparselt(Calling):
         return None
 
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
+        """The library's search runs with a warm L2, and so may miss the fastest."""
         return Space({"algorithm": range(_SEARCH, 8)})
-
-    def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
-        """The search runs with a warm L2, and so may miss the fastest."""
-        return list(self.space(problem, device, planner))
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
@@ -62,10 +59,8 @@ class Cusparselt(Calling):
         kept, calls = torch.asarray(problem.masks["weight"].dense(), device=w.device), []
         chosen = {"alg_id": self.settings(build)["algorithm"]}
         for b in range(len(buffers["O"])):
-            packed, dense = (
-                torch._cslt_compress(w[b % len(w)] * kept[b % len(kept)]),
-                i[b % len(i)].T,
-            )
+            packed = torch._cslt_compress(w[b % len(w)] * kept[b % len(kept)])
+            dense = i[b % len(i)].T
             if chosen["alg_id"] == _SEARCH:
                 found = torch._C._cusparselt.mm_search(packed, dense, None, None, None, False)
                 chosen = dict(zip(("alg_id", "split_k", "split_k_mode"), found, strict=False))

@@ -11,7 +11,7 @@ from orchestrator.kernels.common.space import Params
 from orchestrator.masks.algebra import is_within_causal
 from orchestrator.ops.base import Array, Problem
 from orchestrator.ops.user import UserOp
-from orchestrator.planning.planners import Dense, Layout, Plan, Planner
+from orchestrator.planning.planners import Csr, Dense, Layout, Plan, Planner, Tiles
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.launcher import Call
 from orchestrator.util.devices import Device
@@ -25,6 +25,10 @@ class Calling(Backend):
 
     # What a row calls its sparse routines, where one of them stands in for the dense baseline.
     library_name: ClassVar[str] = ""
+
+    def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
+        """A library has few settings, so all are worth trying."""
+        return list(self.space(problem, device, planner))
 
     def compile(self, candidate: Candidate) -> Build:
         settings = {"plan": candidate.plan.name, **candidate.params}
@@ -99,6 +103,13 @@ class Library(Calling):
 def is_dense(problem: Problem, planner: Planner) -> bool:
     """Whether a peer takes its dense routine."""
     return isinstance(planner, Dense) or not problem.masks
+
+
+def lacks_plan(backend: str, problem: Problem, planner: Planner) -> str | None:
+    """Why neither NumPy nor torch has a routine for it."""
+    if problem.op.family == "linear" and not is_dense(problem, planner):
+        return f"backend {backend} has only the dense routine for op=linear: use plan=dense"
+    return None if isinstance(planner, Csr | Tiles) else f"backend {backend} has no plan of boxes"
 
 
 def is_standard(problem: Problem) -> bool:

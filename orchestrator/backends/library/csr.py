@@ -36,9 +36,6 @@ class CsrLibrary(Calling):
             return f"backend {self.library_name} has only plan=csr"
         return unsupported(problem)
 
-    def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
-        return list(self.space(problem, device, planner))
-
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
     ) -> Candidate:

@@ -4,7 +4,6 @@ from typing import ClassVar
 
 from orchestrator.backends.library.backend import Calling
 from orchestrator.backends.library.passes import refusal
-from orchestrator.kernels.common.space import Params
 from orchestrator.ops.base import Problem
 from orchestrator.planning.planners import Dense, Planner, Tiles
 from orchestrator.util.devices import Device
@@ -35,6 +34,3 @@ class GpuAttention(Calling):
         if isinstance(planner, Tiles) and not isinstance(planner, Dense):
             return None
         return f"backend {type(self).__name__.lower()} plans by itself: use plan=tiles"
-
-    def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
-        return list(self.space(problem, device, planner))

@@ -4,7 +4,13 @@ import numpy as np
 
 from orchestrator.backends.base import Candidate
 from orchestrator.backends.library import blocks, csr
-from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard
+from orchestrator.backends.library.backend import (
+    Calling,
+    bind_dense,
+    is_dense,
+    is_standard,
+    lacks_plan,
+)
 from orchestrator.backends.numpy import bsr
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Array, Problem
@@ -32,12 +38,10 @@ class Numpy(Calling):
         return None
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
-        if problem.op.family == "linear" and not is_dense(problem, planner):
-            return "backend numpy has only the dense routine for op=linear: use plan=dense"
+        if reason := lacks_plan("numpy", problem, planner):
+            return reason
         if isinstance(planner, Csr):
             return "SciPy has no SDDMM" if "output" in problem.masks else csr.unsupported(problem)
-        if not isinstance(planner, Tiles):
-            return "backend numpy has no plan of boxes"
         if is_dense(problem, planner):
             return None
         if problem.op.family == "attention":
@@ -47,9 +51,6 @@ class Numpy(Calling):
     def space(self, problem: Problem, device: Device, planner: Planner) -> Space:
         has_blocks = isinstance(planner, Tiles) and not is_dense(problem, planner)
         return Space({"routine": bsr.ROUTINES} if has_blocks else {})
-
-    def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
-        return list(self.space(problem, device, planner))
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params

@@ -73,12 +73,12 @@ def reached(patterns: Iterable[str], folders: Sequence[str]) -> Iterator[tuple[s
         yield path, (code := code_in(path))
         for name in included_names(code):
             for folder in (os.path.dirname(path), *folders):
-                if (other := _tidy(os.path.join(folder, name))) not in seen:
+                if (other := _normalised(os.path.join(folder, name))) not in seen:
                     seen.add(other)
                     waiting.append(other)
 
 
-def _tidy(path: str) -> str:
+def _normalised(path: str) -> str:
     """Without `..`, unless that leaves a linked folder."""
     plain = os.path.normpath(path)
     try:

@@ -6,14 +6,20 @@ from types import ModuleType
 from orchestrator.backends.base import Candidate
 from orchestrator.backends.library import csr
 from orchestrator.backends.library.attention import SDPA_KERNELS
-from orchestrator.backends.library.backend import Calling, bind_dense, is_dense, is_standard
+from orchestrator.backends.library.backend import (
+    Calling,
+    bind_dense,
+    is_dense,
+    is_standard,
+    lacks_plan,
+)
 from orchestrator.backends.library.passes import refusal
 from orchestrator.backends.torch import bsr, flex
 from orchestrator.backends.torch import csr as torch_csr
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.ops.base import Array, Problem
-from orchestrator.planning.planners import Csr, Layout, Plan, Planner, Tiles
+from orchestrator.planning.planners import Csr, Layout, Plan, Planner
 from orchestrator.runtime.build import Build
 from orchestrator.runtime.launcher import Call
 from orchestrator.util.devices import Device
@@ -35,14 +41,12 @@ class Torch(Calling):
         return not_on_a_cpu(problem, device)
 
     def unsupported_plan(self, problem: Problem, device: Device, planner: Planner) -> str | None:
-        if problem.op.family == "linear" and not is_dense(problem, planner):
-            return "backend torch has only the dense routine for op=linear: use plan=dense"
+        if lack := lacks_plan("torch", problem, planner):
+            return lack
         if isinstance(planner, Csr):
             if "output" in problem.masks and problem.dtype != "float32":
                 return "torch's sampled_addmm on compressed rows takes only float32"
             return csr.unsupported(problem)
-        if not isinstance(planner, Tiles):
-            return "backend torch has no plan of boxes"
         if is_dense(problem, planner):
             is_sdpa = problem.op.family == "attention"
             return refusal(problem, "SDPA", "softcap", "sinks", "lse") if is_sdpa else None
@@ -60,7 +64,7 @@ class Torch(Calling):
 
     def shortlist(self, problem: Problem, device: Device, planner: Planner) -> list[Params]:
         if is_dense(problem, planner) or isinstance(planner, Csr):
-            return list(self.space(problem, device, planner))
+            return super().shortlist(problem, device, planner)
         return list(_SPARSE[problem.op.family].shortlist(problem, device))
 
     def generate(

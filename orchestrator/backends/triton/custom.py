@@ -161,10 +161,8 @@ def _recipe(problem: Problem, params: Params) -> Recipe:
     grid = sides_of(file, "grid", known)
     recipe = Recipe(name, grid, options=options_of(params), buffer_names=buffers)
     for argument, parameter in inspect.signature(function).parameters.items():
-        value, is_constant = (
-            known.get(argument, parameter.default),
-            "constexpr" in str(parameter.annotation),
-        )
+        value = known.get(argument, parameter.default)
+        is_constant = "constexpr" in str(parameter.annotation)
         if argument in buffers:
             recipe.tensors[argument] = problem.operands[buffers[argument]].dtype
         elif value is parameter.empty:

@@ -327,10 +327,9 @@ def gradient_parameters(dtype: str, options: ScoreOptions, by_key: bool) -> Para
 def combine_parameters(
     dtype: str, options: ScoreOptions, is_forward: bool, by_table: bool
 ) -> Parameters:
-    absent = ("partial_statistics", "LSE", "sinks") * (not is_forward) + ("merge_", "merges") * (
-        not by_table
-    )
-    return _parameters(CombineArguments, dtype, options, absent)
+    of_forward = () if is_forward else ("partial_statistics", "LSE", "sinks")
+    of_table = () if by_table else ("merge_", "merges")
+    return _parameters(CombineArguments, dtype, options, of_forward + of_table)
 
 
 def sink_parameters() -> Parameters:
@@ -349,9 +348,8 @@ def _parameters(
     absent += tuple(name for name, is_on in of_options.items() if not is_on)
     elements = dict.fromkeys(("Q", "K", "V", "O", "dO", "dQ", "dK", "dV"), dtype)
     elements |= dict.fromkeys(("target", "partial", "partial_dv"), dtype)
-    elements |= dict.fromkeys((*TABLES, "slots", "merges", "taken"), "int32") | {
-        "bias": options.bias
-    }
+    elements |= dict.fromkeys((*TABLES, "slots", "merges", "taken"), "int32")
+    elements["bias"] = options.bias
 
     def scalar(name: str) -> Scalar:
         if name.startswith(("scale", "softcap")):

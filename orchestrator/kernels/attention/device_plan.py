@@ -47,16 +47,16 @@ def add_planning(
     program.kernels |= planners(form.name, shapes, on_gpu)
     jobs, source = {}, dict[str, int]()
     for part, shape in shapes.items():
-        room = _room(part, form, shape, sizes)
+        capacity = _capacity(part, form, shape, sizes)
         buffers = {name: table_name(part, name) for name in (*TABLES, "runs")}
         if part == "dkv":
             buffers |= {"source": table_name("dq", "runs"), "ends": table_name("dq", "bits")}
-        _reserve(program, buffers, shape, room)
+        _reserve(program, buffers, shape, capacity)
         scalars: dict[str, float] = {
             **dict(zip(tvm_plan_kernel.STRIDES, (*form.strides, 0, 0, 0, 0), strict=False)),
-            **room._asdict(),
+            **capacity._asdict(),
             "mask_heads": form.heads,
-            "pack_bits": (room.pack - 1).bit_length(),
+            "pack_bits": (capacity.pack - 1).bit_length(),
             "items": form.items,
             "block_rows": form.block[0],
             "block_columns": form.block[1],
@@ -64,14 +64,14 @@ def add_planning(
             **{f"source_{name}": source.get(name, 0) for name in ("tiles", "words")},
             "source_masked_steps": source.get("most_masked_steps", 0),
         }
-        name, source = table_name(part, "plan"), room._asdict()
-        program.steps.append(Step(name, buffers, blocks=room.blocks, scalars=scalars))
-        count = room.blocks // room.members
-        jobs[part] = Jobs(count, form.batch, form.heads, room.pack, room.most_steps, room.members)
+        name, source = table_name(part, "plan"), capacity._asdict()
+        program.steps.append(Step(name, buffers, blocks=capacity.blocks, scalars=scalars))
+        count, pack, members = capacity.blocks // capacity.members, capacity.pack, capacity.members
+        jobs[part] = Jobs(count, form.batch, form.heads, pack, capacity.most_steps, members)
     return jobs
 
 
-class _Room(NamedTuple):
+class _Capacity(NamedTuple):
     """Some of the planner's scalars."""
 
     q_len: int
@@ -85,7 +85,7 @@ class _Room(NamedTuple):
     most_masked_steps: int
 
 
-def _room(part: Part, form: Form, shape: JobShape, sizes: Sizes) -> _Room:
+def _capacity(part: Part, form: Form, shape: JobShape, sizes: Sizes) -> _Capacity:
     """Each job gets room for the longest visit that such a mask could give it."""
     (rows, columns), (down, across) = (sizes.q_len, sizes.kv_len), form.block
     if part == "dkv":
@@ -105,16 +105,18 @@ def _room(part: Part, form: Form, shape: JobShape, sizes: Sizes) -> _Room:
         masked_steps = min(steps, 1)  # Only the last token's run is then not whole.
     tiles, words = ceil_div(rows, height), ceil_div(columns, 32 * shape.run)
     blocks = form.batch * form.heads * tiles
-    return _Room(rows, columns, pack, members, tiles, blocks, words, steps, masked_steps)
+    return _Capacity(rows, columns, pack, members, tiles, blocks, words, steps, masked_steps)
 
 
-def _reserve(program: Program, names: Mapping[str, str], shape: JobShape, room: _Room) -> None:
+def _reserve(
+    program: Program, names: Mapping[str, str], shape: JobShape, capacity: _Capacity
+) -> None:
     tables = {
-        "jobs": room.blocks * JOB_COLUMNS,
-        "queries": room.blocks * shape.rows,
-        "keys": (room.blocks * room.most_steps + LOOK_AHEAD) * (shape.step // shape.run),
-        "bits": max(1, room.blocks * room.most_masked_steps) * shape.words * shape.rows,
-        "runs": room.blocks * BITMAPS * (room.words + 1),
+        "jobs": capacity.blocks * JOB_COLUMNS,
+        "queries": capacity.blocks * shape.rows,
+        "keys": (capacity.blocks * capacity.most_steps + LOOK_AHEAD) * (shape.step // shape.run),
+        "bits": max(1, capacity.blocks * capacity.most_masked_steps) * shape.words * shape.rows,
+        "runs": capacity.blocks * BITMAPS * (capacity.words + 1),
     }
     if (size := 4 * sum(tables.values())) > _MOST_TABLE_BYTES:
         raise UsageError(

@@ -65,13 +65,8 @@ class _Launches:
     def __init__(
         self, program: Program, part: Part, variant: Variant, sizes: Sizes, jobs: Jobs
     ) -> None:
-        self._program, self._part, self._variant, self._sizes, self._jobs = (
-            program,
-            part,
-            variant,
-            sizes,
-            jobs,
-        )
+        self._program, self._part, self._variant = program, part, variant
+        self._sizes, self._jobs = sizes, jobs
         self._scalars = _of_arrays(sizes) | _of_jobs(part, sizes, jobs)
         self._slots = jobs.slots * int(self._scalars["repeats"])
         self._row_bytes = sizes.head_dim * variant.item_bytes

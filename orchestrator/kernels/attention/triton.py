@@ -95,9 +95,8 @@ class _Triton(Kernels):
         else:
             is_plain = device.kind == "cuda" and dtype != "float32" and not scores.changes_scores
             if is_plain and _accumulators(part, kind, choice) <= 64:
-                options["maxnreg"] = (
-                    128  # A few more would cost a multiprocessor one program in four.
-                )
+                # A few more would cost a multiprocessor one program in four.
+                options["maxnreg"] = 128
             own, types = dict(choice), arguments.forward_parameters(dtype, scores)
             main = _kernel("triton", "attention", types, dims | tile, own, options)
         return Variant(

@@ -43,10 +43,8 @@ def gradient(*, c: Config, **arguments: Any) -> None:
         of_rows = None if a.by_key else _statistics(a, job, rows, first, own[1])
 
         for member in serial(a.group) if a.by_key else [0]:
-            place, visit = (
-                first._replace(head=let(first.head + member)),
-                a.table_row(number, member),
-            )
+            place = first._replace(head=let(first.head + member))
+            visit = a.table_row(number, member)
             visited = a.visited(place)
             options = VectorScores(job, scores, lambda e: scores.row(place.sequence, place.head, e))
             for step in serial(a.field(visit, STEPS)):

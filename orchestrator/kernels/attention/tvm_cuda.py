@@ -82,10 +82,8 @@ class _Hopper(Kernels):
         if is_forward := part == "attention":
             kernel, types = attention, arguments.forward_parameters(kind.dtype, kind.options)
         else:
-            kernel, types = (
-                gradient,
-                arguments.gradient_parameters(kind.dtype, kind.options, part == "dkv"),
-            )
+            kernel = gradient
+            types = arguments.gradient_parameters(kind.dtype, kind.options, part == "dkv")
         return Variant(
             dict(choice),
             JobShape(config.tile_rows, config.tile_cols, run),

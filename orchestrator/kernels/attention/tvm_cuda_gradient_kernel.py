@@ -19,6 +19,7 @@ from orchestrator.kernels.attention.tvm_cuda_job import (
     Rows,
     Task,
     Visit,
+    within_head,
 )
 from orchestrator.kernels.attention.tvm_cuda_producer import consumed
 from orchestrator.kernels.attention.tvm_cuda_stages import Stages
@@ -106,7 +107,7 @@ def _differentiate(c: Config, a: GradientArguments, stages: Stages, task: Task) 
             if a.by_key:
                 cuda.round_pair(dtype, p[word], pair[0], pair[1])
 
-    def weigh(delta: Callable[[Value], Value]) -> None:
+    def score_gradients(delta: Callable[[Value], Value]) -> None:
         def weight(i: Value) -> Value:
             return cuda.half_of(dtype, p[i // 2], i % 2) if c.rounds_weights else acc_s[i]
 
@@ -134,7 +135,7 @@ def _differentiate(c: Config, a: GradientArguments, stages: Stages, task: Task) 
             else:
                 cuda.pin(acc_s)
             wgmma.wait(int(a.by_key), acc_dp)
-            weigh(statistic(1, right))
+            score_gradients(statistic(1, right))
             accumulate(ds, 0, left)
             if a.by_key:
                 wgmma.wait(1, sums[1])
@@ -144,11 +145,12 @@ def _differentiate(c: Config, a: GradientArguments, stages: Stages, task: Task) 
 
     slot = a.slot(rows.place, repeat)
     for which, (target, partial) in enumerate(a.results):
-        address, factor = (
+        factor = 1.0 if which else a.scale
+        rows.store(
             rows.destinations(target, out_row, partial, slot),
-            1.0 if which else a.scale,
+            lambda i: sums[which][i] * factor,
+            stages.own_tile(which),
         )
-        rows.store(address, lambda i: sums[which][i] * factor, stages.own_tile(which))
 
 
 class _RowStatistics:
@@ -161,8 +163,9 @@ class _RowStatistics:
         self._lse = once(a.LSE[wide(own)])
         self._dlse = once(load_if(a.has_dlse != 0, a.dLSE[wide(own)]))
         lines = [let(wide(rows.of_turn(own, turn)) * c.pieces) for turn in range(4)]
+        pieces = [panel * 8 + rows.lane % 8 for panel in range(c.panels)]
         self._o = [
-            [a.O.load_piece(line + wide(rows.piece_of(panel)), 8) for panel in range(c.panels)]
+            [a.O.load_piece(line + wide(within_head(c, piece)), 8) for piece in pieces]
             for line in lines
         ]
         self.of_fragments = allocate("float32", 4)  # By statistic, and then by this thread's row.

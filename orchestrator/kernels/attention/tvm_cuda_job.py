@@ -65,6 +65,11 @@ def share_of(a: Arguments, row: Value, split: Value) -> tuple[Int, Value]:
     return first, once(minimum(share, steps - first))
 
 
+def within_head(c: Config, piece: Value) -> Value:
+    """This piece of a row, or the last one if the head ends before it."""
+    return minimum(piece, c.pieces - 1) if c.pieces % 8 else piece
+
+
 class Rows:
     """A warp has 16 of a job's rows. It stores four of them a turn, with eight threads for each.
 
@@ -72,7 +77,7 @@ class Rows:
     """
 
     def __init__(self, c: Config, a: Arguments, thread: Value, job: Value) -> None:
-        self.c, self.a, self.thread = c, a, thread
+        self.c, self.a = c, a
         self.lane = let(thread % 32)
         self.warp_top = let(thread // 32 * 16)
         self.place = let(wide(job) * c.tile_rows + wide(self.warp_top + self.lane % 16))
@@ -89,11 +94,6 @@ class Rows:
 
     def line(self, turn: Int) -> Value:
         return self.warp_top + turn * 4 + self.lane // 8
-
-    def piece_of(self, panel: Int) -> Value:
-        """This thread's piece of a row's panel, or the last piece if the head ends before it."""
-        piece, count = panel * 8 + self.lane % 8, self.c.pieces
-        return minimum(piece, count - 1) if count % 8 else piece
 
     def store(self, rows: list[Value], value: Callable[[Value], Value], tile: SwizzledTile) -> None:
         """The sums pass through the warp's rows of the tile, so eight threads store 128 bytes."""

@@ -17,7 +17,7 @@ from orchestrator.kernels.attention.arguments import (
     wide,
 )
 from orchestrator.kernels.attention.tvm_cuda_config import Config
-from orchestrator.kernels.attention.tvm_cuda_job import Task, scheduled, share_of
+from orchestrator.kernels.attention.tvm_cuda_job import Task, scheduled, share_of, within_head
 from orchestrator.kernels.attention.tvm_cuda_stages import Stages
 from orchestrator.kernels.common import cuda
 from orchestrator.kernels.common.ir import (
@@ -206,7 +206,7 @@ class _Producer:
         count = self.c.pieces
         for panel in unroll(self.c.panels):
             piece = panel * 8 + self.lane % 8
-            source = first + wide((minimum(piece, count - 1) if count % 8 else piece) * 16)
+            source = first + wide(within_head(self.c, piece) * 16)
             exists = below(piece, count, may_pass=count % 8)
             copy_async(tile.address(line, self.lane % 8, panel), source.as_address(), exists)
 

@@ -48,8 +48,9 @@ def launch(blocks: Int, threads: int, min_blocks: int = 0, cluster: int = 1) -> 
     return ThreadBlock(block, thread, cluster)
 
 
-def each_thread(count: int, threads: int = 256) -> Iterator[Value]:
+def each_thread(count: int) -> Iterator[Value]:
     """Launch a thread for each index, which has 64 bits."""
+    threads = 256
     block, thread, _ = launch(ceil_div(count, threads), threads)
     index = let(block.to("int64") * threads + thread)
     with when(index < count):
@@ -66,6 +67,12 @@ def ptx(instruction: str, *operands: Int) -> None:
     emit(T.ptx[instruction], *operands)
 
 
+def _call(code: str, name: str, dtype: str, *operands: object) -> Value:
+    """The result of the device function `name`, which `code` defines."""
+    function = partial(T.cuda.func_call, source_code=code, return_type=dtype)
+    return once(apply(function, name, *operands))
+
+
 def sync_block() -> None:
     emit(T.cuda.cta_sync)
 
@@ -80,7 +87,7 @@ def sync_warpgroup(barrier: Value) -> None:
 
 
 def sync_some(barrier: Int, threads: int) -> None:
-    """Until so many threads have come here."""
+    """Until so many threads have come here. Unlike `sync_warpgroup`, its asm clobbers memory."""
     ptx("bar.sync", let(barrier).to("uint32"), constant(threads, "uint32"))
 
 
@@ -112,9 +119,8 @@ def running_sum(value: Value) -> Value:
   return x;
 }
 """
-    call = partial(T.cuda.func_call, source_code=code, return_type="uint32")
     for bit in range(5):
-        value = once(apply(call, "add_from_below", value, 2**bit))
+        value = _call(code, "add_from_below", "uint32", value, 2**bit)
     return value
 
 
@@ -148,8 +154,7 @@ def tanh(x: Value) -> Value:
   return x;
 }
 """
-    call = partial(T.cuda.func_call, source_code=code, return_type="float32")
-    return once(apply(call, "quick_tanh", x))
+    return _call(code, "quick_tanh", "float32", x)
 
 
 def multiply_add_wide(a: Value, b: Value, c: Value) -> Value:
@@ -160,8 +165,7 @@ def multiply_add_wide(a: Value, b: Value, c: Value) -> Value:
   return c;
 }
 """
-    call = partial(T.cuda.func_call, source_code=code, return_type="int64")
-    return once(apply(call, "mad_wide", a, b, c))
+    return _call(code, "mad_wide", "int64", a, b, c)
 
 
 def dot_of_bytes(word: Value, factors: int, start: Value) -> Value:
@@ -171,8 +175,7 @@ def dot_of_bytes(word: Value, factors: int, start: Value) -> Value:
   return c;
 }
 """
-    call = partial(T.cuda.func_call, source_code=code, return_type="int32")
-    return once(apply(call, "dot_of_bytes", word, constant(factors, "uint32"), start))
+    return _call(code, "dot_of_bytes", "int32", word, constant(factors, "uint32"), start)
 
 
 def permute(low: Number, high: Number, selector: Value) -> Value:
@@ -182,8 +185,7 @@ def permute(low: Number, high: Number, selector: Value) -> Value:
   return a;
 }
 """
-    call = partial(T.cuda.func_call, source_code=code, return_type="uint32")
-    return once(apply(call, "permute", low, high, selector))
+    return _call(code, "permute", "uint32", low, high, selector)
 
 
 def load_shared_half(address: Value) -> Value:
@@ -194,8 +196,7 @@ def load_shared_half(address: Value) -> Value:
   return half;
 }
 """
-    call = partial(T.cuda.func_call, source_code=code, return_type="uint32")
-    return once(apply(call, "load_shared_half", address))
+    return _call(code, "load_shared_half", "uint32", address)
 
 
 def atomic_or(words: Buffer, index: Value, bits: Value) -> None:
@@ -206,8 +207,7 @@ def atomic_or(words: Buffer, index: Value, bits: Value) -> None:
 def atomic_increment(word: Buffer) -> Value:
     """Its value before."""
     code = "__forceinline__ __device__ int increment(int* at) { return atomicAdd(at, 1); }\n"
-    call = partial(T.cuda.func_call, source_code=code, return_type="int32")
-    return once(apply(call, "increment", word.address(0)))
+    return _call(code, "increment", "int32", word.address(0))
 
 
 def round_pair(dtype: str, word: Value, low: Value, high: Value) -> None:

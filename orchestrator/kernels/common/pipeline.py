@@ -24,22 +24,10 @@ from orchestrator.kernels.common.shared_memory import Region
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 
 
-def copy_async(
-    target: Value, source: Value, exists: Condition = True, l2_policy: Value | None = None
-) -> None:
+def copy_async(target: Value, source: Value, exists: Condition = True) -> None:
     """Start to copy one piece. Where it doesn't exist, zeros are written and nothing is read."""
     size = select(exists, constant(16, "uint32"), 0)
-    if l2_policy is None:
-        ptx("cp.async.cg.shared.global", target, source, 16, size)
-    else:
-        ptx(
-            "cp.async.cg.shared.global.L2::cache_hint",
-            target,
-            source,
-            16,
-            size,
-            l2_policy.to("uint64"),
-        )
+    ptx("cp.async.cg.shared.global", target, source, 16, size)
 
 
 def copy_word_async(target: Value, source: Value) -> None:
@@ -50,11 +38,9 @@ def commit_copies() -> None:
     ptx("cp.async.commit_group")
 
 
-def await_copies(pending: int, for_wgmma: bool = False) -> None:
+def await_copies(pending: int) -> None:
     """Until only so many groups are unfinished, in all threads of the block."""
     ptx("cp.async.wait_group", pending)
-    if for_wgmma:
-        fence_async_proxy()
     sync_block()
 
 

@@ -23,6 +23,7 @@ from orchestrator.kernels.common.ir import (
 )
 
 Combine = Callable[[Value, Value], Value]
+CACHE_LINE = 16  # Values of float32.
 # Taylor's series of 2^x, from its sixth power down.
 _SERIES = 1.5403530393381609e-4, 1.3333558146428443e-3, 9.618129107628477e-3, 5.550410866482158e-2
 _TERMS = *_SERIES, 0.2402265069591007, 0.6931471805599453, 1.0

@@ -25,9 +25,9 @@ def by_lines(tile: SwizzledTile, square: int) -> Factor:
     return Factor(_descriptor(start, 1, 64, _SWIZZLE_128))
 
 
-def by_columns(tile: SwizzledTile, square: int, panel: int = 0) -> Factor:
-    """A factor with a line for each value of k, from this panel on."""
-    start = tile.region + tile.place(16 * square, 0, panel)
+def by_columns(tile: SwizzledTile, square: int) -> Factor:
+    """A factor with a line for each value of k."""
+    start = tile.region + tile.place(16 * square, 0)
     return Factor(_descriptor(start, tile.lines * 8, 64, _SWIZZLE_128), transposed=True)
 
 

@@ -111,8 +111,8 @@ class Launches:
     def add_sums(self, cut_rows: int) -> None:
         if count := self.sizes.repeats * cut_rows * self.sizes.n:
             self.scalars |= {"count": count, "cut_rows": cut_rows}
-            constants = {"on_gpu": self.on_gpu, "is_linear": self.sizes.is_linear}
-            self.add(add_pieces, blocks_for(count), once=False, **constants)
+            is_linear = self.sizes.is_linear
+            self.add(add_pieces, blocks_for(count), on_gpu=self.on_gpu, is_linear=is_linear)
 
 
 def blocks_for(threads: int) -> int:

@@ -42,6 +42,7 @@ from orchestrator.planning.planners import (
     Plan,
     Planner,
     Tiles,
+    needs_compression,
 )
 from orchestrator.planning.tiles import Tiler, Tiling
 from orchestrator.util.devices import Device
@@ -58,7 +59,7 @@ def unsupported(problem: Problem, device: Device) -> str | None:
 def unsupported_plan(problem: Problem, device: Device, planner: Planner) -> str | None:
     if isinstance(planner, Bitmap) and (device.kind != "cuda" or device.capability < 80):
         return "plan=bitmap needs an NVIDIA GPU, from sm_80 on"
-    if not isinstance(planner, Compressed) and (problem.by_entry or problem.op.family == "linear"):
+    if not isinstance(planner, Compressed) and needs_compression(problem):
         return f"backend tvm has no plan {planner.name} for this problem: use plan=auto"
     return None
 

@@ -10,7 +10,11 @@ from orchestrator.kernels.common.vectors import TileShape
 from orchestrator.kernels.masked_matmul import tvm_csr_cpu_kernel as on_cpu
 from orchestrator.kernels.masked_matmul import tvm_csr_cuda_kernel as on_gpu
 from orchestrator.kernels.masked_matmul.compressed import Launches, Planned, Sizes, blocks_for
-from orchestrator.kernels.masked_matmul.tvm_entries_kernel import gather_values
+from orchestrator.kernels.masked_matmul.tvm_entries_kernel import (
+    CACHED_BYTES,
+    LOOK_AHEAD,
+    gather_values,
+)
 from orchestrator.masks.entries import EntryMask, by_entry
 from orchestrator.masks.mask import Mask
 from orchestrator.planning import csr
@@ -20,7 +24,6 @@ from orchestrator.util.errors import StageError, Status
 
 _PANEL_TOKENS = 64
 _SLAB_BYTES = 32 * 2**10, 256 * 2**10  # The smallest L1 caches, and half of such an L2.
-_CACHED_BYTES = 2**21  # A larger slab is prefetched.
 _RESIDENT_THREADS = 1024  # Of a multiprocessor.
 _STRIDED_PIECE = 4  # Each of its tokens then takes a load.
 # Up to so many entries, a long row costs less than the launch that adds its pieces.
@@ -53,7 +56,7 @@ def plan(mask: Mask, sizes: Sizes, device: Device, given: Choice) -> Planned:
         rows = csr.cut_rows(entries, max(_CPU_ROW, share))
         tables, order = csr.in_segments(entries, rows, slab, device.units)
         numbers = {"reg_strips": strips, "threads": device.units}
-        numbers["prefetches"] = int(slab * line > _CACHED_BYTES)
+        numbers["prefetches"] = int(slab * line > CACHED_BYTES)
     tables |= _of_entries(entries, sizes, order) | {"sums": rows.sums}
     numbers |= {"entries": count, "gathers": int("sources" in tables)}
     numbers |= {"cut_rows": len(rows.sums), "pieces": rows.pieces}
@@ -72,7 +75,7 @@ def _of_entries(entries: EntryMask, sizes: Sizes, order: csr.Numbers | None) -> 
     elif order is not None:
         tables["sources"] = order
     columns = columns if order is None else columns[order]
-    return tables | {"columns": np.pad(columns, (0, on_cpu.LOOK_AHEAD))}
+    return tables | {"columns": np.pad(columns, (0, LOOK_AHEAD))}
 
 
 def add_call(launches: Launches, numbers: Choice, given: Choice) -> Choice:
@@ -108,8 +111,8 @@ def _add_on_cpu(launches: Launches, numbers: Choice) -> Choice:
     if numbers["entries"]:
         chunks = matrices * ceil_div(sizes.k, on_cpu.CHUNK)
         launches.add(on_cpu.to_panels, chunks, tile=tile, is_transposed=sizes.transposed_i)
-    constants = {"tile": tile, "is_linear": sizes.is_linear, "prefetches": numbers["prefetches"]}
-    launches.add(on_cpu.csr_product, numbers["threads"], once=False, **constants)
+    blocks, ahead = numbers["threads"], numbers["prefetches"]
+    launches.add(on_cpu.csr_product, blocks, tile=tile, is_linear=sizes.is_linear, prefetches=ahead)
     return {name: numbers[name] for name in ("reg_strips", "slab_kib") if name in numbers}
 
 

@@ -18,6 +18,7 @@ from orchestrator.kernels.common.ir import (
     when,
 )
 from orchestrator.kernels.common.vectors import (
+    CACHE_LINE,
     RegisterTile,
     TileShape,
     prefetch,
@@ -26,12 +27,10 @@ from orchestrator.kernels.common.vectors import (
     store_lanes,
     transposed,
 )
-from orchestrator.kernels.masked_matmul.tvm_entries_kernel import wide
+from orchestrator.kernels.masked_matmul.tvm_entries_kernel import LOOK_AHEAD, wide
 from orchestrator.planning.csr import JOB_ROWS
 
 CHUNK = 64  # Values of k that are transposed at a time.
-LOOK_AHEAD = 16  # Entries.
-_LINE = 16  # Values in a cache line.
 
 
 def to_panels(
@@ -119,7 +118,7 @@ def csr_product(
             for entry in serial(start, end, rolled=True):
                 if prefetches:
                     later = let(panel + wide(columns[entry + LOOK_AHEAD]) * own.width)
-                    for offset in range(0, own.width, _LINE):
+                    for offset in range(0, own.width, CACHE_LINE):
                         prefetch(panels.address(later + offset), cache=1)
                 line = let(panel + wide(columns[entry]) * own.width)
                 acc.add_product(

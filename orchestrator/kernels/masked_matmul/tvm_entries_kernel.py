@@ -17,6 +17,8 @@ from orchestrator.kernels.common.ir import (
 )
 
 THREADS = 256
+LOOK_AHEAD = 16  # A CPU prefetches for so many entries later.
+CACHED_BYTES = 2**21  # It does that where it reads more of I than this.
 _BATCH = 32  # So many pieces are loaded before the first is added.
 
 

@@ -9,7 +9,7 @@ from orchestrator.kernels.common.program import MAIN, Program
 from orchestrator.kernels.common.simd import registers, vector_lanes
 from orchestrator.kernels.common.space import Choice, Params, ceil_div
 from orchestrator.kernels.common.tvm_recipe import recipe_for
-from orchestrator.kernels.common.vectors import TileShape
+from orchestrator.kernels.common.vectors import CACHE_LINE, TileShape
 from orchestrator.kernels.masked_matmul.tvm_operands import packed, sizes_of
 from orchestrator.kernels.masked_matmul.tvm_panels_kernel import Ahead, Config, product
 from orchestrator.ops.base import Problem
@@ -22,7 +22,6 @@ _PANEL_BYTES = 2**18  # Half of the smallest L2 caches.
 _WIDE = 256  # From so many columns on, packing W pays even within one call.
 _STORE_STEPS = 16  # Starting and storing a register tile take as long as so many values of k.
 _CACHED_BYTES = 2**20  # Up to so much of I and O for each thread, prefetching only costs.
-_LINE = 16  # Values in a cache line.
 _EVEN_GRAIN = 16  # With longer pieces, prefetches would come in bursts, and stall.
 
 
@@ -64,7 +63,7 @@ def _choose(
         shapes = [(8, 3), (8, 2), (6, 4), (4, 4), (16, 1), (2, 8), (1, 8)]
     shapes = [(given.get("reg_rows", r), given.get("reg_strips", s)) for r, s in shapes]
     grain = tiler.work.block[2]
-    if lanes == _LINE and grain % _EVEN_GRAIN == 0:
+    if lanes == CACHE_LINE and grain % _EVEN_GRAIN == 0:
         grain = _EVEN_GRAIN
     plans = {rows: plan_bands(problem, planner, tiler, rows, rows, grain) for rows in dict(shapes)}
 
@@ -85,7 +84,7 @@ def _ahead(problem: Problem, device: Device, bands: Bands, choice: Choice) -> Ah
     With vectors shorter than a cache line, or very thin pieces, it takes the FMAs' issue slots.
     """
     moved = 4 * (math.prod(problem.op.input_shapes()["I"]) + math.prod(problem.op.output_shape()))
-    if moved <= _CACHED_BYTES * device.units or choice["lanes"] < _LINE or bands.grain < 4:
+    if moved <= _CACHED_BYTES * device.units or choice["lanes"] < CACHE_LINE or bands.grain < 4:
         return None
     pieces = int(bands.counts.sum())
     vectors = ceil_div(choice["reg_strips"] * problem.sizes["k"] * problem.layouts, pieces)

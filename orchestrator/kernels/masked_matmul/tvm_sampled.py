@@ -8,16 +8,11 @@ from orchestrator.kernels.common.simd import vector_lanes
 from orchestrator.kernels.common.space import Choice, Space, ceil_div, power_of_two
 from orchestrator.kernels.masked_matmul.compressed import Launches, Planned, Sizes, blocks_for
 from orchestrator.kernels.masked_matmul.tvm_csr_cuda_kernel import piece_of
-from orchestrator.kernels.masked_matmul.tvm_sampled_kernel import (
-    LOOK_AHEAD,
-    sampled_on_cpu,
-    sampled_on_gpu,
-)
+from orchestrator.kernels.masked_matmul.tvm_entries_kernel import CACHED_BYTES, LOOK_AHEAD
+from orchestrator.kernels.masked_matmul.tvm_sampled_kernel import sampled_on_cpu, sampled_on_gpu
 from orchestrator.masks.entries import by_entry
 from orchestrator.masks.mask import Mask
 from orchestrator.util.devices import Device
-
-_CACHED_BYTES = 2**21  # A larger I is prefetched.
 
 
 def space(sizes: Sizes, device: Device) -> Space:
@@ -53,7 +48,7 @@ def add_call(launches: Launches, numbers: Choice, given: Choice) -> Choice:
             sampled_on_gpu, sizes.repeats * blocks, k=k, unit=unit, lanes=lanes, batch=batch
         )
         return choice
-    prefetches = given.get("prefetches", int(4 * sizes.n * k > _CACHED_BYTES))
+    prefetches = given.get("prefetches", int(4 * sizes.n * k > CACHED_BYTES))
     launches.scalars["entry_blocks"] = blocks = blocks_for(count)
     lanes = vector_lanes(launches.device)
     launches.add(sampled_on_cpu, sizes.repeats * blocks, k=k, lanes=lanes, prefetches=prefetches)

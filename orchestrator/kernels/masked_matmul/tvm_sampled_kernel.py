@@ -22,11 +22,15 @@ from orchestrator.kernels.common.ir import (
     vector_of,
     when,
 )
-from orchestrator.kernels.common.vectors import prefetch, span, splat, store_lanes, transposed
-from orchestrator.kernels.masked_matmul.tvm_entries_kernel import THREADS, wide
-
-LOOK_AHEAD = 16  # Entries.
-_LINE = 16  # Values in a CPU's cache line.
+from orchestrator.kernels.common.vectors import (
+    CACHE_LINE,
+    prefetch,
+    span,
+    splat,
+    store_lanes,
+    transposed,
+)
+from orchestrator.kernels.masked_matmul.tvm_entries_kernel import LOOK_AHEAD, THREADS, wide
 
 
 def sampled_on_cpu(
@@ -57,7 +61,7 @@ def sampled_on_cpu(
                 i = let(wide(repeat) * i_stride + wide(columns[first + e]) * k)
                 if prefetches:
                     later = let(wide(repeat) * i_stride + wide(columns[first + e + LOOK_AHEAD]) * k)
-                    for offset in range(0, min(k, 16 * _LINE), _LINE):
+                    for offset in range(0, min(k, 16 * CACHE_LINE), CACHE_LINE):
                         prefetch(I.address(later + offset), cache=1)
                 chains = [Variable(kind, 0) for _ in range(4 if k >= 16 * lanes else 1)]
 

@@ -37,8 +37,8 @@ def space(problem: Problem, device: Device, planner: Planner) -> Space:
     def allows(config: dict[str, int]) -> bool:
         threads, block = config["threads"], config["threads"] * config["block_rows"]
         useful = threads < 2 * problem.sizes["n"] // piece(problem)
-        roomy = is_resident(problem, threads) or threads >= 512
-        return useful and roomy and 64 <= block <= max(512, threads)
+        fits = is_resident(problem, threads) or threads >= 512
+        return useful and fits and 64 <= block <= max(512, threads)
 
     sizes = [2**power for power in range(11)]
     return Space({"threads": sizes, "block_rows": sizes[:9]}, allows)

@@ -53,15 +53,17 @@ class Chooser:
     def choose(self) -> tuple[int, AttentionPlan]:
         """With the number of its kernel."""
         mask, planner = self.blocks.mask, self.blocks.planner
-        best = min(
-            _Option(self._time(kernel, self.blocks.steps(kernel.shape)), number, "blocks")
+        steps = {
+            number: self.blocks.steps(kernel.shape)
             for number, kernel in enumerate(self.kernels)
             if kernel.shape.run == run_for(mask.block[1])
-        )
+        }
+        best = min(_Option(self._time(self.kernels[n], steps[n]), n, "blocks") for n in steps)
         is_forced = planner.reorder == "always"
         packs = any(self.blocks.pack(kernel.shape) > 1 for kernel in self.kernels)
-        if self.tokens and not packs and (is_forced or self._may_gain(self.tokens, best)):
-            by_tokens = self._by_tokens(self.tokens, range(mask.layouts))
+        tokens = None if packs else self.tokens
+        if tokens and (is_forced or self._may_gain(tokens, best, steps[best.kernel])):
+            by_tokens = self._by_tokens(tokens, range(mask.layouts))
             best = by_tokens if is_forced else min(best, by_tokens)
         kernel, is_split, parts = self.kernels[best.kernel], best.source == "two parts", []
         if self.tokens and best.source != "blocks":
@@ -74,10 +76,10 @@ class Chooser:
             tables = cut(tables, self._pieces(kernel, load))
         return best.kernel, AttentionPlan(tables, self.blocks, parts)
 
-    def _may_gain(self, tokens: ByTokens, best: _Option) -> bool:
+    def _may_gain(self, tokens: ByTokens, best: _Option, steps: np.ndarray) -> bool:
         """Of several layouts, the one in the middle is searched first, and may end the search."""
         mask, shape = self.blocks.mask, self.kernels[best.kernel].shape
-        computed = self.blocks.steps(shape).sum() * shape.rows * shape.step
+        computed = steps.sum() * shape.rows * shape.step
         middle = mask.layouts // 2
         if not 0 < mask.kept < _FULL_ENOUGH * computed or tokens.is_in_order(middle):
             return False

@@ -28,11 +28,9 @@ class AttentionPlan:
 
     def described(self, problem: Problem, tables: Tables, merges: str) -> Plan:
         """`merges` is that table's name, if there is one."""
-        planner, shape, elapsed_ms = (
-            self.blocks.planner,
-            self.jobs.shape,
-            self.blocks.tiler.elapsed_ms,
-        )
+        planner = self.blocks.planner
+        shape = self.jobs.shape
+        elapsed_ms = self.blocks.tiler.elapsed_ms
         stats = {"reordered_parts": len(self.parts), "merged_rows": len(tables.get(merges, ()))}
         if not self.parts:
             plan = planner.plan(

@@ -79,7 +79,7 @@ def _ranked(sketches: Sketches) -> list[int]:
             outputs < sketches.device.units and terms >= _LONG**2 for outputs, terms in sizes
         )
 
-    def merit(index: int) -> tuple[int, ...]:
+    def rank(index: int) -> tuple[int, ...]:
         trace = sketches.traces[index]
         kinds = [instruction.kind.name for instruction in trace.insts]
         text = str(trace)
@@ -89,7 +89,7 @@ def _ranked(sketches: Sketches) -> list[int]:
         staged = kinds.count("CacheWrite")
         return "Blockize" in kinds, tiled, sharing if shared else -sharing, staged
 
-    return sorted(range(len(sketches.traces)), key=merit, reverse=True)
+    return sorted(range(len(sketches.traces)), key=rank, reverse=True)
 
 
 def _sizes(block: s_tir.SBlock) -> tuple[int, int]:
