@@ -9,7 +9,7 @@ from orchestrator.report.scales import Axis
 
 # Six of Okabe and Ito's colours, which most colour-blind readers tell apart, and two more.
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#8C564B"
-GREY = "#777777"
+GREY, PALE = "#777777", "#C4C4C4"
 # The lengths of strokes and gaps, in widths of the line.
 DASHES = (), (4, 2), (1, 1.5), (5, 1.5, 1, 1.5), (9, 2.5), (4, 1.5, 1, 1.5, 1, 1.5)
 # "baseline" is a pale line and "crosses" its single marks. A "guide" is no measurement.

@@ -17,7 +17,8 @@ function add(parent, tag, properties = {}) {
 
 // Plotly reads tags in a text, and these texts are the user's.
 const plain = text => String(text).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
-const colourOf = series => series.kind === "guide" ? "black" : data.looks.colours[series.colour] ?? data.looks.grey;
+const greyOf = kind => ({guide: "black", baseline: data.looks.pale}[kind] ?? data.looks.grey);
+const colourOf = series => data.looks.colours[series.colour % data.looks.colours.length] ?? greyOf(series.kind);
 const strokesOf = series => data.looks.dashes[series.dash % data.looks.dashes.length].map(length => 2 * length);
 const isUnder = (series, label) => series.label === label || series.detail === label;
 
@@ -52,7 +53,7 @@ function tracesOf(series, panel) {
   const base = {x, y, name, line, marker: {color}, mode: "lines", hoverinfo: "x+y+name", showlegend: false};
   if (series.points) Object.assign(base, {hovertext: series.points.map(tip), hoverinfo: "text"});
   if (kind === "guide") return [{...base, hoverinfo: "skip", line: {...line, width: 1}}];
-  if (kind === "baseline") return [{...base, opacity: 0.4, line: {...line, width: 3.5}}];
+  if (kind === "baseline") return [{...base, opacity: series.colour === undefined ? 1 : 0.4, line: {...line, width: 3.5}}];
   if (kind === "crosses") return [{...base, mode: "markers", marker: {color, symbol: "x-thin-open", size: 8}}];
   if (kind === "steps") return [{...base, line: {...line, shape: "hv"}}];
   if (!series.texts && (kind === "bars" || kind === "cells")) return [{...base, mode: "markers", marker: {color, symbol: "square", size: 12}}];
@@ -112,9 +113,13 @@ function followZoom(place, panel) {
 function save(place, chart, panel, visible) {
   const entries = chart.legend.filter(entry => visible.some(series => isUnder(series, entry.label)));
   const keys = entries.map(entry => ({...tracesOf({...entry, x: [null], y: [null]}, panel).at(-1), showlegend: true}));
+  for (const [name, size, field] of [["noisy", 8, "hollow"], ["break-even", 15, "crossing"]]) {
+    const marker = {color: data.looks.grey, symbol: "circle-open", size};
+    if (visible.some(series => field in series)) keys.push({x: [null], y: [null], name, mode: "markers", marker});
+  }
   const title = wrapped([...Object.values(panel.where), ...data.setting.split(", ")], 110), t = 30 + 16 * title.length;
   const layout = {...place.layout, showlegend: true, title: {...place.layout.title, text: title.join(",<br>")}, margin: {...place.layout.margin, t}};
-  const height = Math.max(place.layout.height, 20 * entries.length) + t;
+  const height = Math.max(place.layout.height, 20 * keys.length) + t;
   return Plotly.downloadImage({data: [...place.data, ...keys], layout}, {format: "svg", filename: chart.name, width: 860, height});
 }
 
@@ -135,7 +140,7 @@ function drawPanel(place, chart, panel, hidden) {
 
 function signOf(entry) {
   const {kind} = entry, colour = colourOf(entry), width = {guide: 1, baseline: 3.5}[kind] ?? 2;
-  const line = `<path d="M0 8H40" stroke="${colour}" stroke-width="${width}" stroke-dasharray="${strokesOf(entry)}" opacity="${kind === "baseline" ? 0.4 : 1}"/>`;
+  const line = `<path d="M0 8H40" stroke="${colour}" stroke-width="${width}" stroke-dasharray="${strokesOf(entry)}"/>`;
   const sign = {crosses: "×", bars: "■", cells: "■", steps: ""}[kind] ?? SIGNS[entry.marker % SIGNS.length] ?? "";
   const isLine = ["line", "steps", "baseline", "guide"].includes(kind), length = isLine ? 40 : 16;
   return `<svg width="${length}" height="16" aria-hidden="true">${isLine ? line : ""}

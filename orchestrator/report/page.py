@@ -15,7 +15,7 @@ from typing import Any
 from orchestrator.engine.result import Row
 from orchestrator.report import words
 from orchestrator.report.curves import BreakEven, shared, telling, text_of
-from orchestrator.report.drawing import COLOURS, DASHES, GREY, Chart, legend
+from orchestrator.report.drawing import COLOURS, DASHES, GREY, PALE, Chart, legend
 from orchestrator.report.summary import notes
 from orchestrator.report.text import percent
 
@@ -42,7 +42,7 @@ def page(
             *(f"Note: {note}." for note in remarks[:_MOST_NOTES]),
             *["The table of points has further notes."] * (len(remarks) > _MOST_NOTES),
         ],
-        "looks": {"colours": COLOURS, "grey": GREY, "dashes": DASHES},
+        "looks": {"colours": COLOURS, "grey": GREY, "pale": PALE, "dashes": DASHES},
         "shared": {key: _cell(value) for key, value in shared(rows, rows[0]).items()},
         "charts": [vars(chart) | {"legend": legend(chart.panels)} for chart in charts],
         "points": _table(rows, list(columns), axes),

@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 
-from orchestrator.report.drawing import COLOURS, DASHES, GREY, Panel, Series, legend
+from orchestrator.report.drawing import COLOURS, DASHES, GREY, PALE, Panel, Series, legend
 from orchestrator.report.scales import Axis, log_ticks
 from orchestrator.report.text import abridged, percent
 
@@ -115,11 +115,12 @@ def _style(series: Series, palette: Palette) -> dict[str, Any]:
     dashes, width = DASHES[series.dash % len(DASHES)], rcParams["lines.linewidth"]
     line = {"color": palette[series.colour], "linestyle": (0, dashes) if dashes else "-"}
     marker = "" if series.marker is None else _MARKERS[series.marker % len(_MARKERS)]
+    pale: dict[str, Any] = {"color": PALE} if series.colour is None else {"alpha": 0.4}
     by_kind: dict[str, dict[str, Any]] = {
         "line": {"marker": marker},
         "marks": {"marker": marker, "linestyle": ""},
         "steps": {"drawstyle": "steps-post"},
-        "baseline": {"alpha": 0.4, "linewidth": 1.8 * width, "zorder": 1.9},
+        "baseline": {"linewidth": 1.8 * width, "zorder": 1.9} | pale,
         "crosses": {"alpha": 0.7, "marker": "x", "linestyle": ""},
         "guide": {"color": rcParams["text.color"], "linewidth": 0.6 * width, "zorder": 1.8},
     }
@@ -163,7 +164,7 @@ def _measurements(
         whiskers(y if sideways else x, series.low, series.high, color=colour, linewidth=0.9)
     plot.plot(x, y, label=label, **style)
     if noisy := [(a, b) for a, b, hollow in zip(x, y, series.hollow or (), strict=False) if hollow]:
-        hollow = {"linestyle": "", "mfc": plot.get_facecolor(), "mew": 1}
+        hollow: dict[str, Any] = {"linestyle": "", "mfc": plot.get_facecolor(), "mew": 1}
         plot.plot(*zip(*noisy, strict=True), **style | hollow)
     if series.crossing is not None:
         plot.plot(series.crossing, 1, **_ring(colour, 2))
@@ -173,7 +174,7 @@ def _cell_texts(plot: Axes, cells: list[Series], room: float) -> None:
     """All or none, since one size must fit every cell."""
     found = [place for s in cells for place in zip(s.x, s.y, s.texts or (), strict=True)]
     longest = max(text_width(text, 1) for _, _, text in found)
-    size = min(0.85 * font_size("font.size"), 0.95 * room / longest)
+    size = min(0.85 * font_size("font.size"), 0.9 * room / longest)
     for x, y, text in found if size >= _SMALLEST_FONT else ():
         style: dict[str, Any] = {"color": "white", "ha": "center", "va": "center", "size": size}
         plot.text(x, y, as_text(text), in_layout=False, **style)

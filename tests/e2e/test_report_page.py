@@ -91,7 +91,13 @@ def test_a_download_has_the_legend_and_the_setting(page):
     with page.expect_download() as saving:
         page.locator(f"{SPEEDUPS} [data-title='Download as SVG']").click()
     svg = saving.value.path().read_text()
-    for words in ("TVM", "block 16", "block 64", "SDDMM, random mask, float32, a $ chip"):
+    for words in (
+        "TVM",
+        "block 16",
+        "block 64",
+        "break-even",
+        "SDDMM, random mask, float32, a $ chip",
+    ):
         assert f">{words}<" in svg
 
 
