@@ -31,7 +31,9 @@ def loss(times: Times, strategy: Any, seed: int, builders: int = _BUILDERS) -> f
     space, known = Space.of_list([p for p, _ in times]), {digest(p): us for p, us in times}
     backend = SimpleNamespace(space=lambda *_: space, shortlist=lambda *_: space.spread())
     problem = SimpleNamespace(op=SimpleNamespace(name="custom"))
-    context: Any = SimpleNamespace(problem=problem, device=None, backend=backend)
+    context: Any = SimpleNamespace(
+        problem=problem, device=SimpleNamespace(kind="cuda"), backend=backend
+    )
     budget = int(_SHARE * len(times))
     tuner = Full(strategy=strategy, trials=budget, seconds=None, seed=seed, finalists=5)
 
@@ -43,13 +45,15 @@ def loss(times: Times, strategy: Any, seed: int, builders: int = _BUILDERS) -> f
 
     search = tuner.search(context, Tiles())
     reply: object = None
+    late: list[steps.Attempt] = []
     try:
         while True:
             step, reply = search.send(reply), None
             if isinstance(step, steps.HistoryQuery):
                 reply = steps.PastSearches([], None, builders)
             elif isinstance(step, steps.Screening):
-                reply = [steps.Attempt(one, trial(one)) for one in step.proposals]
+                new = late + [steps.Attempt(one, trial(one)) for one in step.proposals]
+                reply, late = new[: len(new) - step.lag], new[len(new) - step.lag :]
             elif isinstance(step, steps.CpuJobs):
                 reply = [(work(), 0.0) for work in step.works]
             elif isinstance(step, list):

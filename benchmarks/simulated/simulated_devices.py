@@ -20,10 +20,12 @@ def _patch_devices(module: Any) -> None:
 
     def visible_gpus() -> dict[str, Any]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        # The nodes that an autoscaler starts here share their locks, so their GPUs need own names.
+        gpu = f"GPU-{os.environ.get('RAY_CLOUD_INSTANCE_ID', '')}"
         return {
-            f"GPU-{n}": (module.Device("cuda", f"simulated {model}", "sm_90", 132, {}), 2**30)
+            f"{gpu}{n}": (module.Device("cuda", f"simulated {model}", "sm_90", 132, {}), 2**30)
             for n, model in enumerate(models)
-            if visible is None or f"GPU-{n}" in visible.split(",")
+            if visible is None or f"{gpu}{n}" in visible.split(",")
         }
 
     def probe(gpus: bool = True) -> Any:

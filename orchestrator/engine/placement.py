@@ -27,6 +27,8 @@ def choose_device(options: Options, nodes: list[Node], warn: Warn) -> Device:
     lacks = bare and f"kernelsweep's gpu extra (not installed: {', '.join(bare.missing)})"
     if options.device == "cuda" and not gpus:
         reason = f"the GPU needs {lacks}" if bare else "no NVIDIA GPU was found; use device=cpu"
+        if not bare and nodes[0].id:  # Only a cluster's nodes have ids by now.
+            reason += ", or cluster.min_gpus=1 if an autoscaler can start one"
         raise UsageError(f"device=cuda: {reason}")
     if not any(node.cpus for node in nodes):
         raise UsageError("the Ray cluster has no node with a CPU")

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 from orchestrator.backends.base import Backend, Candidate
 from orchestrator.backends.compiler import Compiler
 from orchestrator.engine import stages
+from orchestrator.engine.job_queue import Need
 from orchestrator.engine.point import Point
 from orchestrator.engine.scheduler import Scheduler
 from orchestrator.measure import harness, records, roofline
@@ -278,9 +279,13 @@ class Runner:
     async def _job(
         self, point: Point, backend: Backend, stage: str, work: Callable[[], T]
     ) -> T | Failure:
+        """Earlier points go first. If all kept pace, their finals would come together, at the end,
+        and a device would have too little to do until then.
+        """
         timeout = getattr(point.request.options.timeout, stage)
         tools = backend.tools(point.device) if isinstance(backend, Compiler) else ()
-        return await self._scheduler.build(stage, work, timeout, point.device, *tools)
+        need = Need(point.device, tools)
+        return await self._scheduler.build(stage, work, timeout, need, point.index)
 
     def _note(self, mark: str, failure: Failure) -> None:
         if failure.status in (Status.TIMEOUT, Status.OUT_OF_MEMORY):

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from orchestrator.engine.demand import PointCounts, demands
 from orchestrator.engine.executor import ClusterSettings, Executor, WorkerLostError
 from orchestrator.engine.job_queue import Need, PendingJob
-from orchestrator.engine.jobs import CPU_LOCK, Job, Reply, error_status
+from orchestrator.engine.jobs import CPU_LOCK, Job, Reply, error_status, pickled
 from orchestrator.engine.nodes import Node, given_gpu
 from orchestrator.engine.profile import DeviceTime, SweepProfile
 from orchestrator.engine.slots import JobQueues, NodeSlots, Run, Slot
@@ -68,11 +68,11 @@ class Scheduler:
         return len(self._queues.slots(Need(device)))
 
     async def build(
-        self, stage: str, work: Callable[[], T], timeout: float, device: Device, *tools: str
+        self, stage: str, work: Callable[[], T], timeout: float, need: Need, rank: int
     ) -> T | Failure:
-        """On a node that can build for the device with these tools."""
+        """Work of a lower rank goes first."""
         job = partial(self._job, stage, work, timeout, None)
-        value: T | Crash = await self._run(PendingJob(Need(device, tools), stage, job, ""))
+        value: T | Crash = await self._run(PendingJob(need, stage, job, "", rank))
         return value.failure if isinstance(value, Crash) else value
 
     async def measure(
@@ -135,7 +135,8 @@ class Scheduler:
         environment = self._executor.environment | environment  # Ours win over the user's.
         prelude = self._preludes.get(device, b"") if device else b""
         most_bytes = int((self._settings.job_memory or 0) * 2**30) or None
-        return Job(stage, pickle.dumps(work), timeout, environment, prelude, most_bytes)
+        data, files = pickled(work)
+        return Job(stage, data, timeout, environment, prelude, most_bytes, files=files)
 
     async def _run(self, pending: PendingJob) -> Any:
         self._queues.waiting[pending.need].add(pending)
@@ -203,7 +204,7 @@ class Scheduler:
         except WorkerLostError as error:
             return self._lose(slot, str(error))
         assert isinstance(reply, Reply)
-        value: Any = pickle.loads(reply.value) if isinstance(reply.value, bytes) else reply.value
+        value = reply.unpickled()
         if claims and (isinstance(value, Crash) or (slot.role == "cuda" and not value)):
             return self._lose(slot, value.failure.message if value else "it sees no GPU")
         slot.runs.remove(run)
@@ -239,14 +240,14 @@ class Scheduler:
 
     def _requeue(self, pending: PendingJob) -> None:
         self._profile.events["jobs_moved"] += 1
-        self._queues.waiting[pending.need].add(pending, first=True)
+        self._queues.waiting[pending.need].add(pending)
 
     def _lose(self, slot: Slot, cause: str) -> None:
         self._last_loss = f"{slot.node.info.machine.host}: {cause}"
         runs = slot.vacate()
         slot.back_off()
         self._queues.changed()
-        for run in reversed(runs):
+        for run in runs:
             if pending := run.pending:
                 pending.losses += run.started  # It may have been the cause.
                 if pending.losses < _ATTEMPTS:
@@ -292,7 +293,7 @@ class Scheduler:
         if all(other.stalled for other in self._queues.slots(run.need)):
             self._warn(_waiting(f"a node to {_purpose(run.need)}"))
             return
-        for queued in reversed(slot.runs):
+        for queued in slot.runs:
             if queued.pending:
                 self._requeue(queued.pending)
                 queued.pending = None

@@ -238,7 +238,7 @@ class JobQueues:
             self._start(slot, need, pending)
 
     def _next(self, slot: Slot, need: Need) -> PendingJob | None:
-        """By arrival, but a device keeps to jobs of one affinity."""
+        """In their order, but a device keeps to jobs of one affinity."""
         return self.waiting[need].next_for(slot.node.info.id, slot.affinity)
 
     def _fitting(self, need: Need) -> Iterator[Slot]:

@@ -24,7 +24,7 @@ from typing import Any
 
 import psutil
 
-from orchestrator.engine.jobs import Job, Reply, error_status
+from orchestrator.engine.jobs import Job, Reply, error_status, pickled
 from orchestrator.util import memory
 from orchestrator.util.attachments import Attachment
 from orchestrator.util.environment import copy_of_environment
@@ -59,7 +59,7 @@ class Sandbox:
         for reply in self.follow(job):  # noqa: B007
             meanwhile()
         assert reply
-        return pickle.loads(reply.value) if isinstance(reply.value, bytes) else reply.value.failure
+        return reply.value.failure if isinstance(reply.value, Crash) else reply.unpickled()
 
     def follow(self, job: Job) -> Generator[Reply | None, None, None]:
         """None as it starts and every so often while the job runs, and then the reply."""
@@ -231,10 +231,11 @@ def _done(job: Job, connection: Connection) -> Reply | Failure:
     try:
         if job.directory:
             os.chdir(job.directory)
-        work = pickle.loads(job.work)
+        work = pickle.loads(job.work, buffers=job.files)
         started = time.monotonic()
         value = work()
         seconds = time.monotonic() - started
-        return Reply(pickle.dumps(value), seconds, getattr(value, "taints", False))
+        data, files = pickled(value)
+        return Reply(data, seconds, getattr(value, "taints", False), files)
     except Exception as error:
         return failure_of(error, error_status(job.stage))

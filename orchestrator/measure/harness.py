@@ -65,7 +65,7 @@ def measure(
     _OPEN.clear()
     workload = _workload(problem, device, settings, runnables, stand_in, long=False)
     outcomes = _outcomes(workload, settings, runnables, problem.op.hard_inputs(problem))
-    return record(outcomes, started, workload.updates)
+    return _concluded(workload, device, outcomes, started)
 
 
 def screen(
@@ -85,7 +85,23 @@ def screen(
         outcomes = _outcomes(_OPEN[key], settings, [runnable], [], best_us)
     except Exception as error:
         outcomes = [failure_of(error, Status.RUNTIME_ERROR)]
-    return record(outcomes, started, _OPEN[key].updates)
+    return _concluded(_OPEN[key], device, outcomes, started)
+
+
+def _concluded(
+    workload: BaseWorkload, device: Device, outcomes: Sequence[Outcome], started: float
+) -> Measurement:
+    """A wrong kernel may have written anywhere in its device's memory.
+
+    On a GPU, all that we keep there is the workload. So that is made anew, and the process goes on.
+    """
+    faults = {outcome.status for outcome in outcomes if isinstance(outcome, Failure)}
+    faults -= {Status.UNSUPPORTED, Status.COMPILE_ERROR}  # These never ran.
+    if device.kind == "cuda" and faults == {Status.WRONG_RESULT} and workload.is_sound():
+        _OPEN.clear()
+        faults.clear()
+    found = record(outcomes, started)
+    return dataclasses.replace(found, updates=workload.updates, taints=bool(faults))
 
 
 def _workload(
@@ -188,14 +204,11 @@ def open_bench(device: Device, settings: MeasureSettings) -> Bench:
     return CpuBench(device, settings)
 
 
-def record(
-    outcomes: Sequence[Outcome], started: float, updates: tuple[str, ...] = ()
-) -> Measurement:
+def record(outcomes: Sequence[Outcome], started: float) -> Measurement:
     return Measurement(
         id=uuid.uuid4().hex,
         host=platform.node(),
         taken_at=datetime.now(UTC).isoformat(timespec="seconds"),
         outcomes=tuple(outcomes),
         seconds=time.perf_counter() - started,
-        updates=updates,
     )

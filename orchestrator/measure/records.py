@@ -2,7 +2,7 @@
 
 import statistics
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -10,7 +10,7 @@ from orchestrator.backends.base import Backend
 from orchestrator.planning.planners import Plan
 from orchestrator.runtime.build import Build
 from orchestrator.util.component import Settings
-from orchestrator.util.errors import Failure, Status
+from orchestrator.util.errors import Failure
 
 
 class MeasureSettings(Settings):
@@ -101,9 +101,5 @@ class Measurement:
     outcomes: tuple[Outcome, ...]
     seconds: float = 0.0  # That all of it took.
     updates: tuple[str, ...] = ()  # As in `StandIn`.
-
-    @property
-    def taints(self) -> bool:
-        """A kernel that misbehaved may have corrupted its process's memory."""
-        never_ran = Status.UNSUPPORTED, Status.COMPILE_ERROR
-        return any(isinstance(o, Failure) and o.status not in never_ran for o in self.outcomes)
+    # A kernel that misbehaved may have corrupted the memory of its process, which must now end.
+    taints: Annotated[bool, Field(exclude=True)] = False

@@ -1,8 +1,9 @@
 """A compiled kernel: its files, and the manifest that says how to launch them."""
 
+import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal, SupportsIndex
 
 from orchestrator.ops.base import ITEM_BYTES
 from orchestrator.runtime import scalars
@@ -118,6 +119,11 @@ class Build:
 
     manifest: Manifest = Manifest()
     files: dict[str, bytes] = field(default_factory=dict)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """From protocol 5 on, a pickler may take the files apart from the rest."""
+        wrap = pickle.PickleBuffer if int(protocol) >= 5 else bytes
+        return Build, (self.manifest, {name: wrap(file) for name, file in self.files.items()})
 
 
 @dataclass(frozen=True)

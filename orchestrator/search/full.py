@@ -25,6 +25,8 @@ from orchestrator.util.keys import digest
 # A plan whose heuristic kernel takes this much longer than another's is not searched.
 _FAR_SLOWER = 1.5
 _SMALLEST_ROUND = 4
+# The next candidates are proposed while this share of a round still builds or waits for a GPU.
+_OVERLAP = 0.75
 
 
 class Full(Tuner):
@@ -71,13 +73,16 @@ class Full(Tuner):
         listed = {planner: backend.shortlist(problem, device, planner) for planner in planners}
         attempts: list[Attempt] = []
         proposals = self._budget.affordable(past.earlier)
+        asked: list[Proposal] = []
+        lag = 0
         while True:
-            if proposals:
-                attempts += (batch := (yield steps.Screening(proposals, study)))
+            asked += proposals
+            if len(asked) > len(attempts):
+                attempts += (batch := (yield steps.Screening(proposals, study, lag)))
                 for proposal, trial in batch:
                     pools[proposal.planner].discard(proposal.params or trial.params)
-            room = self._room(attempts, past.builders)
-            asked = [attempt.proposal for attempt in attempts]
+            under_way = len(asked) - len(attempts)
+            room = max(0, self._room(attempts, past.builders) - under_way)
             proposals = [proposal for proposal in initial if proposal not in asked][:room]
             # Among several plans, the heuristic's kernels first show which are worth a search.
             if not proposals or len(planners) == 1:
@@ -87,12 +92,16 @@ class Full(Tuner):
                     own = [attempt for attempt in attempts if attempt.proposal.planner == planner]
                     found = yield from self._propose(pools[planner], own, listed[planner], share)
                     proposals += [Proposal(planner, params) for params in found]
-            if not proposals:
+            if not proposals and not under_way:
                 return (yield from final(attempts, planners, self.finalists))
+            # The first rounds run to their end, since the model has nothing else. A CPU is timed
+            # only while it doesn't build, so it gains nothing from an overlap.
+            overlaps = proposals and len(attempts) >= _SMALLEST_ROUND and device.kind != "cpu"
+            lag = int(_OVERLAP * (under_way + len(proposals))) if overlaps else 0
 
     def _room(self, attempts: Sequence[Attempt], builders: int) -> int:
         room = self._budget.room(attempts, builders)
-        if self._strategy == "optuna":  # The model learns between rounds only.
+        if self._strategy == "optuna":  # The model knows nothing of those that are under way.
             room = min(room, max(_SMALLEST_ROUND, min(builders, (self.trials or room) // 4)))
         return room
 

@@ -9,11 +9,13 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import uuid
 
 import psutil
 import pytest
 
+from orchestrator.executors.ray.node import LOOPBACK, QUIET
 from tests.e2e.project import HERE, ROOT, SIMULATED
 from tests.support import wait_for
 
@@ -97,6 +99,31 @@ class Nodes:
                 assert process.stdout.readline() == "True\n", f"no {count} of {kind} came free"
 
             yield hold
+
+    @contextlib.contextmanager
+    def autoscaled(self, version):
+        """A head without a GPU, and up to two nodes with one. Gives a call that counts them all."""
+        env = self._environment(SIMULATED) | QUIET | LOOPBACK | {"RAY_AUTH_MODE": "token"}
+        env |= {"SIMULATED_GPUS": "A", "SCRIPTED_LOG": str(self.folder)}
+        env |= {"RAY_enable_autoscaler_v2": str(version - 1), "KERNELSWEEP_LOCKS": str(self.folder)}
+        del env["RAY_ADDRESS"]
+        command = [sys.executable, HERE / "autoscaled.py", self.address]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with (
+            tempfile.TemporaryDirectory(prefix="ks-", dir="/tmp") as home,
+            subprocess.Popen(command, env=env | {"HOME": home}, **pipes) as head,
+        ):
+
+            def count():
+                print(file=head.stdin, flush=True)
+                return int(head.stdout.readline())
+
+            self.processes["head"] = head
+            try:
+                assert head.stdout.readline().strip() == self.address
+                yield count
+            finally:
+                self.kill("head")
 
     def _environment(self, *paths):
         """With the token, and under the guard."""

@@ -46,7 +46,7 @@ class Scripted(Empty):
             raise SyntaxError("as told")
         if self._fault(about) == "compiler_hang":
             subprocess.run(["sh", "-c", "echo last words >&2; exec sleep 3600"])
-        return Build(files={"about.json": json.dumps(about).encode()})
+        return Build(files={"about.json": json.dumps(about).ljust(self.build_kib * 1024).encode()})
 
     def prepare(self, build, problem, device, buffers):
         about = json.loads(build.files["about.json"])

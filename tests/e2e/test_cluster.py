@@ -13,6 +13,7 @@ import pytest
 from orchestrator.executors.ray.node import LOOPBACK, QUIET
 from tests.e2e.nodes import Network, Nodes
 from tests.e2e.project import NO_MLFLOW, QUICK, ROOT, Project, Simulated, overlap
+from tests.support import wait_for
 
 JOIN = ("cluster=ray", "cluster.silence=8")
 QUICK_TO_SHARE = """
@@ -20,6 +21,22 @@ from orchestrator import cli
 from orchestrator.engine import scheduler
 
 scheduler._IDLE_S = 1
+cli.main()
+"""
+QUICK_TO_GROW = QUICK_TO_SHARE.replace(
+    "scheduler._IDLE_S = 1", "from orchestrator.engine import demand; demand.LEAST_WORK_S = 1"
+)
+# Writes down, for each job with a large file, whether the driver sent the file or a reference.
+NOTING_FILES = """
+from orchestrator import cli
+from orchestrator.executors.ray import relay
+
+def give(self, order, give=relay._NodeLink._give):
+    with open("sent", "a") as log:
+        log.writelines(f"{type(file).__name__} " for file in (order.job.files if order.job else ()))
+    give(self, order)
+
+relay._NodeLink._give = give
 cli.main()
 """
 BESIDE_RAY = """
@@ -236,6 +253,54 @@ def test_a_cut_link_moves_the_work_and_the_last_one_names_the_failure(tmp_path):
     )
     assert "is silent; its work runs elsewhere" in outcome.stderr
     assert project.statuses() == {"FINISHED": 4, "FAILED": 2}
+
+
+@pytest.mark.full
+def test_builds_go_from_node_to_node_or_else_through_the_driver(tmp_path):
+    with Nodes(tmp_path) as nodes:
+        nodes.start("gpu", cpus=0, gpus="A")
+        nodes.start("builder")
+        nodes.await_("builder")
+        project = joining(nodes, command=(sys.executable, "-c", NOTING_FILES))
+        project.env |= QUIET | LOOPBACK | NO_MLFLOW
+        go_on = project.hold(20)
+        keys = "seq_len=range(16,32)", "backend.build_kib=200", "cluster.min_nodes=2"
+        driver = project.start(*keys, "backend.device_ms=200", device="cuda")
+        try:
+            project.await_(driver, lambda: len(project.events("compile")) == 32)
+            project.await_(driver, lambda: project.events("held"))
+            before = (tmp_path / "sent").read_text().split()
+            nodes.start("spare")
+            nodes.kill("builder")
+        finally:
+            go_on()
+            outcome = project.finish(driver)
+    assert (outcome.code, outcome.column("status")) == (0, ["ok"] * 16)
+    assert set(before) == {"ObjectRef"}
+    assert "bytes" in (tmp_path / "sent").read_text().split()
+    assert project.sizes("timed") == list(range(16, 32))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_autoscaler_starts_nodes_for_the_queue_and_takes_them_back(tmp_path, version):
+    with Nodes(tmp_path) as nodes, nodes.autoscaled(version) as count:
+        project = joining(nodes, command=(sys.executable, "-c", QUICK_TO_GROW))
+        project.env |= QUIET | LOOPBACK | NO_MLFLOW
+        refused = project.run(device="cuda")
+        assert (refused.code, "cluster.min_gpus=1" in refused.stderr, count()) == (2, True, 1)
+        go_on = project.hold(20)
+        keys = "seq_len=range(16,48)", "backend.device_ms=200", "cluster.min_gpus=1"
+        driver = project.start(*keys, "cluster.wait=60", device="cuda")
+        try:
+            project.await_(driver, lambda: count() == 3)
+            project.await_(driver, lambda: len({e["pid"] for e in project.events("held")}) == 2)
+        finally:
+            go_on()
+            outcome = project.finish(driver)
+        assert (outcome.code, outcome.column("status")) == (0, ["ok"] * 32)
+        assert len({event["pid"] for event in project.events("timed")}) == 2
+        wait_for(lambda: count() == 1, seconds=90)
 
 
 def test_an_address_where_nothing_answers(tmp_path):

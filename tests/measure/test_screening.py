@@ -28,5 +28,7 @@ def test_candidates_share_a_reference_and_a_bad_one_harms_no_other(device, monke
     for fault in ("one_element", "changes_input", "nan"):
         assert screen(problem, device, fault).status is Status.WRONG_RESULT
         assert screen(problem, device, "none", best_us=1e-3).rel_error < 1e-6
-    assert len(made) == 2  # For the inputs before a timing, and for those after it.
+    # One for the inputs before a timing, and one for those after it. A GPU's process outlives a
+    # wrong result, and its references must not.
+    assert len(made) == (2 if device.kind == "cpu" else 9)
     assert screen(support.problem(m=96), device, "none", best_us=1e-3).rel_error < 1e-6

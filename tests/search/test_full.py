@@ -57,30 +57,36 @@ class Run:
     winner: Trial
     attempts: list
     study: str
+    drained: int  # How often nothing was left to build or to time.
 
     @property
     def tried(self):
         return list(dict.fromkeys(attempt.trial.candidate_key for attempt in self.attempts))
 
 
-def run(strategy, earlier=(), nearest=None, builders=4, dense=None, **keys):
+def run(strategy, earlier=(), nearest=None, builders=4, dense=None, kind="cpu", **keys):
+    """Each screening holds back as many as it may."""
     tuner = Full(
         **{"trials": None, "seconds": None, "seed": 0, "finalists": 3} | keys, strategy=strategy
     )
     planners = (Tiles(), Dense()) if dense else (Tiles(),)
-    search = SearchContext(support.problem(), support.cpu(), Bowl(), tuner).tune(*planners)
-    attempts, reply, study = [], None, None
+    device = dataclasses.replace(support.cpu(), kind=kind)
+    search = tuner.search(SearchContext(support.problem(), device, Bowl(), tuner), *planners)
+    attempts, late, reply, study, drained = [], [], None, None, 0
     while True:
         try:
             step = search.send(reply)
         except StopIteration as end:
-            return Run(end.value, attempts, study)
+            assert not late
+            return Run(end.value, attempts, study, drained)
         if isinstance(step, HistoryQuery):
             reply, study = PastSearches(list(earlier), nearest, builders), step.study
         elif isinstance(step, CpuJobs):
             reply = [(work(), 1.0) for work in step.works]
         elif isinstance(step, Screening):
-            reply = [Attempt(proposal, trial(proposal, dense)) for proposal in step.proposals]
+            new = late + [Attempt(proposal, trial(proposal, dense)) for proposal in step.proposals]
+            reply, late = new[: len(new) - step.lag], new[len(new) - step.lag :]
+            drained += not late
             attempts += reply
         else:
             reply = [trial(proposal, dense) for comparison in step for proposal in comparison]
@@ -93,11 +99,17 @@ def test_without_a_budget_the_whole_space_is_tried(strategy):
 
 
 @settings(max_examples=15)
-@given(st.sampled_from(STRATEGIES), st.integers(1, 30), st.integers(1, 20), st.integers(0, 2**70))
+@given(
+    st.sampled_from(STRATEGIES),
+    st.integers(1, 30),
+    st.integers(1, 20),
+    st.integers(0, 2**70),
+    st.sampled_from(["cpu", "cuda"]),
+)
 def test_a_budget_is_spent_exactly_within_the_constraints_and_a_larger_one_goes_on(
-    strategy, trials, builders, seed
+    strategy, trials, builders, seed, kind
 ):
-    keys = {"builders": builders, "seed": seed}
+    keys = {"builders": builders, "seed": seed, "kind": kind}
     first = run(strategy, trials=trials, **keys)
     assert len(first.tried) == trials
     assert len(first.attempts) <= trials + 1  # The heuristic's kernel may be in the space too.
@@ -125,9 +137,16 @@ def test_a_budget_in_seconds_ends_with_the_trial_that_spends_it(strategy):
     assert len(run(strategy, seconds=10.2, trials=6).tried) == 6
 
 
-def test_the_model_beats_random_search():
+def test_a_gpu_keeps_its_work_while_the_model_thinks():
+    on_cpu, on_gpu = (run("optuna", trials=40, kind=kind) for kind in ("cpu", "cuda"))
+    assert (on_cpu.drained >= 10, on_gpu.drained <= 3, len(on_gpu.tried)) == (True, True, 40)
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_the_model_beats_random_search(kind):
     def typical(strategy):
-        return statistics.mean(run(strategy, trials=32, seed=seed).winner.us for seed in range(6))
+        runs = (run(strategy, trials=32, seed=seed, kind=kind) for seed in range(6))
+        return statistics.mean(done.winner.us for done in runs)
 
     assert typical("optuna") - 100 < (typical("random") - 100) / 2
 

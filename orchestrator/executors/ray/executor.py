@@ -16,7 +16,6 @@ from orchestrator.util import devices
 
 if TYPE_CHECKING:
     from orchestrator.executors.ray.discovery import NodeDiscovery
-    from orchestrator.executors.ray.relay import NodeLink
 
 # A node has its own GPUs, and its own path to the code that was sent to it.
 _OF_THE_NODE = "CUDA_VISIBLE_DEVICES", "PYTHONPATH"
@@ -41,9 +40,11 @@ class RayExecutor(Executor):
         self._stack, self._warn, self._is_shared = stack, warn, settings.kind == "ray"
         self.environment = {k: v for k, v in environment.items() if k not in _OF_THE_NODE}
         self._stored: dict[str, object] = {}
-        self._links: dict[str, NodeLink] = {}
         if self._is_shared:
             self._discovery = self._join(settings, pack)
+            from orchestrator.executors.ray.relay import NodeLinks
+
+            self._links = NodeLinks(self._stored, lambda: self.delay_s)
             self.nodes = self._discovery.first(settings)
         else:
             self.nodes = [only_node(devices.probe(wants_gpus), settings.cpus)]
@@ -64,14 +65,11 @@ class RayExecutor(Executor):
         return self._discovery.look(demands if self._is_shared else None)
 
     def worker(self, node: Node, role: Role, index: int) -> Worker:
-        from orchestrator.executors.ray.relay import NodeLink
         from orchestrator.executors.ray.workers import RayWorker
 
         if not self._is_shared:  # A relay would take longer to start than it saves one machine.
             return RayWorker(node, role, self._stored)
-        if node.id not in self._links or self._links[node.id].end_cause:
-            self._links[node.id] = NodeLink(node, self._stored, lambda: self.delay_s)
-        return self._links[node.id].worker(role)
+        return self._links.worker(node, role)
 
     def reserved(self, node: Node) -> AbstractAsyncContextManager[None]:
         from orchestrator.executors.ray.workers import reserved

@@ -7,6 +7,7 @@ node has an actor that makes the calls for its jobs, and the driver talks to tha
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import ray
@@ -14,11 +15,12 @@ import ray
 from orchestrator.engine.executor import Role, Worker, WorkerLostError
 from orchestrator.engine.jobs import Job, Reply
 from orchestrator.engine.nodes import Node
-from orchestrator.executors.ray import workers
+from orchestrator.executors.ray import build_files, workers
+from orchestrator.executors.ray.build_files import FileLostError, StoredFile, StoredFiles
 from orchestrator.executors.ray.connection import last_line
 from orchestrator.util.threads import in_thread
 
-_Message = Reply | WorkerLostError | None
+_Message = Reply | StoredFile | WorkerLostError | FileLostError | None
 _News = list[tuple[int, _Message]]  # Each with the number of its job.
 
 
@@ -68,8 +70,13 @@ class _Relay:
 
     async def _follow(self, worker: Worker, job: Job, order: _Order) -> None:
         try:
+            job = replace(job, files=await build_files.fetched(job.files))
             async for message in worker.stream(job, order.lock):
+                for file in build_files.store(message.files if message else ()):
+                    self._tell(order.number, file)
                 self._tell(order.number, message)
+        except FileLostError as error:
+            self._tell(order.number, error)
         except Exception as error:
             self._tell(order.number, WorkerLostError(last_line(error)))
 
@@ -78,13 +85,28 @@ class _Relay:
         self._has_news.set()
 
 
-class NodeLink:
+class NodeLinks:
+    """The driver's links to all nodes that work for it."""
+
+    def __init__(self, stored: dict[str, Any], delay_s: Callable[[], float]) -> None:
+        """`delay_s` says for how long jobs and replies may wait for others."""
+        self._shared = stored, StoredFiles(), delay_s
+        self._links: dict[str, _NodeLink] = {}
+
+    def worker(self, node: Node, role: Role) -> Worker:
+        if node.id not in self._links or self._links[node.id].end_cause:
+            self._links[node.id] = _NodeLink(node, *self._shared)
+        return self._links[node.id].worker(role)
+
+
+class _NodeLink:
     """The driver's side. It ends with its last worker, so that an autoscaler sees the node idle."""
 
-    def __init__(self, node: Node, stored: dict[str, Any], delay_s: Callable[[], float]) -> None:
-        """`delay_s` says for how long jobs and replies may wait for others."""
+    def __init__(
+        self, node: Node, stored: dict[str, Any], files: StoredFiles, delay_s: Callable[[], float]
+    ) -> None:
         self._relay: Any = _Relay.options(**workers.on(node.id)).remote(node)  # type: ignore[attr-defined]
-        self._stored, self._delay_s = stored, delay_s
+        self._stored, self._files, self._delay_s = stored, files, delay_s
         self._numbers = itertools.count()
         self._workers: set[int] = set()
         self._orders: list[_Order] = []
@@ -102,12 +124,20 @@ class NodeLink:
             raise WorkerLostError(self.end_cause)
         number, job = next(self._numbers), workers.with_stored_attachment(job, self._stored)
         inbox = self._inboxes[number] = asyncio.Queue()
-        self._give(order._replace(job=job, number=number))
+        order = order._replace(job=job, number=number)
+        lighter = replace(job, files=self._files.by_reference(job.files)) if job.files else job
+        self._give(order._replace(job=lighter))
         try:
-            while (message := await inbox.get()) is None:
-                yield None
-            if isinstance(message, WorkerLostError):
-                raise message
+            while not isinstance(message := await inbox.get(), Reply):
+                if message is None:
+                    yield None
+                elif isinstance(message, StoredFile):
+                    self._files.add(message)
+                elif isinstance(message, FileLostError):
+                    self._files.forget(job.files)
+                    self._give(order)
+                else:
+                    raise message
             yield message
         finally:
             del self._inboxes[number]
@@ -153,7 +183,7 @@ class NodeLink:
 
 
 class _RelayedWorker(Worker):
-    def __init__(self, link: NodeLink, order: _Order) -> None:
+    def __init__(self, link: _NodeLink, order: _Order) -> None:
         self._link, self._order = link, order
 
     def stream(self, job: Job, lock: str | None) -> AsyncIterator[Reply | None]:

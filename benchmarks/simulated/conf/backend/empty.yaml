@@ -1,2 +1,3 @@
 _target_: empty_backend.Empty
 device_ms: 0
+build_kib: 0

@@ -3,3 +3,4 @@ fault: none
 faulty: tiles
 compile_ms: 0
 device_ms: 0
+build_kib: 0
