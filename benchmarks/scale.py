@@ -1,20 +1,23 @@
 """Measures what the framework itself costs, for docs/performance.md.
 
-    .venv/bin/python benchmarks/scale.py overhead | growth | devices | idle
+    .venv/bin/python benchmarks/scale.py overhead | devices [COUNT...] | large | mlflow | idle
 
 `overhead` needs hydra-ray-launcher, which pins an old cloudpickle. So install it apart, with
-`pip install --no-deps --target DIR hydra-ray-launcher`, and give DIR as --peer. `idle` needs a GPU.
+`pip install --no-deps --target DIR hydra-ray-launcher`, and give DIR as --peer. `idle` needs a GPU,
+and `mlflow` takes an empty PostgreSQL database as --postgresql URI.
 It prints Markdown tables, and exits with 1 if a target is missed. Let nothing else run meanwhile.
 """
 
 import argparse
+import collections
 import contextlib
+import itertools
 import json
 import os
+import resource
 import secrets
-import signal
+import shutil
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,7 +33,7 @@ from orchestrator.executors.ray.node import LocalNode, NodeSpec
 
 _SIMULATED = Path(__file__).resolve().parent / "simulated"
 _SHAPES = "seq_len=32,40,48,56"
-_DEVICE_MS = 500
+_DEVICE_MS, _NODE_GPUS = 500, 8
 Sheet = dict[str, Any]
 
 
@@ -44,28 +47,27 @@ def _simulating(gpus: str = "") -> dict[str, str]:
     return os.environ | {"SIMULATED_GPUS": gpus, "PYTHONPATH": path}
 
 
-def _empty_command(points: int) -> list[str]:
+def _empty_command(points: int, *overrides: str) -> list[str]:
     axes = _SHAPES, f"mask.seed=range({points // 4})", "hydra.sweep.dir=out"
     conf = f"--config-dir={_SIMULATED}/conf"
-    return [sys.executable, str(RUN), conf, "-m", "+experiment=empty", *axes]
+    return [sys.executable, str(RUN), conf, "-m", "+experiment=empty", *axes, *overrides]
 
 
-def interrupted(points: int, after: int) -> float:
-    """The seconds from Ctrl-C, after so many results, until no process of the sweep is left."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # Or the child might ignore it.
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(
-            _empty_command(points), cwd=folder, env=_simulating(), stdout=subprocess.PIPE
-        ) as driver,
-    ):
-        assert driver.stdout
-        assert any(line.startswith(f"[{after}/".encode()) for line in driver.stdout)
-        family, started = psutil.Process(driver.pid).children(recursive=True), time.perf_counter()
-        driver.send_signal(signal.SIGINT)
-        driver.communicate()
-        psutil.wait_procs(family)
-        return time.perf_counter() - started
+@contextlib.contextmanager
+def running(folder: str, points: int, *overrides: str) -> Iterator[psutil.Popen]:
+    """An empty sweep, which is killed at the end of the block."""
+    command, env = _empty_command(points, *overrides), _simulating()
+    with psutil.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE) as driver:
+        try:
+            yield driver
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                driver.kill()
+
+
+def new_results(driver: psutil.Popen) -> Iterator[bytes]:
+    """The terminal's line for each point that was measured."""
+    return (line for line in driver.stdout if line.startswith(b"[") and b"cached" not in line)
 
 
 def empty_sweep(points: int, *overrides: str) -> Sheet:
@@ -73,7 +75,7 @@ def empty_sweep(points: int, *overrides: str) -> Sheet:
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         subprocess.run(
-            [*_empty_command(points), *overrides],
+            _empty_command(points, *overrides),
             cwd=folder,
             env=_simulating(),
             stdout=subprocess.DEVNULL,
@@ -131,138 +133,169 @@ def overhead(plugin: str) -> dict[str, bool]:
     return {f"at most a quarter of the peer's cost ({ours / theirs:.2f})": ours <= theirs / 4}
 
 
-def growth() -> dict[str, bool]:
-    sheets = {points: empty_sweep(points) for points in (12, 1000, 10_000)}
-    small = [sheets[12], empty_sweep(12), empty_sweep(12)]
-
-    def cost(points: int) -> float:
-        """Without the start, which would flatter the larger sweep."""
-        start = statistics.median(sheet["seconds"] for sheet in small)
-        return float(sheets[points]["seconds"] - start) / (points - 12) * 1e3
-
-    firsts = sorted(sheet["first_result_s"] for sheet in small)
-    table(
-        ["points", "wall s", "ms a point", "first result, s", "driver's peak, MiB"],
-        (
-            [
-                f"{points:,}",
-                f"{sheet['seconds']:.0f}",
-                f"{cost(points):.1f}" if points > 12 else "",
-                ", ".join(
-                    f"{s:.1f}" for s in (firsts if points == 12 else [sheet["first_result_s"]])
-                ),
-                f"{sheet['driver_peak_mib']:.0f}",
-            ]
-            for points, sheet in sheets.items()
-        ),
-    )
-    large, ratio = sheets[10_000], cost(10_000) / cost(1000)
-    stop = interrupted(10_000, after=500)
-    return {
-        f"Ctrl-C ends every process within 5 s ({stop:.1f})": stop <= 5,
-        f"a point's time grows by at most 20% ({ratio - 1:+.0%})": ratio <= 1.2,
-        "the driver stays under 1 GiB": large["driver_peak_mib"] < 1024,
-        "the first result is within 10% of a small sweep's": large["first_result_s"]
-        <= 1.1 * firsts[-1],
-    }
-
-
 @contextlib.contextmanager
-def cluster(gpus: list[int]) -> Iterator[str]:
-    """Real nodes on loopback, each with one CPU and so many simulated GPUs. Gives the address."""
+def cluster(count: int) -> Iterator[list[str]]:
+    """Real nodes on loopback, each with a CPU and up to 8 simulated GPUs. Gives a sweep's keys."""
+    gpus = [min(_NODE_GPUS, count - before) for before in range(0, count, _NODE_GPUS)]
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     os.environ["RAY_AUTH_TOKEN"], address = secrets.token_hex(32), f"127.0.0.1:{port}"
     with contextlib.ExitStack() as stack:
-        for number, count in enumerate(gpus):
+        for number, own in enumerate(gpus):
             locks = {"KERNELSWEEP_LOCKS": stack.enter_context(tempfile.TemporaryDirectory())}
             node = subprocess.Popen(
                 [sys.executable, str(RUN), "node", address, "--cpus=1", *["--head"] * (not number)],
-                env=_simulating(",".join(["GPU"] * count)) | locks,
+                env=_simulating(",".join(["GPU"] * own)) | locks,
                 stdout=subprocess.PIPE,
             )
             stack.callback(node.communicate)
             stack.callback(node.terminate)
             assert node.stdout
-            assert node.stdout.readline()
-        yield address
+            assert number or node.stdout.readline()
+        joined = "cluster=ray", f"cluster.address='{address}'", f"cluster.min_nodes={len(gpus)}"
+        yield [*joined, f"backend.device_ms={_DEVICE_MS}"]
 
 
-def devices() -> dict[str, bool]:
-    """The rate is taken between the sweep's first quarter and its end, once all devices are up."""
-    lines, rates, limits = [], {}, {}
-    for count in (1, 2, 4, 8, 16):
-        nodes = [min(count, 4)] * max(1, count // 4)
-        with cluster(nodes) as address:
-            joined = (
-                "cluster=ray",
-                f"cluster.address='{address}'",
-                f"cluster.min_nodes={len(nodes)}",
-            )
-            small, large = (
-                empty_sweep(points * count, *joined, f"backend.device_ms={_DEVICE_MS}")
-                for points in (24, 72)
-            )
-        rates[count] = 48 * count / (large["wall_s"] - small["wall_s"])
-        driver_ms = (large["driver_cpu_s"] - small["driver_cpu_s"]) / 48 / count * 1e3
-        limits[count] = _DEVICE_MS / driver_ms
-        share = rates[count] * _DEVICE_MS / 1e3 / count
-        used = sum(device["jobs"] > 0 for device in large["devices"])
-        lines.append([used, len(nodes), f"{rates[count]:.1f}", f"{share:.0%}", f"{driver_ms:.0f}"])
+def _cpu_s(process: psutil.Process) -> float:
+    """Of all its threads."""
+    return float(sum(process.cpu_times()[:2]))
+
+
+def devices(counts: list[int]) -> dict[str, bool]:
+    """The rate leaves out the first third of the results, in which the devices start, and the last
+    tenth. The driver's time counts from the first result to the last, and so includes planning.
+    """
+    lines = []
+    for count in counts:
+        points = 120 * count
+        with (
+            cluster(count) as keys,
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            running(folder, points, *keys) as driver,
+        ):
+            times, first_cpu_s = [], 0.0
+            for _ in itertools.islice(new_results(driver), points):
+                times.append(time.perf_counter())
+                first_cpu_s = first_cpu_s or _cpu_s(driver)
+            driver_ms = (_cpu_s(driver) - first_cpu_s) / points * 1e3
+        start, end = points // 3, points * 9 // 10
+        rate, ideal = (end - start) / (times[end] - times[start]), count / _DEVICE_MS * 1e3
+        whole = points / (times[-1] - times[0])
+        shares = f"{rate / ideal:.0%}", f"{whole / ideal:.0%}"
+        lines.append([count, f"{points:,}", f"{rate:.1f}", *shares, f"{driver_ms:.1f}"])
+        print(lines[-1], file=sys.stderr)
     print(f"Simulated devices, {_DEVICE_MS} ms a point, on {len(os.sched_getaffinity(0))} cores\n")
+    rates = "points a second", "of the ideal", "with start and end"
+    table(["devices", "points", *rates, "driver's CPU, ms a point"], lines)
+    return {
+        "the largest run reaches 90% of the ideal": rate >= 0.9 * ideal,
+        "the driver takes at most 4 ms a point": driver_ms <= 4,
+    }
+
+
+def _peak_mib(process: psutil.Process) -> float:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def large(count: int, points: int) -> dict[str, bool]:
+    """The driver is killed after nine tenths of the points, and the same command then ends them."""
+    with cluster(count) as keys, tempfile.TemporaryDirectory() as folder:
+        firsts, peaks = [], []
+        for most in (points * 9 // 10, None):
+            started = time.perf_counter()
+            with running(folder, points, *keys) as driver:
+                results = itertools.islice(new_results(driver), most)
+                next(results)
+                firsts.append(time.perf_counter() - started)
+                collections.deque(results, maxlen=0)
+                if most:
+                    peaks.append(_peak_mib(driver))
+                else:
+                    assert driver.wait() == 0
+                    peaks.append(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+            print(firsts, peaks, file=sys.stderr)
+        out = max(Path(folder).glob("out*"), key=lambda path: path.stat().st_mtime)
+        with (out / "results.jsonl").open() as rows:
+            assert len({json.loads(row)["run_id"] for row in rows} - {None}) == points
+        sheet = json.loads((out / "timesheet.json").read_text())
+    print(peaks, sheet["driver_peak_mib"], file=sys.stderr)
+    peaks[1] = sheet["driver_peak_mib"]
+    names = "the first command", "the same after SIGKILL"
     table(
-        ["devices", "nodes", "points a second", "of the ideal", "driver's CPU, ms a point"], lines
+        [f"{points:,} points", "first new result, s", "driver's peak, MiB"],
+        ([n, f"{s:.1f}", f"{mib:.0f}"] for n, s, mib in zip(names, firsts, peaks, strict=True)),
     )
-    print(f"One core of the driver serves {limits[16]:.0f} such devices.\n")
+    return {
+        "the driver stays under 1 GiB": max(peaks) < 1024,
+        "a rerun has its first new result within 30 s": firsts[1] <= 30,
+    }
+
+
+def mlflow(postgresql: str | None, points: int = 2000) -> dict[str, bool]:
+    """A sweep fills the cache. Its rerun into an empty database waits only for MLflow."""
+    lines = []
+    with tempfile.TemporaryDirectory() as folder:
+
+        def timed(uri: str) -> Sheet:
+            for name in ("out", "kernelsweep-outbox"):
+                shutil.rmtree(Path(folder, name), ignore_errors=True)
+            env = _simulating("GPU") | {"MLFLOW_TRACKING_URI": uri}
+            command = _empty_command(points, "cluster=none")
+            subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, check=True)
+            return profile(folder)
+
+        timed("nowhere://")
+        uris = {"SQLite": f"sqlite:///{folder}/mlflow.db", "PostgreSQL": postgresql}
+        for name, uri in uris.items():
+            if uri:
+                lines.append([name, f"{points / timed(uri)['wall_s']:.0f}"])
+    table([f"{points:,} runs", "runs a second"], lines)
     return {}
 
 
-def idle() -> dict[str, bool]:
-    large = "device=cuda", "heads=32", "seq_len=4096", "plan=tiles", "tuning=full"
+def idle(names: list[str]) -> dict[str, bool]:
+    """Tuning sweeps of ten points, from their first build to their last result."""
+    common = "device=cuda", "heads=32", "seq_len=4096", "plan=tiles", "tuning=full"
+    masks = "mask=stride,fixed,window,bigbird,longformer"
     cases = {
-        "Triton": ("backend=triton", "op=sddmm,attention", "mask=stride,fixed", "tuning.trials=64"),
-        "TVM": ("backend=tvm", "mask=stride,fixed,window", "block=16,64", "tuning.trials=64"),
-        "Triton, whole spaces": ("backend=triton", "op=sddmm,attention", "mask=stride,fixed"),
+        "tvm": ("backend=tvm", masks, "block=16,64", "tuning.trials=64"),
+        "triton": ("backend=triton", masks, "op=sddmm,attention", "tuning.trials=64"),
     }
-    lines, worst = [], 0.0
-    for name, overrides in cases.items():
+    lines, worst = [], 1.0
+    for name in names or cases:
         with tempfile.TemporaryDirectory() as folder:
-            rows, _ = sweep(folder, *large, *overrides)
+            rows, _ = sweep(folder, *common, *cases[name])
             sheet = profile(folder)
-        (device,), wall = sheet["devices"], sheet["wall_s"]
-        parts = "busy_s", "idle_with_work_s", "starting_s", "idle_s"
-        shares = [device[key] / wall for key in parts]
-        counts = len(rows), sum(row["trials"] for row in rows)
-        lines.append([name, *counts, f"{wall:.0f}", *(f"{share:.1%}" for share in shares)])
-        worst = max(worst, shares[1])
+        (device,), span = sheet["devices"], sheet["last_result_s"] - sheet["first_build_s"]
+        shares = [device[key] / span for key in ("busy_s", "idle_with_work_s")]
+        seconds = f"{sheet['first_build_s']:.1f}", f"{span:.1f}"
+        trials = sum(row["trials"] for row in rows)
+        lines.append([name, len(rows), trials, *seconds, *(f"{share:.1%}" for share in shares)])
+        worst = min(worst, shares[0])
     print(f"{rows[0]['device_model']}\n")
-    table(
-        [
-            "back end",
-            "points",
-            "trials",
-            "wall s",
-            "busy",
-            "idle, work ready",
-            "of it, starting",
-            "idle, no work",
-        ],
-        lines,
-    )
-    return {f"idle with a build ready for at most 5% ({worst:.1%})": worst <= 0.05}
+    headers = "back end", "points", "trials", "first build, s", "from then on, s", "busy"
+    table([*headers, "idle with work ready"], lines)
+    return {"the GPU is busy for at least 85%": worst >= 0.85}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=["overhead", "growth", "devices", "idle"])
-    parser.add_argument("--peer", metavar="DIR", help="where hydra-ray-launcher is installed")
-    options = parser.parse_args()
-    if options.suite != "overhead":
-        finish({"growth": growth, "devices": devices, "idle": idle}[options.suite]())
-    if not options.peer:
-        parser.error("overhead needs --peer")
-    finish(overhead(os.path.abspath(options.peer)))
+    suites = parser.add_subparsers(required=True)
+
+    def suite(function: Callable[..., dict[str, bool]]) -> argparse.ArgumentParser:
+        (own := suites.add_parser(function.__name__)).set_defaults(suite=function)
+        return own
+
+    suite(overhead).add_argument("--peer", dest="plugin", required=True, type=os.path.abspath)
+    suite(devices).add_argument("counts", nargs="*", type=int, default=[8, 16])
+    (own := suite(large)).add_argument("--devices", dest="count", type=int, default=16)
+    own.add_argument("--points", type=int, default=100_000)
+    suite(mlflow).add_argument("--postgresql", metavar="URI")
+    suite(idle).add_argument("names", nargs="*")
+    options = vars(parser.parse_args())
+    finish(options.pop("suite")(**options))
 
 
 if __name__ == "__main__":

@@ -100,11 +100,11 @@ def main_job() -> dict[str, bool]:
     times = []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
-            times.append([sweep(folder, *MAIN_JOB, "device=cpu")[1] for _ in range(2)])
+            times.append([sweep(folder, *MAIN_JOB)[1] for _ in range(2)])
     first, second = zip(*times, strict=True)
     runs = {"empty cache": first, "second time": second}
     table(["run", "seconds"], ([k, ", ".join(f"{t:.1f}" for t in v)] for k, v in runs.items()))
-    return {"empty cache: at most 30 s": max(first) <= 30, "again: at most 6 s": max(second) <= 6}
+    return {"empty cache: at most 15 s": max(first) <= 15, "again: at most 6 s": max(second) <= 6}
 
 
 @contextlib.contextmanager

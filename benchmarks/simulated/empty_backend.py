@@ -34,7 +34,6 @@ class Empty(Backend):
     """A back end whose points cost only the framework's own time."""
 
     device_ms: float = 0.0  # For how long a measurement holds its device.
-    build_kib: int = 0
 
     def generate(
         self, problem: Problem, device: Device, planner: Planner, params: Params
@@ -44,7 +43,7 @@ class Empty(Backend):
         return Candidate(self, plan, source, params, device.arch, {})
 
     def compile(self, candidate: Candidate) -> Build:
-        return Build(files={"kernel.txt": candidate.source.ljust(self.build_kib * 1024).encode()})
+        return Build(files={"kernel.txt": candidate.source.encode()})
 
     def prepare(
         self, build: Build, problem: Problem, device: Device, buffers: dict[str, Array]

@@ -25,7 +25,8 @@ def demands(queues: JobQueues, points: Mapping[Device, PointCounts]) -> list[Dem
     """The points that wait are taken to cost what the finished ones did."""
     found = []
     for need, queue in queues.waiting.items():
-        done, under_way, waiting = points[need.device]
+        # No point is for a CPU with fewer threads, on which a busy one's kernels are timed again.
+        done, under_way, waiting = points.get(need.device, PointCounts(0, 0, 0))
         work_s = len(queue) * queue.job_s
         work_s += waiting * queue.total_s / (done + under_way) if done else 0
         have = len(queues.slots(need))

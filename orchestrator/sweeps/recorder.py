@@ -28,6 +28,7 @@ _MOST_WAITING = 1024
 _BATCH = 64  # Results, for one process at a time.
 _GATHERING_S = 0.5
 _INTERRUPT_S = 1.5
+_LONG_BACKLOG = 1000  # Runs. MLflow takes half a minute for so many.
 
 
 class Recorder(AbstractContextManager["Recorder"]):
@@ -143,6 +144,11 @@ class Recorder(AbstractContextManager["Recorder"]):
         folder, run = self._files.folder, self._pool.run
         if self.writer.backlog:  # The figures don't wait for MLflow.
             run(partial(write_tables, folder, self._sorted_rows(), {}))
+        if (backlog := self.writer.backlog) > _LONG_BACKLOG and self.writer.parent_id:
+            self._warn(
+                f"the result files are written, and MLflow has yet to take {backlog:,} runs; "
+                "after Ctrl-C, the next sweep in this workdir delivers them"
+            )
         self.writer.catch_up()
         profile, rows = self._profile.record(), self._sorted_rows()
         failure = run(partial(write_tables, folder, rows, _timesheet(profile)))

@@ -33,6 +33,7 @@ class Scripted(Empty):
     fault: str = "none"
     faulty: str = "tiles"
     compile_ms: float = 0.0
+    build_kib: int = 0
 
     def generate(self, problem, device, planner, params):
         about = {"size": problem.sizes["m"], "plan": planner.name, "fault": self.fault}

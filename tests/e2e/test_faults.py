@@ -6,6 +6,8 @@ import os
 import subprocess
 from collections import Counter
 
+import pytest
+
 from orchestrator.tracking.process import MLFLOW
 from tests.e2e.project import Project, Simulated
 
@@ -49,6 +51,14 @@ def test_each_fault_costs_its_own_candidate_once_and_a_retry_takes_only_those(tm
     assert parent.info.run_id == project.parent_of(first).info.run_id
     assert {run.info.run_id for run in project.children_of(parent)} == set(again.column("run_id"))
     assert project.statuses() == {"FINISHED": 15}
+
+
+@pytest.mark.parametrize(("device", "processes"), [("cuda", 1), ("cpu", 3)])
+def test_only_a_gpus_process_outlives_a_wrong_result(tmp_path, device, processes):
+    project = Simulated(tmp_path, gpus="A")
+    outcome = project.sweep("seq_len=16,24,32", "backend.fault=wrong", device=device)
+    assert outcome.column("status") == ["wrong_result"] * 3
+    assert len({event["pid"] for event in project.events("prepare")}) == processes
 
 
 def test_a_sweep_on_ray_outlives_a_crash_a_lost_worker_and_a_broken_mlflow(tmp_path):

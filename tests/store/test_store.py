@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.search.base import Verdict
 from orchestrator.store.epochs import Epoch
-from orchestrator.store.store import Store
+from orchestrator.store.store import Store, write_entries
 from tests.store import samples
 
 
@@ -21,6 +21,20 @@ def test_records_come_back_as_they_were(tmp_path):
         float,
         str,
     ]
+
+
+@pytest.mark.parametrize("writers", [1, 3])
+def test_deferred_records_are_read_from_memory_until_a_writer_has_them(tmp_path, writers):
+    store, other = Store(tmp_path, pytest.fail), Store(tmp_path, pytest.fail)
+    store.defers_writes = True
+    samples.fill(store)
+    assert (samples.is_whole(store), other.verdict("dd")) == (True, None)
+    with store.deferred(writers) as shares:
+        store.put_build("late", samples.BUILD)
+        assert [write_entries(share) for share in shares] == [set()] * len(shares)
+    assert (samples.is_whole(other), other.build("late")) == (True, None)
+    store.write_deferred()
+    assert other.build("late") == samples.BUILD
 
 
 def test_format_1_opens():

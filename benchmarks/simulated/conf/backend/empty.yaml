@@ -1,3 +1,2 @@
 _target_: empty_backend.Empty
 device_ms: 0
-build_kib: 0
