@@ -151,7 +151,8 @@ def _failures(rows: Sequence[Row], axes: Sequence[str]) -> Chart:
         if bars := [at for at, cause in enumerate(causes) if cause[0] == status]:
             counts = [examples[causes[at]].total() for at in bars]
             own = [texts[at] for at in bars]
-            series.append(Series(words.noun(status), counts, bars, "bars", colour, texts=own))
+            label = "no time" if status is Status.OK else words.noun(status)
+            series.append(Series(label, counts, bars, "bars", colour, texts=own))
     names = [shortened(text, _LONGEST_CAUSE) for text in texts]
     panels = [Panel({}, Axis("Points"), Axis("", names=names), series)] if series else []
     left = len(examples) - len(causes)

@@ -20,12 +20,12 @@ from orchestrator.report.curves import (
     unvaried,
 )
 from orchestrator.report.drawing import Chart, Kind, Panel, Series
-from orchestrator.report.scales import Axis
+from orchestrator.report.scales import MOST_NAMES, Axis
 from orchestrator.report.sheets import Look, Sheet, colours, places, sheets
 from orchestrator.report.text import abridged
 from orchestrator.util.files import file_name
 
-_MOST_NAMES, _LONGEST_NAME = 24, 48
+_LONGEST_NAME = 64
 _FIELDS = {"speedup": "speedup", "time": "time_us"}
 _INTERVALS = {
     "speedup": "speedup_ci",
@@ -176,19 +176,26 @@ def _pages(
     """Where nothing that was swept is a number, each point gets a name on the axis."""
     keys, named = telling(rows, axes), list[str]()
     for key in reversed(keys):
-        if not named or count_of(rows, [key, *named]) <= _MOST_NAMES:
+        if not named or count_of(rows, [key, *named]) <= MOST_NAMES:
             named.insert(0, key)
     apart, fixed = [key for key in keys if key not in named], unvaried(rows, axes)
     if not named:
         named, fixed = fixed or ["op"], []
     for group in grouped(rows, apart):
-        for first in range(0, len(group), _MOST_NAMES):
-            some = group[first : first + _MOST_NAMES]
+        for first in range(0, len(group), MOST_NAMES):
+            some = group[first : first + MOST_NAMES]
             where = words.phrases(some[0], [*apart, *fixed])
-            if len(group) > _MOST_NAMES:
+            if len(group) > MOST_NAMES:
                 where["point"] = f"from point {some[0]['point']}"
-            names = [", ".join(words.phrases(row, named).values()) or row["name"] for row in some]
-            yield where, Axis("", names=abridged(names, _LONGEST_NAME)), some
+            yield where, Axis("", names=_names(some, named)), some
+
+
+def _names(rows: list[Row], keys: list[str]) -> list[str]:
+    """Each key's words are cut first, so that a long path leaves room for the back end."""
+    columns = [abridged([words.phrases(row, [key]).get(key, "") for row in rows]) for key in keys]
+    joined = (", ".join(filter(None, parts)) for parts in zip(*columns, strict=True))
+    names = [name or row["name"] for name, row in zip(joined, rows, strict=True)]
+    return abridged(names, _LONGEST_NAME)
 
 
 def _ranking(where: dict[str, str], names: Axis, rows: list[Row], y: str) -> Panel:

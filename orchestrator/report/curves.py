@@ -145,12 +145,12 @@ def curves(rows: Sequence[Row], axes: Sequence[str]) -> dict[str, Lines]:
             found[x] = _ordered(grouped(own, others), x)
     # Of several grids, one may have a key that no line runs along.
     joined = {x: lines for x, lines in found.items() if any(len(line) > 1 for line in lines)}
-    if lines := sparsity_curves(rows, axes):
+    if lines := _sparsity_curves(rows, axes):
         return {"sparsity": lines} | joined
     return joined or dict(list(found.items())[:1])
 
 
-def sparsity_curves(rows: Sequence[Row], axes: Sequence[str]) -> Lines:
+def _sparsity_curves(rows: Sequence[Row], axes: Sequence[str]) -> Lines:
     """Each kind of mask runs along one number of its own, and a mask without any is one mark."""
     keys = [axis for axis in axes if is_of_mask(axis)]
     rows = [row for row in rows if row.get("sparsity") is not None]
@@ -204,7 +204,7 @@ class BreakEven:
 
 
 def break_evens(rows: Sequence[Row], axes: Sequence[str]) -> list[BreakEven]:
-    lines = sparsity_curves(over_dense(rows), axes)
+    lines = _sparsity_curves(over_dense(rows), axes)
     found = zip(map(break_even, lines), line_names(lines, axes), strict=True)
     return [dataclasses.replace(one, name=name) for one, name in found if one]
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.report.drawing import Chart, Panel
+from orchestrator.report.scales import MOST_NAMES
 from orchestrator.util.errors import UsageError
 
 logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It announces its font cache.
@@ -29,6 +30,7 @@ _MOST_PANELS, _MOST_CELLS = 6, 150  # Of a figure, unless one panel has more cel
 # Lengths are in points.
 _INCH = 72
 _LONE_PANEL, _USUAL_PANEL, _NARROWEST_PANEL = 4.6 * _INCH, 3.3 * _INCH, 2.1 * _INCH
+_NAMES_SHARE = 0.45  # Of a figure's width, for the names to the left of a panel.
 _UNDER_STYLES: dict[Any, Any] = {
     "font.size": 8,
     "axes.titlesize": "medium",
@@ -113,15 +115,20 @@ def draw(
 def figure_of(chart: Chart, setting: Sequence[str], layout: Layout) -> Figure:
     """Its layout is settled here, once, which halves the time of saving it in each format."""
     size, count = font_size("font.size"), len(chart.panels)
+    room = layout.width * _INCH if layout.width else 3 * _USUAL_PANEL
+    chart = _fitted(chart, room)
     beside = max(map(_beside, chart.panels))
-    columns, width = _columns(chart, layout, beside)
+    columns, usual = _columns(chart, room, beside)
+    width = room if layout.width else usual
     lines, each = math.ceil(count / columns), width / columns
     palette = panels.palette_of(chart.panels)
     handles, labels = panels.legend_of(chart.panels, palette)
     across = _legend_columns(labels, width)
     title = _title(setting, layout, width)
     above = [panels.title_of(panel.where.values(), each - beside) for panel in chart.panels]
-    height = lines * (_height(chart, each) + 1.3 * size * max(len(t.splitlines()) for t in above))
+    below = max(panels.rotated_height(panel.x, each - beside) for panel in chart.panels)
+    titles = 1.3 * size * max(len(words.splitlines()) for words in above)
+    height = lines * (titles + _height(chart, each) + below)
     height += size * (1 + 1.3 * len(title.splitlines()) + 1.6 * math.ceil(len(labels) / across))
 
     figure = Figure((width / _INCH, height / _INCH))
@@ -144,6 +151,29 @@ def figure_of(chart: Chart, setting: Sequence[str], layout: Layout) -> Figure:
     return figure
 
 
+def _fitted(chart: Chart, room: float) -> Chart:
+    """Cells that need more than `room` run downwards, and long names take several lines."""
+    fitted = chart.panels
+    if any(
+        _beside(panel) + _cells_width(panel) > room
+        and len(panel.y.names or ()) < len(panel.x.names or ()) <= MOST_NAMES
+        for panel in fitted
+    ):
+        fitted = [_transposed(panel) for panel in fitted]
+    letters = max(1, int(_NAMES_SHARE * room / text_width("x", font_size("ytick.labelsize"))))
+    return dataclasses.replace(chart, panels=[_wrapped(panel, letters) for panel in fitted])
+
+
+def _transposed(panel: Panel) -> Panel:
+    series = [dataclasses.replace(one, x=one.y, y=one.x) for one in panel.series]
+    return Panel(panel.where, panel.y, panel.x, series)
+
+
+def _wrapped(panel: Panel, letters: int) -> Panel:
+    names = panel.y.names and [textwrap.fill(name, letters) for name in panel.y.names]
+    return dataclasses.replace(panel, y=dataclasses.replace(panel.y, names=names))
+
+
 def _legend_columns(labels: list[str], width: float) -> int:
     """Enough for the fewest lines that fit."""
     size = font_size("legend.fontsize")
@@ -158,27 +188,32 @@ def _beside(panel: Panel) -> float:
     return 3 * size + max(text_width(name, size) for name in panel.y.names or ["1,000"])
 
 
-def _columns(chart: Chart, layout: Layout, beside: float) -> tuple[int, float]:
-    """And the figure's width. Names and the texts of cells widen a panel."""
-    count, size = len(chart.panels), font_size("font.size")
-    needed = beside + 0.75 * _NARROWEST_PANEL
-    for panel in chart.panels:
-        texts = {text for s in panel.series if s.kind == "cells" for text in s.texts or ()}
-        cell = max((text_width(text, 0.75 * size) for text in texts), default=0)
-        needed = max(needed, beside + cell * len(panel.x.names or ()))
+def _cells_width(panel: Panel) -> float:
+    """With which their texts and the names under them are easy to read. Other panels have 0."""
+    texts = {text for s in panel.series if s.kind == "cells" for text in s.texts or ()}
+    names = panel.x.names or ()
+    widths = [text_width(text, 0.75 * font_size("font.size")) for text in texts]
+    widths += [text_width(name, font_size("xtick.labelsize")) for name in names]
+    return max(widths, default=0) * len(names)
+
+
+def _columns(chart: Chart, room: float, beside: float) -> tuple[int, float]:
+    """And the figure's usual width. Names and the texts of cells widen a panel."""
+    count = len(chart.panels)
+    needed = beside + max(0.75 * _NARROWEST_PANEL, *map(_cells_width, chart.panels))
     needed = min(needed, 3 * _USUAL_PANEL)
-    room = layout.width * _INCH if layout.width else 3 * _USUAL_PANEL
     columns = max(1, min(2 if count == 4 else 3, count, int(room / needed)))
-    usual = max(_USUAL_PANEL if columns > 1 else _LONE_PANEL, needed)
-    return columns, room if layout.width else columns * usual
+    return columns, columns * max(_USUAL_PANEL if columns > 1 else _LONE_PANEL, needed)
 
 
 def _height(chart: Chart, width: float) -> float:
     """Of one panel of this width."""
-    size = font_size("font.size")
-    if names := max(len(panel.y.names or ()) for panel in chart.panels):
-        has_cells = chart.panels[0].series[0].kind == "cells"
-        return size * (6 + max(names, 2 + has_cells) * (2.6 if has_cells else 1.8))
+    size, up = font_size("font.size"), [panel.y for panel in chart.panels]
+    if names := [name for axis in up for name in axis.names or ()]:
+        least = 2.6 if chart.panels[0].series[0].kind == "cells" else 1.8
+        each = size * max(least, 0.5 + 1.2 * max(len(name.splitlines()) for name in names))
+        count = max(2, *(len(axis.names or ()) for axis in up))
+        return 6 * size + max(count * each, text_width(up[0].label, size))
     return max(0.6 * width, 18 * size)
 
 

@@ -16,7 +16,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 
 from orchestrator.report.drawing import COLOURS, DASHES, GREY, PALE, Panel, Series, legend
-from orchestrator.report.scales import Axis, log_ticks
+from orchestrator.report.scales import MOST_NAMES, Axis, log_ticks
 from orchestrator.report.text import abridged, percent
 
 Palette = dict[int | None, Any]
@@ -24,7 +24,6 @@ Palette = dict[int | None, Any]
 HANDLE = 2.8  # A legend's line, in font sizes. A shorter one hides its dashes.
 _MARKERS = "osD^vPX*"
 _CROWD = 300  # With more marks than this, they are small and pale, and have no whiskers.
-_MOST_NAMES = 24
 _LETTER = 0.58  # About the width of a letter, as a share of the font's size.
 _SMALLEST_FONT = 4.5
 
@@ -104,11 +103,16 @@ def draw_panel(plot: Axes, panel: Panel, palette: Palette, width: float) -> None
         _cell_texts(plot, cells, width / len(panel.x.names or [""]))
     else:
         plot.set_axisbelow(True)
-    if names := panel.x.names:
-        longest = max(text_width(name, font_size("xtick.labelsize")) for name in names)
-        if longest * min(len(names), _MOST_NAMES) > width:
-            plot.tick_params("x", labelrotation=90)
+    if rotated_height(panel.x, width):
+        plot.tick_params("x", labelrotation=90)
     _break_even_labels(plot, panel, palette, width)
+
+
+def rotated_height(across: Axis, width: float) -> float:
+    """That of its names if they are too long to stand side by side, and otherwise 0."""
+    names = across.names or [""]
+    longest = max(text_width(name, font_size("xtick.labelsize")) for name in names)
+    return longest if longest * min(len(names), MOST_NAMES) > width else 0
 
 
 def _style(series: Series, palette: Palette) -> dict[str, Any]:
@@ -265,7 +269,7 @@ def _axis(plot: Axes, which: str, axis: Axis) -> None:
     set_limits = getattr(plot, f"set_{which}lim")
     own.set_minor_locator(NullLocator())
     if axis.names:
-        step = math.ceil(len(axis.names) / _MOST_NAMES)
+        step = math.ceil(len(axis.names) / MOST_NAMES)
         own.set_ticks(range(0, len(axis.names), step), [*map(as_text, axis.names[::step])])
         ends = -0.5, len(axis.names) - 0.5
         set_limits(ends if which == "x" else ends[::-1])

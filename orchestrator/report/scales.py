@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+MOST_NAMES = 24  # That one axis can show.
 _MOST_TICKS = 8
 _MARGIN = 1.06
 

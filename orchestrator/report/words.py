@@ -70,16 +70,12 @@ def noun(key: str) -> str:
     return _NOUNS.get(key) or key.replace(".", " ").replace("_", " ").strip()
 
 
-def capitalized(text: str) -> str:
-    return text[:1].upper() + text[1:]
-
-
 def axis_label(key: str, rows: Sequence[Row] = ()) -> str:
     if key == "seq_len" and rows and all(row.get("op") in _OPS_OF_TOKENS for row in rows):
         return "Sequence length (tokens)"
     stem, _, unit = key.rpartition("_")
     words = f"{noun(stem)} ({_UNITS[unit]})" if stem and unit in _UNITS else noun(key)
-    return _AXIS_LABELS.get(key) or capitalized(words)
+    return _AXIS_LABELS.get(key) or words[:1].upper() + words[1:]
 
 
 def value_text(key: str, value: object) -> str:

@@ -223,12 +223,14 @@ def test_failures_by_cause_the_roof_and_tuning():
     causes += [
         failed("unsupported", "no bfloat16"),
         timed(5) | {"peak_tflops": 2, "peak_gbps": 100},
+        failed("ok", "the device stayed busy") | {"tflops": None},
     ]
-    rows = grid({"seq_len": [0, 1, 2, 3]}, lambda point: causes[point["seq_len"]])
+    rows = grid({"seq_len": [0, 1, 2, 3, 4]}, lambda point: causes[point["seq_len"]])
     found = named(rows, {3: [(1, 9.0), (7, 5.0)]})
     (panel,) = found["failures"].panels
-    assert panel.y.names == ["it takes # GiB", "no bfloat16"]
+    assert panel.y.names == ["it takes # GiB", "no bfloat16", "the device stayed busy"]
     assert {series.label: series.x for series in panel.series} == {
+        "no time": [1],
         "unsupported": [1],
         "out of memory": [2],
     }

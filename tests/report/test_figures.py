@@ -11,8 +11,11 @@ from matplotlib.figure import Figure
 import orchestrator
 from orchestrator.api.frame import frame_of
 from orchestrator.cli import report as command
+from orchestrator.report import figures
+from orchestrator.report.charts import charts
+from orchestrator.report.curves import axes_of
 from orchestrator.util.errors import UsageError
-from tests.rows import NO_BASELINE, grid, timed, written
+from tests.rows import NO_BASELINE, failed, grid, timed, written
 
 SPARSITIES = [0.25, 0.5, 0.75, 0.9]
 # The sparsity at which each curve breaks even.
@@ -142,6 +145,46 @@ def test_a_report_takes_a_width_a_title_and_a_style(tmp_path):
         command.main([folder, "--style=ggplt"])
     with pytest.raises(SystemExit):
         command.main([folder, "--width=0"])
+
+
+def laid_out(rows, name, width):
+    (chart,) = (chart for chart in charts(rows, axes_of(rows), {}) if chart.name == name)
+    with figures.styled([]):
+        figure = figures.figure_of(chart, ["a title"], figures.Layout(width))
+        figure.draw_without_rendering()
+    return figure
+
+
+def layers(count):
+    paths = [f"/checkpoints/llama/layers/{n}/self_attn.q_proj.weight.npy" for n in range(count)]
+    rows = grid({"mask.path": paths, "backend": ["tvm", "triton"]})
+    rows[0] |= failed("compile_error", "the entry function uses too much shared data, " * 3)
+    return [row | {"sparsity": 0} for row in rows]
+
+
+@pytest.mark.parametrize("width", [None, 3.3])
+@pytest.mark.parametrize(
+    ("name", "count"), [("speedup_vs_point", 3), ("failures", 3), ("winners", 3), ("winners", 30)]
+)
+def test_long_names_stay_inside_the_figure_and_leave_room_for_the_panel(name, count, width):
+    figure = laid_out(layers(count), name, width)
+    (ax,), (legend,) = figure.axes, figure.legends
+    whole = ax.get_tightbbox()
+    assert 0 <= whole.x0 < whole.x1 <= figure.bbox.x1
+    assert legend.get_window_extent().y1 <= whole.y0
+    assert ax.bbox.width > figure.bbox.width / 4
+    if name == "speedup_vs_point":
+        assert ax.get_yticklabels()[0].get_text().endswith("Triton")
+
+
+def test_a_narrow_map_of_winners_runs_downwards_and_keeps_each_lead():
+    axes = {"backend": ["tvm", "torch"], "block": [16, 64], "seq_len": [*range(1, 13)]}
+    rows = grid(axes, lambda p: timed(1 if p["backend"] == "tvm" else p["block"] / 8))
+    (ax,) = laid_out(rows, "winners", 3.3).axes
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["16", "64"]
+    assert {text.get_position(): text.get_text() for text in ax.texts} == {
+        (x, y): f"{lead}.00×\nover torch" for x, lead in enumerate((2, 8)) for y in range(12)
+    }
 
 
 def test_a_report_of_some_points_spares_the_whole_one_and_leaves_no_stale_figure(tmp_path):
