@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from rich import box
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 _LONGEST_VALUE = 40
+_LONG_SETTING = re.compile(rf"(?<!\S)([^\s=]+)=(\S{{{_LONGEST_VALUE + 1},}})")
 
 
 def plain_table(rows: Iterable[Iterable[str]], is_figure: Callable[[str], bool]) -> str:
@@ -60,9 +62,14 @@ def abridged(values: Sequence[str], longest: int = _LONGEST_VALUE) -> list[str]:
     return [shortened("…" * bool(first) + t[first:], longest) if t in long else t for t in values]
 
 
-def abridged_name(name: str) -> str:
-    """A point's name, with its long values cut."""
-    return re.sub(r"(?<==)\S+", lambda value: abridged([value[0]])[0], name)
+def abridged_names(names: Sequence[str]) -> list[str]:
+    """Points' names. The long values of each key are cut so that they still differ."""
+    values = defaultdict(list)
+    for name in names:
+        for key, value in _LONG_SETTING.findall(name):
+            values[key].append(value)
+    cut = {key: dict(zip(own, abridged(own), strict=True)) for key, own in values.items()}
+    return [_LONG_SETTING.sub(lambda m: f"{m[1]}={cut[m[1]][m[2]]}", name) for name in names]
 
 
 def percent(share: float, decimals: int = 1) -> str:

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from orchestrator.engine.point import Point
 from orchestrator.engine.result import Row
 from orchestrator.report import summary
-from orchestrator.report.text import abridged_name, counted, shown_time, visible
+from orchestrator.report.text import abridged_names, counted, shown_time, visible
 from orchestrator.search.steps import Trial
 from orchestrator.sweeps.points import GridSampler
 from orchestrator.tracking.closing import SweepSummary
@@ -131,7 +131,8 @@ class Terminal(AbstractContextManager["Terminal"]):
         if trial.screened and trial.outcome.status is Status.UNSUPPORTED:
             return  # A search space may well reach past what a device can run.
         params = " ".join(f"{name}={value}" for name, value in trial.params.items())
-        line = f"{abridged_name(point.name)}: {trial.outcome.status}: {trial.outcome.message}"
+        name = _short_name(point.index, point.name)
+        line = f"{name}: {trial.outcome.status}: {trial.outcome.message}"
         if trial.outcome.is_usage and line in self._said:
             return
         self._said.add(line)
@@ -148,7 +149,7 @@ class Terminal(AbstractContextManager["Terminal"]):
             text += f", {row['speedup']:.2f}x the baseline"
         if flags := summary.flags(row):
             text += f" ({flags})"
-        name = abridged_name(row["name"])
+        name = _short_name(row["point"], row["name"])
         line = f"{name}: {text}"
         if row["error"] and f"{name}: {row['status']}: {row['error']}" not in self._said:
             line += f": {row['error']}"
@@ -167,7 +168,7 @@ class Terminal(AbstractContextManager["Terminal"]):
                 "status timeout. The same command goes on from here."
             )
         if best := end.best:
-            self._out.print(f"Best:    {abridged_name(best['name'])}: {figure}={best[figure]:.4g}")
+            self._out.print(f"Best:    {best['name']}: {figure}={best[figure]:.4g}")
 
     def pointers(
         self, profile: dict[str, Any], folder: Path, parent: str | None, ui: str | None
@@ -217,6 +218,12 @@ class TuningTerminal(Terminal):
     def summary(self, rows: list[Row], end: SweepSummary, figure: str) -> None:
         self._stop()
         self._out.quiet = True  # The files are temporary.
+
+
+def _short_name(number: int, name: str) -> str:
+    """Two names may read the same once they are cut, so the point's number then leads."""
+    (cut,) = abridged_names([name])
+    return name if cut == name else f"#{number} {cut}"
 
 
 def _models(devices: list[Device]) -> str:

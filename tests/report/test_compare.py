@@ -124,6 +124,14 @@ def test_formats_and_exit_codes_without_mlflow(tmp_path, capsys, monkeypatch):
     assert not (tmp_path / "mlflow.db").exists()
 
 
+def test_long_values_are_cut_and_still_differ(tmp_path, capsys):
+    paths = [f"/{'folder' * 20}/{layer}/{'file' * 20}.npy" for layer in ("first", "second")]
+    folder = written(tmp_path / "a", grid({"mask.path": paths}))
+    first, second = (s for s in compare(capsys, folder, folder)[1].splitlines() if "path=" in s)
+    assert ("/first/" in first, "/second/" in second) == (True, True)
+    assert len(first) < len(paths[0])
+
+
 def test_versions_devices_and_sources_come_from_the_runs(tmp_path, capsys):
     for name, time in {"old": 5, "new": 6}.items():
         (workdir := tmp_path / name).mkdir()

@@ -75,3 +75,4 @@ def test_long_values_are_cut_and_still_differ(capsys, form):
     assert max(map(len, lines)) < 110
     first, second = (line for line in lines if " ok " in line)
     assert ("first" in first, "second" in second) == (True, True)
+    assert len({line.partition("] ")[2] for line in lines[:2]}) == 2  # Those of the progress.

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from orchestrator.report.compare.differences import Differences
 from orchestrator.report.compare.verdicts import Verdict, Word, is_regression
 from orchestrator.report.text import (
-    abridged_name,
+    abridged_names,
     counted,
     plain_table,
     shortened,
@@ -111,10 +111,11 @@ def _cells(found: Comparison) -> list[Sequence[str]]:
     if len(points) > _MOST_ROWS:
         points = sorted(points, key=lambda p: (WORDS.index(p["verdict"]), -abs(p["change"] or 0)))
     rows: list[Sequence[str]] = [_HEADERS]
-    for point in points[:_MOST_ROWS]:
+    points = points[:_MOST_ROWS]
+    for point, name in zip(points, abridged_names([p["name"] for p in points]), strict=True):
         rows.append(
             (
-                abridged_name(point["name"]),
+                name,
                 *(shown_time(point[side] and point[side]["time_us"]) for side in "ab"),
                 "" if point["change"] is None else f"{point['change']:+.1%}",
                 "{:+.1%} to {:+.1%}".format(*point["interval"]) if point["interval"] else "",
