@@ -111,7 +111,8 @@ def _made_up(real: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def report(device: str) -> dict[str, bool]:
     """The whole command, on 10,000 made-up points."""
     with tempfile.TemporaryDirectory() as folder:
-        (real,), _ = sweep(folder, f"device={device}", "mask=random", "cluster=none")
+        keys = f"device={device}", "mask=random", "measure.threads=1", "cluster=none"
+        (real,), _ = sweep(folder, *keys)
         lines = [json.dumps(row) + "\n" for row in _made_up(real)]
         Path(folder, "out", "results.jsonl").write_text("".join(lines))
         before, started = os.times(), time.perf_counter()
