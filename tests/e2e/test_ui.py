@@ -1,5 +1,6 @@
 """`kernelsweep ui` in a browser, on copies of one workdir with two real sweeps."""
 
+import dataclasses
 import os
 import re
 import shutil
@@ -10,9 +11,12 @@ import numpy as np
 import pytest
 
 import orchestrator
+from orchestrator.tracking.client import Client
+from orchestrator.tracking.closing import SweepSummary, closing_record
 from orchestrator.util.files import read_folder
 from tests.e2e import browser
-from tests.e2e.project import ROOT, Project
+from tests.e2e.project import ROOT, Project, empty_database
+from tests.rows import grid
 
 pytestmark = pytest.mark.full
 SMALL = "seq_len=64", "plan=tiles", "baseline=own", "mask=random", "cluster=none"
@@ -39,7 +43,10 @@ def show_artifacts(page, address, frame):
     page.goto(f"{runs}/{frame.run_id[0]}/artifacts/preview/kernel.s.txt")
     page.get_by_text("__tvm_ffi_sddmm").first.wait_for()
     page.goto(f"{runs}/{frame.attrs['run_id']}/artifacts/report.html")
-    page.frame_locator("iframe").first.locator("body[data-ready]").wait_for()
+    report = page.frame_locator("iframe").first
+    report.locator("body[data-ready]").wait_for()
+    assert report.get_by_text("This frame can't save files").is_visible()
+    assert report.locator("[data-title^='Download']").count() == 0
 
 
 @pytest.mark.parametrize("read_only", [False, True])
@@ -103,3 +110,15 @@ def test_compare_and_the_charts_tell_the_runs_apart(copy):
         assert len({label.split()[0] for label in legend.all_text_contents()}) == 12
         colours = legend.locator(".scatterpts").evaluate_all("all => all.map(p => p.style.fill)")
         assert len(set(colours)) == 12
+
+
+def test_mlflows_curve_has_a_sparsity_near_one_in_its_place(tmp_path):
+    (tmp_path / "mlflow.db").write_bytes(empty_database())
+    rows, summary = grid({"mask.sparsity": [0.9, 0.99, 0.995]}), SweepSummary("", [], {}, 0, None)
+    closing = closing_record(summary, rows, None, {}, {}, pytest.fail)
+    run = Client(tmp_path, "kernelsweep").add(dataclasses.replace(closing, name="made up"))
+    with browser.chromium(height=2000) as page, browser.ui(tmp_path) as address:
+        page.goto(f"{address}#/experiments/1/runs/{run}/model-metrics")
+        page.get_by_text("speedup_vs_sparsity_permille").first.wait_for()
+        curve = page.locator(".js-plotly-plot:has(.js-line)").first
+        assert curve.evaluate("plot => plot.data[0].x") == [900, 990, 995]
