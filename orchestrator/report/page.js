@@ -1,5 +1,5 @@
 "use strict";
-const PANELS = 6, ROWS = 50;
+const PANELS = 6, ROWS = 50, NAMES = 24, LETTER_PX = 7;
 const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x", "star"];
 const SIGNS = ["●", "■", "◆", "▲", "▼", "✚", "✖", "★"];
 // A sandboxed frame, such as MLflow's preview, drops a download and gives no sign of it.
@@ -86,7 +86,7 @@ function tracesOf(series, panel) {
 function axisOf(axis, downwards) {
   const made = {title: {text: plain(axis.label), standoff: 6}, automargin: true, zeroline: false, showline: true, gridcolor: "#eaeef2"};
   if (axis.names) {
-    const step = Math.ceil(axis.names.length / 24), places = [...axis.names.keys()].filter(at => at % step === 0);
+    const step = Math.ceil(axis.names.length / NAMES), places = [...axis.names.keys()].filter(at => at % step === 0);
     const range = [-0.5, axis.names.length - 0.5];
     return {...made, showgrid: false, tickvals: places, ticktext: places.map(at => plain(axis.names[at])), range: downwards ? range.reverse() : range};
   }
@@ -123,15 +123,22 @@ function save(place, chart, panel, visible) {
   return Plotly.downloadImage({data: [...place.data, ...keys], layout}, {format: "svg", filename: chart.name, width: 860, height});
 }
 
+// That of the names under a panel if they are too long to stand side by side, and otherwise 0.
+function rotatedHeight(panel, width) {
+  const longest = axis => LETTER_PX * (axis.names ?? []).reduce((most, name) => Math.max(most, name.length), 0);
+  const needed = longest(panel.x) * Math.min(panel.x.names?.length ?? 0, NAMES);
+  return needed > width - longest(panel.y) - 60 ? longest(panel.x) : 0;
+}
+
 function drawPanel(place, chart, panel, hidden) {
-  const title = wrapped(Object.values(panel.where), Math.floor(place.clientWidth / 7)), top = 30 + 16 * title.length;
+  const title = wrapped(Object.values(panel.where), Math.floor(place.clientWidth / LETTER_PX)), top = 30 + 16 * title.length;
   const visible = panel.series.filter(series => !hidden.has(series.label) && !hidden.has(series.detail));
   const download = {name: "save", title: "Download as SVG", icon: Plotly.Icons.camera, click: () => save(place, chart, panel, visible)};
-  const step = panel.series[0].kind === "cells" ? 40 : 28;
+  const step = panel.series[0].kind === "cells" ? 40 : 28, below = rotatedHeight(panel, place.clientWidth);
   Plotly.newPlot(place, visible.flatMap(series => tracesOf(series, panel)), {
     title: {text: title.join(",<br>"), font: {size: 12}, y: 1, yanchor: "top", pad: {t: 20}},
-    height: top + (panel.y.names ? 90 + step * panel.y.names.length : 330), margin: {l: 10, r: 24, t: top, b: 10},
-    xaxis: axisOf(panel.x, false), yaxis: axisOf(panel.y, true),
+    height: top + below + (panel.y.names ? 90 + step * panel.y.names.length : 330), margin: {l: 10, r: 24, t: top, b: 10},
+    xaxis: {...axisOf(panel.x, false), tickangle: below ? -90 : "auto"}, yaxis: axisOf(panel.y, true),
     showlegend: false, barmode: "overlay", hovermode: "closest", hoverlabel: {align: "left"}, font: {family: "system-ui, sans-serif"},
   }, {responsive: true, displaylogo: false, showSendToCloud: false, doubleClick: "reset",
       modeBarButtons: [[...CAN_SAVE ? [download] : [], "zoom2d", "pan2d", "resetScale2d"]]});

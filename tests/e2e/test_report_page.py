@@ -165,6 +165,16 @@ def test_speedup_is_in_view_in_a_narrow_window(tab, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") <= 700
 
 
+def test_the_map_of_winners_shows_each_long_name_whole(tab, tmp_path):
+    paths = [f"/checkpoints/llama/layers/{n}/self_attn.q_proj.weight.npy" for n in range(4)]
+    rows = grid({"mask.path": paths, "backend": ["tvm", "torch"]})
+    (path := tmp_path / "report.html").write_bytes(closed(rows).files["report.html"])
+    panel = opened(tab, path, width=700).locator("#winners .js-plotly-plot")
+    title = panel.locator(".xtitle").bounding_box()
+    names = [name.bounding_box() for name in panel.locator(".xtick text").all()]
+    assert [0 < name["y"] + name["height"] <= title["y"] for name in names] == [True] * 4
+
+
 def test_a_report_of_some_points_leaves_the_whole_page(tab, report):
     command.main([str(report.parents[1]), "--where", "block=32", "--where", "backend=tvm"])
     part = report.parents[1] / "report-block=32-backend=tvm/report.html"
