@@ -277,7 +277,8 @@ class Scheduler:
         for slot in node.slots:
             slot.backoff_s, slot.silence = max(0, slot.backoff_s - 1), slot.silence + 1
             run = max(slot.runs, key=lambda run: run.started, default=None)
-            if not run and self._settings.kind == "ray" and slot.worker and slot.silence > _IDLE_S:
+            is_idle = not run and not (slot is node.cpu and node.exclusive)
+            if is_idle and self._settings.kind == "ray" and slot.worker and slot.silence > _IDLE_S:
                 slot.vacate()
                 self._queues.changed()
             if run and run.submitted and slot.silence > self._settings.silence:
