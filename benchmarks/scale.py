@@ -11,10 +11,10 @@ It prints Markdown tables, and exits with 1 if a target is missed. Let nothing e
 import argparse
 import collections
 import contextlib
+import functools
 import itertools
 import json
 import os
-import resource
 import secrets
 import shutil
 import socket
@@ -30,6 +30,7 @@ import psutil
 from sweeps import RUN, finish, sweep, table
 
 from orchestrator.executors.ray.node import LocalNode, NodeSpec
+from orchestrator.util.threads import in_thread
 
 _SIMULATED = Path(__file__).resolve().parent / "simulated"
 _SHAPES = "seq_len=32,40,48,56"
@@ -195,8 +196,13 @@ def devices(counts: list[int]) -> dict[str, bool]:
 
 
 def _peak_mib(process: psutil.Process) -> float:
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    """Watches it until it ends."""
+    peak = 0.0
+    with contextlib.suppress(OSError, IndexError):
+        while status := Path(f"/proc/{process.pid}/status").read_text():
+            peak = int(status.partition("VmHWM:")[2].split()[0]) / 1024
+            time.sleep(0.05)
+    return peak
 
 
 def large(count: int, points: int) -> dict[str, bool]:
@@ -206,22 +212,17 @@ def large(count: int, points: int) -> dict[str, bool]:
         for most in (points * 9 // 10, None):
             started = time.perf_counter()
             with running(folder, points, *keys) as driver:
+                peak = in_thread(functools.partial(_peak_mib, driver))
                 results = itertools.islice(new_results(driver), most)
                 next(results)
                 firsts.append(time.perf_counter() - started)
                 collections.deque(results, maxlen=0)
-                if most:
-                    peaks.append(_peak_mib(driver))
-                else:
-                    assert driver.wait() == 0
-                    peaks.append(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
-            print(firsts, peaks, file=sys.stderr)
+                assert most or driver.wait() == 0
+            peaks.append(peak.result())
+            print(firsts, peaks, f"{time.perf_counter() - started:.0f} s", file=sys.stderr)
         out = max(Path(folder).glob("out*"), key=lambda path: path.stat().st_mtime)
         with (out / "results.jsonl").open() as rows:
             assert len({json.loads(row)["run_id"] for row in rows} - {None}) == points
-        sheet = json.loads((out / "timesheet.json").read_text())
-    print(peaks, sheet["driver_peak_mib"], file=sys.stderr)
-    peaks[1] = sheet["driver_peak_mib"]
     names = "the first command", "the same after SIGKILL"
     table(
         [f"{points:,} points", "first new result, s", "driver's peak, MiB"],

@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import platform
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -32,6 +33,8 @@ _ATTEMPTS = 3  # For a job whose worker is lost. A job that fails by itself runs
 _CLAIM_S = 300
 _IDLE_S = 120  # A slot that has had no job for so long goes back to a shared cluster.
 _LONGEST_DELAY_S = 0.4
+# Even if the devices have no reserve: a driver that is their limit must not do without batches.
+_DELAY_AT_FULL_LOAD_S = 0.2
 _TRIPS = 6  # From a point's start to its device, a job or a reply may be delayed so often.
 _BUILD_ENVIRONMENT = cpu.environment(threads=1)
 
@@ -56,6 +59,7 @@ class Scheduler:
         self._clocks: dict[tuple[str, str, int], DeviceTime] = {}
         self._lacking: Counter[Need] = Counter()  # Seconds for which no slot has been there.
         self._last_loss = ""
+        self._load = 0.0  # The share of a core that the driver has used in the last second.
         self._due = asyncio.Event()
         self._update_nodes(executor.start())
         tasks.create_task(self._dispatch_when_due())
@@ -105,7 +109,9 @@ class Scheduler:
         unanswered = 0
         try:
             while True:
+                cpu_s = time.process_time()
                 await asyncio.sleep(1)
+                self._load = time.process_time() - cpu_s
                 unanswered += 1
                 if look and look.done() and not look.exception():
                     unanswered = 0
@@ -151,7 +157,8 @@ class Scheduler:
     def _dispatch(self) -> None:
         queues = self._queues
         queues.dispatch(self._executor.delay_s)
-        self._executor.delay_s = min(queues.reserve_s / _TRIPS, _LONGEST_DELAY_S)
+        delay_s = max(queues.reserve_s / _TRIPS, self._load * _DELAY_AT_FULL_LOAD_S)
+        self._executor.delay_s = min(delay_s, _LONGEST_DELAY_S) * (self._settings.kind == "ray")
         wanted: set[Slot] = set()
         for need, queue in queues.waiting.items():
             if queue and self._lacking[need] > self._settings.wait:

@@ -205,10 +205,11 @@ class JobQueues:
                 self._assign(slot, need)
 
     def _build(self, need: Need, delay_s: float) -> None:
-        """Only short jobs queue at a builder, so that none waits there while another is idle."""
+        """A long job queues at a builder only while there are enough for the others too."""
         queue, queued_s = self.waiting[need], _QUEUED_BUILDS_S + 2 * delay_s
         depth = int(queued_s / (queue.job_s + _JOB_OVERHEAD_S)) if queue.total_s else 0
         slots = [slot for slot in self.slots(need) if not slot.stalled and _is_open(slot)]
+        depth = max(depth, delay_s > 0 and len(queue) > 2 * len(slots))
         for most in range(min((len(slot.runs) for slot in slots), default=0), depth + 1):
             for slot in slots:
                 if not queue:
