@@ -1,1 +1,1 @@
-"""Kernels for use elsewhere: loaded into Python, or written as a folder of source."""
+"""Writes a kernel as a folder of source that builds without kernelsweep."""

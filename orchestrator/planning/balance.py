@@ -1,5 +1,7 @@
-"""Orders tiles so that all of a device's units finish together. Neighbours share operands, so
-the order changes no more than it must."""
+"""Orders tiles so that all of a device's units finish together.
+
+Neighbours share operands, so the order changes no more than it must.
+"""
 
 import heapq
 

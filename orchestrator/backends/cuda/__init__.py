@@ -1,1 +1,1 @@
-"""What any back end that writes CUDA needs: a compiler and a launcher."""
+"""What any back end that writes CUDA needs: a compiler, and its report on a kernel."""

@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.kernels.common.space import Params, Space
+from orchestrator.kernels.common.space import MOST_CONFIGS, Params, Space
 from orchestrator.kernels.common.triton_recipe import OPTIONS
 from orchestrator.ops.base import Problem
 from orchestrator.ops.custom.arguments import plain
 from orchestrator.ops.user import KernelFile, OwnKernel, is_shape, is_value
-
-_MOST_CONFIGS = 10**6
 
 
 def own_op(problem: Problem) -> OwnKernel:
@@ -92,8 +90,8 @@ def _of_axes(file: KernelFile, given: object) -> Space:
         return is_list and (isinstance(values, range) or all(is_value(plain(v)) for v in values))
 
     axes = file.table("SPACE", given, is_axis, "a list of numbers or texts")
-    if (count := math.prod(map(len, axes.values()))) > _MOST_CONFIGS:
-        raise file.error(f"SPACE has {count:,} configurations, and the limit is {_MOST_CONFIGS:,}")
+    if (count := math.prod(map(len, axes.values()))) > MOST_CONFIGS:
+        raise file.error(f"SPACE has {count:,} configurations, and the limit is {MOST_CONFIGS:,}")
     return Space({name: list(dict.fromkeys(map(plain, values))) for name, values in axes.items()})
 
 

@@ -21,7 +21,7 @@ from orchestrator.backends.template.arguments import signature_of
 from orchestrator.backends.template.compilers import LANGUAGES, Command
 from orchestrator.backends.template.rendering import UserTemplate, render
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
-from orchestrator.kernels.common.space import Params, Space, Value
+from orchestrator.kernels.common.space import MOST_CONFIGS, Params, Space, Value
 from orchestrator.kernels.masked_matmul import cpp as sddmm
 from orchestrator.kernels.norm import cpp as rows
 from orchestrator.ops.base import Problem
@@ -35,7 +35,6 @@ from orchestrator.util.working_dir import located
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]  # It will stand in a comment.
 # Each has `space`, `shortlist`, `choose` and `template`.
 _SHIPPED: dict[str, ModuleType] = {"rows": rows, "masked_matmul": sddmm}
-_MOST_CONFIGS = 10**6
 _TILE_SIZES = {"rows", "reg_rows", "span"}  # The plan of a mask reads these parameters.
 
 
@@ -62,8 +61,8 @@ class Template(Compiler):
             raise UsageError(
                 "backend.instances and backend.space need a template: set backend.path"
             )
-        if math.prod(map(len, self._own_space().axes.values())) > _MOST_CONFIGS:
-            raise UsageError(f"backend.space has over {_MOST_CONFIGS:,} configurations")
+        if math.prod(map(len, self._own_space().axes.values())) > MOST_CONFIGS:
+            raise UsageError(f"backend.space has over {MOST_CONFIGS:,} configurations")
         folders = [os.path.abspath(os.path.expanduser(folder)) for folder in self.includes]
         for given, folder in zip(self.includes, folders, strict=True):
             if not os.path.isdir(folder):

@@ -1,1 +1,1 @@
-"""Kernels written in TVMScript, and compiled by TVM."""
+"""Our kernels in Python and users' tensor expressions, compiled by TVM."""

@@ -8,7 +8,7 @@ from orchestrator.kernels.attention.tvm_sinks_kernel import sink_gradient
 from orchestrator.kernels.attention.writing import Kernels
 from orchestrator.kernels.common.dtypes import not_on_a_cpu
 from orchestrator.kernels.common.program import Kernel, for_any_size
-from orchestrator.kernels.common.simd import registers, vector_lanes
+from orchestrator.kernels.common.simd import allows_tile, registers, vector_lanes
 from orchestrator.kernels.common.space import Params, Space
 from orchestrator.kernels.common.vectors import TileShape
 from orchestrator.masks.mask import Mask
@@ -31,13 +31,10 @@ def unsupported(problem: Problem, device: Device) -> str | None:
 
 class _Cpu(Kernels):
     def space_of(self, part: Part, kind: KernelType, rows: int, device: Device) -> Space:
-        def allows(config: dict[str, int]) -> bool:
-            return 4 <= config["reg_rows"] * config["reg_strips"] <= registers(device) - 4
-
         axes = {"reg_rows": (2, 4, 8, 16), "reg_strips": (1, 2, 4), "tile_cols": (16, 32, 64)}
         if part != "attention":
             return Space({name: axes[name] for name in ("reg_strips", "tile_cols")})
-        return Space(axes, allows)
+        return Space(axes, lambda config: allows_tile(device, config))
 
     def shortlist_of(self, part: Part, space: Space) -> list[Params]:
         return [{"tile_cols": 16}, {"tile_cols": 64}, {"reg_strips": 1}, {"reg_strips": 2}]

@@ -1,6 +1,6 @@
 """A CPU's vectors, and the register tiles that they allow in any back end."""
 
-from orchestrator.kernels.common.space import Params, Space
+from orchestrator.kernels.common.space import Choice, Params, Space
 from orchestrator.util.devices import Device
 
 _LANES = {"x86-64-v4": 16, "x86-64-v3": 8}  # float32 lanes; SSE and NEON have 4.
@@ -15,11 +15,14 @@ def registers(device: Device) -> int:
     return 32 if device.arch in _THIRTY_TWO_REGISTERS else 16
 
 
-def space(device: Device) -> Space:
-    def allows(config: dict[str, int]) -> bool:
-        return 4 <= config["reg_rows"] * config["reg_strips"] <= registers(device) - 4
+def allows_tile(device: Device, config: Choice) -> bool:
+    """Whether the register tile has at least four vectors, and leaves four registers free."""
+    return 4 <= config["reg_rows"] * config["reg_strips"] <= registers(device) - 4
 
-    return Space({"reg_rows": (1, 2, 3, 4, 6, 8, 12, 16), "reg_strips": (1, 2, 3, 4, 6)}, allows)
+
+def space(device: Device) -> Space:
+    axes = {"reg_rows": (1, 2, 3, 4, 6, 8, 12, 16), "reg_strips": (1, 2, 3, 4, 6)}
+    return Space(axes, lambda config: allows_tile(device, config))
 
 
 def shortlist(device: Device) -> list[Params]:

@@ -12,6 +12,7 @@ C = TypeVar("C")
 Value = bool | int | float | str
 Params = dict[str, Value]
 Choice = dict[str, int]  # The parameters of a built-in kernel.
+MOST_CONFIGS = 10**6  # Of a user's space.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Layernorm and softmax."""
+"""Chooses the template of layernorm and softmax, and its values."""
 
 from orchestrator.kernels.common import simd
 from orchestrator.kernels.common.space import Params

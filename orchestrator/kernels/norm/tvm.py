@@ -1,4 +1,4 @@
-"""Layernorm and softmax."""
+"""Writes the recipe of layernorm or softmax for TVM."""
 
 from orchestrator.kernels.common import simd
 from orchestrator.kernels.common.program import Written, one_kernel
