@@ -131,6 +131,15 @@ def test_a_pages_examples_run(follow, name):
 
 
 @pytest.mark.full
+def test_the_example_of_fine_tuning_lowers_its_loss(follow):
+    folder, _ = follow("training.md")
+    said = run_program(folder, sys.executable, "examples/fine_tune.py")
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", said)]
+    assert len(losses) == 5
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.full
 def test_the_ui_and_the_report_in_a_browser(follow):
     folder, _ = follow("reports.md")
     frame = orchestrator.results(workdir=folder)
