@@ -153,6 +153,8 @@ class Scheduler:
         while await self._due.wait():
             self._due.clear()
             self._dispatch()
+            if delay_s := self._executor.delay_s:  # A dispatch looks at every slot.
+                await asyncio.sleep(delay_s / 4)
 
     def _dispatch(self) -> None:
         queues = self._queues

@@ -155,6 +155,7 @@ def test_cuda_compiles_without_a_gpu(arch, dtype, name, instruction):
     (launch,) = build.manifest.launches
     assert instruction in build.files["kernel.ptx"].decode()
     assert build.files["kernel.cubin"].startswith(b"\x7fELF")
+    assert b"cuda/std/type_traits" not in build.files["kernel.cu"]  # It is slow to parse.
     assert {"W", "I", "O", "rows", "cols", "slots"} <= set(launch.args)
     assert launch.block[0] % 32 == 0
     resources = build.manifest.resources[launch.kernel]

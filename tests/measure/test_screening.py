@@ -30,5 +30,5 @@ def test_candidates_share_a_reference_and_a_bad_one_harms_no_other(device, monke
         assert screen(problem, device, "none", best_us=1e-3).rel_error < 1e-6
     # One for the inputs before a timing, and one for those after it. A GPU's process outlives a
     # wrong result, and its references must not.
-    assert len(made) == (2 if device.kind == "cpu" else 9)
+    assert len(made) == (2 if device.kind == "cpu" else 7)
     assert screen(support.problem(m=96), device, "none", best_us=1e-3).rel_error < 1e-6

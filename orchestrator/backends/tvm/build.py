@@ -28,6 +28,8 @@ _TENSOR_MAP = """#ifdef __CUDACC_RTC__
 struct alignas(128) CUtensorMap { unsigned long long opaque[16]; };
 #endif
 """
+# TVM includes this in every kernel, and parsing it takes NVRTC several times as long as the rest.
+_TYPE_TRAITS = re.compile(r" *#include <cuda/std/type_traits>\n *namespace std \{.*?\}\n", re.S)
 # To allocate, TVM must know the device. It otherwise reads that from a tensor.
 _THIS_CPU = {"device_type": 1, "device_id": 0}
 
@@ -116,6 +118,9 @@ def _for_cuda(
         module = lower(tvm.tirx.transform.BindTarget(target)(tvm.IRModule.from_expr(function)))
         kernels = finish()(tvm.tirx.transform.Filter(_runs_on_device)(module))
         code = tvm.get_global_func("target.build.cuda")(kernels, target).inspect_source("cuda")
+    before, *after = _TYPE_TRAITS.split(code, maxsplit=1)
+    if after and "std::" not in after[0]:
+        code = before + after[0]
     compiled = compile_cuda(_TENSOR_MAP * ("CUtensorMap" in code) + code, arch)
     (host,) = (f for f in module.functions.values() if not _runs_on_device(f))
     names = dict(zip((param.name for param in function.params), buffers, strict=True))
