@@ -33,7 +33,7 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and we report them.
     os.environ.pop("MPLBACKEND", None)  # A notebook names one that only its own Python may have.
     # By default, collections would take a third of a large sweep's time here, and find little.
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000)
     lift_limits(os.environ)  # Before NumPy loads, since a device's record names its BLAS kernels.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every locale has µ and ×.
