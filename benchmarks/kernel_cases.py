@@ -39,12 +39,9 @@ def _random(op: str, block: int, sparsity: float, keys: dict[str, Any]) -> Case:
     return Case(op, block, f"{sparsity:.0%}", {"mask": "random", "mask.sparsity": sparsity} | keys)
 
 
-def gpu() -> list[Case]:
+def on_patterns(op: str, blocks: tuple[int, ...]) -> list[Case]:
     masks = "stride", "fixed", "window", "random"
-    return [
-        *(_pattern("sddmm", block, mask, _HEADS) for block in (16, 32, 64) for mask in masks),
-        *(_pattern("attention", block, mask, _HEADS) for block in (16, 64) for mask in masks),
-    ]
+    return [_pattern(op, block, mask, _HEADS) for block in blocks for mask in masks]
 
 
 def spmm() -> list[Case]:

@@ -1,9 +1,10 @@
 """Measures our kernels beside their peers, for the first tables of docs/performance.md.
 
-    .venv/bin/python benchmarks/sparse.py [gpu] [spmm] [others] [cpu] [cpu-tuning] [--masks FOLDER]
+    .venv/bin/python benchmarks/sparse.py [SUITE...] [--masks FOLDER]
 
-By default it runs every suite that this machine can. It prints Markdown tables, and exits with 1 if
-a target is missed. Let nothing else run meanwhile.
+The suites are sddmm, spmm, attention and others on a GPU, and cpu and cpu-tuning. By default it
+runs all that this machine can. It prints Markdown tables, and exits with 1 if a target is missed.
+Let nothing else run meanwhile.
 """
 
 import argparse
@@ -77,22 +78,39 @@ _COLUMNS = {"TVM": _TVM, "TVM, tuned": _TVM_TUNED, "Triton, tuned": _TRITON_TUNE
 _COLUMNS |= {"torch, tuned": _TORCH_TUNED}
 
 
-def gpu(folder: Path, files: list[Path]) -> dict[str, bool]:
-    sides = {case: list(_COLUMNS.values()) for case in kernel_cases.gpu()}
+def _on_patterns(folder: Path, op: str, *blocks: int) -> Results:
+    sides = {case: list(_COLUMNS.values()) for case in kernel_cases.on_patterns(op, blocks)}
     _times(results := measured(folder, ["device=cuda"], sides), _COLUMNS)
+    return results
+
+
+def attention(folder: Path, files: list[Path]) -> dict[str, bool]:
+    """On SDDMM's masks of whole blocks. attention_peers.py has the masks that models use."""
+    results = _on_patterns(folder, "attention", 16, 64)
+    small, large = (
+        _lead(results, "attention", 16, without="random"),
+        _lead(results, "attention", 64),
+    )
+    return judged(
+        [
+            ("attention, block 16 without the random mask: torch / ours", small, "at least", 1.8),
+            ("attention, block 64: torch / ours", large, "at least", 1.2),
+            *_among_ours(results, "attention"),
+        ]
+    )
+
+
+def sddmm(folder: Path, files: list[Path]) -> dict[str, bool]:
+    results = _on_patterns(folder, "sddmm", 16, 32, 64)
     figures: list[Figure] = [
         (f"SDDMM, block {b}: torch / ours", _lead(results, "sddmm", b), "at least", target)
         for b, target in {16: 4, 32: 2, 64: 1.15}.items()
     ]
-    name = "attention, block 16 without the random mask: torch / ours"
-    figures.append((name, _lead(results, "attention", 16, without="random"), "at least", 1.8))
-    name = "attention, block 64: torch / ours"
-    figures.append((name, _lead(results, "attention", 64), "at least", 1.2))
     # On an H100, writing the dense output takes 328 µs, and reading the inputs 11.
     above = (
         _ours(sides) / (328 * (1 - sides[_TVM]["sparsity"]) + 11)
         for case, sides in results.items()
-        if case.op == "sddmm" and case.name in ("stride", "fixed")
+        if case.name in ("stride", "fixed")
     )
     figures.append(("SDDMM, stride and fixed: ours / floor, worst", max(above), "at most", 1.35))
     return judged([*figures, *_among_ours(results, "sddmm")])
@@ -192,7 +210,8 @@ def cpu_tuning(folder: Path, files: list[Path]) -> dict[str, bool]:
 
 
 def main() -> None:
-    suites = {"gpu": gpu, "spmm": spmm, "others": others, "cpu": cpu, "cpu-tuning": cpu_tuning}
+    suites = {"sddmm": sddmm, "spmm": spmm, "attention": attention, "others": others}
+    suites |= {"cpu": cpu, "cpu-tuning": cpu_tuning}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar=" | ".join(suites))
     parser.add_argument("--masks", type=Path, help="a folder of mask files, for the suite others")
