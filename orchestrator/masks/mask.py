@@ -93,10 +93,12 @@ class Mask:
 
     @functools.cached_property
     def _packed(self) -> dict[str, np.ndarray]:
+        gaps = self.partial.copy()
+        gaps[1:] -= self.partial[:-1]
         return {
             "counts": np.array([self.batch, self.heads, len(self.patterns)]),
             "block_bits": np.packbits(self.blocks),
-            "partial_gaps": np.diff(self.partial, prepend=0).astype(np.int32),
+            "partial_gaps": gaps.astype(np.int32),
             "kinds": self.kinds,
             "pattern_bits": np.packbits(self.patterns),
         }
@@ -139,9 +141,10 @@ class Mask:
         parts = blocks, blocks[:, -1], blocks[:, :, -1], blocks[:, -1, -1]
         areas = bm * bn, -over_m * bn, -over_n * bm, over_m * over_n
         kept = sum(int(np.count_nonzero(p)) * area for p, area in zip(parts, areas, strict=True))
-        i, j = np.divmod(self.partial % blocks[0].size, blocks.shape[2])
-        kept -= int(self.extents(0)[i] @ self.extents(1)[j])
-        kept += int(np.count_nonzero(self.patterns, axis=(1, 2))[self.kinds].sum())
+        if self.partial.size:
+            i, j = np.divmod(self.partial % blocks[0].size, blocks.shape[2])
+            kept -= int(self.extents(0)[i] @ self.extents(1)[j])
+            kept += int(np.count_nonzero(self.patterns, axis=(1, 2))[self.kinds].sum())
         return kept / (self.layouts * m * n)
 
     @property

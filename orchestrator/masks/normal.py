@@ -29,7 +29,7 @@ def normal(
     if places is not None and patterns is not None and places.size:
         kinds = np.arange(len(places), dtype=np.int32) if kinds is None else kinds
         mask = _with_patterns(mask, places, patterns, kinds)
-    return _without_repeats(mask)
+    return _without_repeats(mask) if mask.layouts > 1 else mask
 
 
 def distinct(patterns: Grid) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

@@ -15,7 +15,8 @@ from orchestrator.masks.normal import normal
 
 def ranks(seed: int, head: int, count: int) -> NDArray[np.uint64]:
     # NumPy promises that a bit generator's stream never changes; Generator's may.
-    return np.random.PCG64(seed).jumped(head).random_raw(count)
+    bits = np.random.PCG64(seed)
+    return (bits.jumped(head) if head else bits).random_raw(count)
 
 
 def some_of_each_row(allowed: Grid, count: int, seed: int, head: int) -> Grid:
