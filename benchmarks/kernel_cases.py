@@ -1,10 +1,7 @@
 """The cases of sparse.py, as config keys."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 SPARSITIES = 0.5, 0.75, 0.9
 _HEADS = {"heads": 32, "seq_len": 4096}
@@ -52,41 +49,6 @@ def around_break_even() -> list[Case]:
     """These fill in SpMM's curves."""
     more = {16: (0.55, 0.6), 32: (0.15, 0.25, 0.35), 64: (0.05, 0.1, 0.15, 0.2)}
     return [_random("spmm", block, sparsity, _CUBE) for block in more for sparsity in more[block]]
-
-
-def others(folder: Path, files: list[Path]) -> list[Case]:
-    """It writes a mask into the folder. A DeepSpeed config is for attention, any other file a W."""
-    rows, columns = np.random.default_rng(0).permuted([range(256)] * 2, axis=1)
-    offsets = rows[:, None] - columns
-    np.save(folder / "shuffled.npy", (abs(offsets) < 4) | (columns == 0) | (offsets % 4 == 0))
-    variants: dict[str, dict[str, Any]] = {
-        **{name: {"mask": name} for name in ("bigbird", "longformer", "document")},
-        "shuffled stride": {"mask": "file", "mask.path": "shuffled.npy", "mask.unit": "block"},
-        "stride, head size 128": {"head_dim": 128},
-        "stride, bfloat16": {"dtype": "bfloat16"},
-        "stride, 1,000 tokens": {"seq_len": 1000},
-        "stride, 16,384 tokens": {"seq_len": 16384, "heads": 8},
-    }
-    weights: dict[str, dict[str, Any]] = {
-        "shuffled stride": _CUBE | variants["shuffled stride"],
-        "90%, bfloat16": _CUBE | {"mask": "random", "dtype": "bfloat16"},
-        "90%, 1,000 rows": _CUBE | {"mask": "random", "seq_len": 1000},
-        "90%, 16,384 rows": _CUBE | {"mask": "random", "seq_len": 16384},
-    }
-    for file in files:
-        if file.suffix == ".json":
-            variants[file.name] = {"mask": "deepspeed", "mask.path": f"'{file}'"}
-        else:
-            keys = {"mask": "file", "mask.path": f"'{file}'"}
-            weights[file.name] = keys | {"heads": 1, "head_dim": 4096}
-    return [
-        *(
-            Case(op, 16, name, _HEADS | keys)
-            for op in ("sddmm", "attention")
-            for name, keys in variants.items()
-        ),
-        *(Case("spmm", 16, name, keys) for name, keys in weights.items()),
-    ]
 
 
 def cpu() -> list[Case]:

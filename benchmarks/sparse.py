@@ -1,8 +1,8 @@
 """Measures our kernels beside their peers, for the first tables of docs/performance.md.
 
-    .venv/bin/python benchmarks/sparse.py [SUITE...] [--masks FOLDER]
+    .venv/bin/python benchmarks/sparse.py [SUITE...]
 
-The suites are sddmm, spmm, attention and others on a GPU, and cpu and cpu-tuning. By default it
+The suites are sddmm, spmm and attention on a GPU, and cpu and cpu-tuning. By default it
 runs all that this machine can. It prints Markdown tables, and exits with 1 if a target is missed.
 Let nothing else run meanwhile.
 """
@@ -24,25 +24,23 @@ from orchestrator.util import devices
 
 # A side is a back end and a tuning.
 _TVM, _TVM_TUNED = ("tvm", "none"), ("tvm", "partial")
-_TRITON, _TRITON_TUNED = ("triton", "none"), ("triton", "partial")
+_TRITON_TUNED = "triton", "partial"
 _TORCH, _TORCH_TUNED = ("torch", "none"), ("torch", "partial")
-_MASK_FILES = ".mtx", ".smtx", ".npy", ".npz", ".json"
 
 Side = tuple[str, str]
 Results = dict[Case, dict[Side, Row]]
 
 
 def measured(folder: Path, common: list[str], sides: dict[Case, list[Side]]) -> Results:
-    """One sweep. A peer may not support a case, but any other failure ends the benchmark."""
+    """One sweep, in which any failure ends the benchmark."""
     points = [(case, side) for case, own in sides.items() for side in own]
     grids = (case.grid | {"backend": side[0], "tuning": side[1]} for case, side in points)
-    rows = grid_sweep(str(folder), ["plan=tiles", "roofline=true", *common], *grids, check=False)
+    rows = grid_sweep(str(folder), ["plan=tiles", "roofline=true", *common], *grids)
     results: Results = {case: {} for case in sides}
     for (case, side), row in zip(points, sorted(rows, key=lambda r: r["point"]), strict=True):
-        if row["status"] == "ok":
-            results[case][side] = row
-        elif (row["status"], side[0]) != ("unsupported", "torch"):
+        if row["status"] != "ok":
             raise SystemExit(f"{row['name']}: {row['status']}: {row['error']}")
+        results[case][side] = row
     print("{device_model}: {peak_tflops:.3g} TFLOP/s, {peak_gbps:.4g} GB/s\n".format_map(rows[0]))
     return results
 
@@ -55,22 +53,22 @@ def _floor(row: Row) -> float:
     return float(row["time_us"] * (row["roofline_share"] or 0))
 
 
-def _us(time: float | None) -> str:
-    return "" if time is None else f"{time:.{1 if time < 100 else 0}f}"
+def _us(time: float) -> str:
+    return f"{time:.{1 if time < 100 else 0}f}"
 
 
 def _times(results: Results, columns: dict[str, Side]) -> None:
     def line(case: Case, sides: dict[Side, Row]) -> list[object]:
         ours, dense = _ours(sides), sides[_TVM]["baseline_time_us"]
-        peer = sides.get(_TORCH_TUNED, {}).get("time_us")
-        times = (sides.get(side, {}).get("time_us") for side in columns.values())
+        peer = sides[_TORCH_TUNED]["time_us"]
+        times = (sides[side]["time_us"] for side in columns.values())
         return [
-            *(case.op, case.block, case.name),
+            *(case.block, case.name),
             *map(_us, (_floor(sides[_TVM]), *times, dense)),
-            *(f"{other / ours:.2f}" if other else "" for other in (peer, dense)),
+            *(f"{other / ours:.2f}" for other in (peer, dense)),
         ]
 
-    headers = ["op", "block", "mask", "floor", *columns, "dense", "torch / ours", "dense / ours"]
+    headers = ["block", "mask", "floor", *columns, "dense", "torch / ours", "dense / ours"]
     table(headers, (line(*entry) for entry in results.items()))
 
 
@@ -84,7 +82,7 @@ def _on_patterns(folder: Path, op: str, *blocks: int) -> Results:
     return results
 
 
-def attention(folder: Path, files: list[Path]) -> dict[str, bool]:
+def attention(folder: Path) -> dict[str, bool]:
     """On SDDMM's masks of whole blocks. attention_peers.py has the masks that models use."""
     results = _on_patterns(folder, "attention", 16, 64)
     small, large = (
@@ -100,7 +98,7 @@ def attention(folder: Path, files: list[Path]) -> dict[str, bool]:
     )
 
 
-def sddmm(folder: Path, files: list[Path]) -> dict[str, bool]:
+def sddmm(folder: Path) -> dict[str, bool]:
     results = _on_patterns(folder, "sddmm", 16, 32, 64)
     figures: list[Figure] = [
         (f"SDDMM, block {b}: torch / ours", _lead(results, "sddmm", b), "at least", target)
@@ -116,7 +114,7 @@ def sddmm(folder: Path, files: list[Path]) -> dict[str, bool]:
     return judged([*figures, *_among_ours(results, "sddmm")])
 
 
-def spmm(folder: Path, files: list[Path]) -> dict[str, bool]:
+def spmm(folder: Path) -> dict[str, bool]:
     cases, columns = kernel_cases.spmm(), _COLUMNS | {"torch": _TORCH}
     sides = {case: list(columns.values()) for case in cases}
     sides |= {case: [_TVM] for case in kernel_cases.around_break_even()}
@@ -155,15 +153,7 @@ def _among_ours(results: Results, op: str) -> Iterable[Figure]:
     yield f"{op}: `tuning=none` / our best, worst case", max(behind.values()), "at most", 1.15
 
 
-def others(folder: Path, files: list[Path]) -> dict[str, bool]:
-    cases = kernel_cases.others(folder, files)
-    sides = {case: [_TVM, _TRITON, _TORCH_TUNED] for case in cases}
-    columns = {"TVM": _TVM, "Triton": _TRITON, "torch, tuned": _TORCH_TUNED}
-    _times(measured(folder, ["device=cuda"], sides), columns)
-    return {}
-
-
-def cpu(folder: Path, files: list[Path]) -> dict[str, bool]:
+def cpu(folder: Path) -> dict[str, bool]:
     common = ["device=cpu", "measure.max_time=15"]
     results = measured(folder, common, {case: [_TVM] for case in kernel_cases.cpu()})
     lines: dict[tuple[str, int, str], list[Row]] = {}
@@ -191,7 +181,7 @@ def cpu(folder: Path, files: list[Path]) -> dict[str, bool]:
     )
 
 
-def cpu_tuning(folder: Path, files: list[Path]) -> dict[str, bool]:
+def cpu_tuning(folder: Path) -> dict[str, bool]:
     """A CPU's speed drifts between points, so the whole short list takes turns in the final."""
     common = ["device=cpu", "measure.max_time=10", "++tuning.finalists=9"]
     results = measured(folder, common, {case: [_TVM_TUNED] for case in kernel_cases.cpu()})
@@ -210,25 +200,20 @@ def cpu_tuning(folder: Path, files: list[Path]) -> dict[str, bool]:
 
 
 def main() -> None:
-    suites = {"sddmm": sddmm, "spmm": spmm, "attention": attention, "others": others}
+    suites = {"sddmm": sddmm, "spmm": spmm, "attention": attention}
     suites |= {"cpu": cpu, "cpu-tuning": cpu_tuning}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar=" | ".join(suites))
-    parser.add_argument("--masks", type=Path, help="a folder of mask files, for the suite others")
     parser.add_argument("--keep", type=Path, help="a folder in which the sweeps' results stay")
     args = parser.parse_args()
     if unknown := set(args.suites) - suites.keys():
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
-    if args.masks and not args.masks.is_dir():
-        parser.error(f"--masks: {args.masks} is not a folder")
-    found = args.masks.resolve().iterdir() if args.masks else ()
-    files = sorted(file for file in found if file.suffix in _MASK_FILES)
     targets: dict[str, bool] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.suites or (suites if devices.probe().gpus else ["cpu", "cpu-tuning"]):
             folder = Path(args.keep or scratch, name)
             folder.mkdir(parents=True, exist_ok=True)
-            targets |= suites[name](folder, files)
+            targets |= suites[name](folder)
     finish({name: met for name, met in targets.items() if not met} or {"all targets": True})
 
 

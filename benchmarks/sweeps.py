@@ -43,9 +43,7 @@ def fresh_sweep(*overrides: str) -> list[Row]:
         return sweep(folder, *overrides)[0]
 
 
-def grid_sweep(
-    folder: str, common: list[str], *grids: dict[str, Any], check: bool = True
-) -> list[Row]:
+def grid_sweep(folder: str, common: list[str], *grids: dict[str, Any]) -> list[Row]:
     """One sweep of several grids."""
     spelt = [
         {k: ",".join(map(str, v)) if isinstance(v, list) else str(v) for k, v in grid.items()}
@@ -56,7 +54,7 @@ def grid_sweep(
     config = yaml.safe_dump({"hydra": {"sweeper": {"grids": spelt}}}, sort_keys=False)
     path.write_text(f"# @package _global_\n{config}")
     found = f"hydra.searchpath=[file://{path.parents[1].resolve()}]"
-    return sweep(folder, *common, "+experiment=it", found, check=check)[0]
+    return sweep(folder, *common, "+experiment=it", found)[0]
 
 
 def table(headers: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
