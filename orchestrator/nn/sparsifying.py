@@ -140,11 +140,12 @@ def _sweep(layers: dict[str, _Layer], workdir: Path, overrides: Sequence[str]) -
     axes = dict(zip(("layer", "op.n", "plan"), map(list, zip(*points, strict=True)), strict=True))
     keys: dict[str, Any] = {"op": "linear", "mask": "file", "sweep.named": {"layer": cases}}
     keys |= {"sweep.zip": (tuple(axes),), "measure.threads": linear_op.cpu_threads()}
-    keys |= axes | {"layer": [labels[name] for name in axes["layer"]]}
+    names = axes.pop("layer")
+    keys |= axes | {"+layer": [labels[name] for name in names]}
     frame = sweep(**keys, workdir=workdir, overrides=overrides).sort_values("point")
     if len(frame) != len(points):
         raise ValueError(f"with these overrides, {len(frame)} points ran instead of {len(points)}")
-    frame["layer"] = axes["layer"]
+    frame["layer"] = names
     return frame
 
 

@@ -219,3 +219,12 @@ def test_sparsify_swaps_the_layers_that_win_and_logs_one_sweep(place, tmp_path, 
     logged = orchestrator.results(workdir=tmp_path)
     assert set(logged["run_id"]) == set(frame["run_id"].dropna())
     assert set(logged["baseline_name"]) == {"torch linear"}
+
+
+@pytest.mark.parametrize(("layers", "tokens"), [(1, [8]), (1, [8, 16]), (2, [8])])
+def test_sparsify_takes_a_single_layer_or_number_of_tokens(layers, tokens, tmp_path, one_thread):
+    model = torch.nn.Sequential(*(linear(32, 32) for _ in range(layers)))
+    examples = [torch.randn(count, 32) for count in tokens]
+    frame = nn.sparsify(model, examples, workdir=tmp_path, overrides=QUICK)
+    expected = [[str(layer), count, "ok"] for layer in range(layers) for count in tokens]
+    assert frame[["layer", "tokens", "status"]].values.tolist() == expected
