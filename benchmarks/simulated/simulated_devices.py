@@ -60,7 +60,7 @@ def _patch_harness(module: Any) -> None:
             calls[0].occupy()
             return [[Sample(call.time_us) for call in calls]] * self._rounds
 
-    def preload(backend: Any, device: Any) -> None:
+    def preload(*_: object) -> None:
         pass
 
     preload.__module__, preload.__qualname__ = module.__name__, "preload"

@@ -28,9 +28,9 @@ def environment(threads: int) -> dict[str, str]:
     return {f"{pool}_NUM_THREADS": str(threads) for pool in pools} | {
         # TVM would pin its threads to the machine's first cores, which may not be ours.
         "TVM_BIND_THREADS": "0",
-        # These pools spin for over a millisecond, far longer than the gap between two calls.
+        # These pools spin for a millisecond or more, far longer than the gap between two calls.
         # Their defaults would stall each change of turns for 0.1 s.
-        "TVM_THREAD_POOL_SPIN_COUNT": "20000",
+        "TVM_THREAD_POOL_SPIN_COUNT": "4000",  # System calls, which take up to 1 µs each.
         "OPENBLAS_THREAD_TIMEOUT": "22",  # As a power of two, in cycles.
         "KMP_BLOCKTIME": "2",  # MKL's, in milliseconds.
         "CUDA_VISIBLE_DEVICES": "",

@@ -177,9 +177,11 @@ def _damage(workload: BaseWorkload) -> Failure | None:
     return None
 
 
-def preload(backend: Backend, device: Device) -> None:
+def preload(backend: Backend, device: Device, has_library: bool = False) -> None:
     """All that a first measurement would import. It is here so that the harness comes too."""
     import_runtime(backend, device)
+    if has_library and device.has("torch"):  # It is the baseline, or is tried for that.
+        importlib.import_module("torch")
     if device.kind == "cuda":
         importlib.import_module("orchestrator.measure.cuda")
         importlib.import_module("torch._inductor.config")  # torch's profiler does, for seconds.

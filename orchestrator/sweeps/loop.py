@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any
 
+from orchestrator.backends.library.backend import Library
 from orchestrator.engine.demand import PointCounts
 from orchestrator.engine.executor import ClusterSettings
 from orchestrator.engine.point import Point
@@ -186,9 +187,10 @@ class SweepLoop:
 
     async def _solve(self, point: Point) -> None:
         assert self._scheduler
-        imports = partial(harness.preload, point.request.backend, point.device)
-        self._scheduler.expect(point.device, imports)
         problem = point.problem  # Held, so that its masks aren't made again for the row.
+        has_library = isinstance(point.baseline, Library)
+        imports = partial(harness.preload, point.request.backend, point.device, has_library)
+        self._scheduler.expect(point.device, imports)
         result = await self._solver.solve(point)
         del self._in_flight[point]
         self._measured = True

@@ -42,10 +42,10 @@ def test_runnables_take_turns():
     assert turns == "ab" * (4 + len(a.samples_us))  # With three checks and the warm-up.
 
 
-def test_a_kernels_set_up_time_has_no_import_of_tvm_in_it():
+def test_a_first_measurement_waits_for_no_import_of_tvm_or_torch():
     code = (
-        "import sys; from tests import support as s; s.harness.preload(s.Tvm(), s.cpu());"
-        "print('tvm_ffi' in sys.modules)"
+        "import sys; from tests import support as s; s.harness.preload(s.Tvm(), s.cpu(), True);"
+        "print({'tvm_ffi', 'torch'} <= sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent) == b"True\n"
 

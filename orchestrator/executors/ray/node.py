@@ -46,6 +46,7 @@ _LONGEST_TEMP_PATH = 26
 _RAY_FOLDER = "r"  # Ray lets all users write to it, so it lies inside a private one.
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_END_S = 3
+_LOOKS, _LOOK_S, _LONGEST_LOOK_S = 250, 0.02, 30
 DRIVERS_NODE = "kernelsweep-driver"
 
 
@@ -97,6 +98,8 @@ class LocalNode:
         self.folder = self._home / _RAY_FOLDER
         environment = _private_environment(self._home)
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus)
+        if not spec.address:  # Or Ray would start a worker more than the sweep asks for.
+            environment["RAY_prestart_worker_first_driver"] = "0"
         if spec.name != DRIVERS_NODE:  # It should end soon after its head.
             del environment[_PATIENCE]
         with (self._home / "node.log").open("wb") as log:
@@ -163,6 +166,15 @@ def _started(home: str, spec: NodeSpec) -> Any:
     class Lean(Node):
         def start_api_server(self, **_: object) -> None:
             pass
+
+        def start_ray_processes(self) -> None:
+            """Ray goes on to wait for the raylet too, but looks only once a second."""
+            super().start_ray_processes()  # type: ignore[no-untyped-call]
+            head = self.get_gcs_client()  # type: ignore[no-untyped-call]
+            for _ in range(0 if spec.address else _LOOKS):
+                if head.get_all_node_info(timeout=_LONGEST_LOOK_S):
+                    break
+                time.sleep(_LOOK_S)
 
     place: dict[str, Any] = {}
     if spec.address and spec.joins:
