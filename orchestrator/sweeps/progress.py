@@ -97,8 +97,13 @@ class SweepProgress(AbstractContextManager["SweepProgress"]):
         )
 
     def _seconds_left(self) -> float | None:
-        """Points that aren't planned yet count as new."""
+        """Points that aren't planned yet count as new, unless an earlier command finished them."""
         if (count := len(self._result_times)) < 2:
             return None
-        left = len(self._unfinished) + max(0, self.total - self._next_point)
-        return left * (time.monotonic() - self._result_times[0]) / (count - 1)
+        new = len(self._unfinished) + max(0, self.total - self._next_point)
+        done = self._counts.total() - self._counts["cached"]
+        # The earlier points are looked up while the devices work.
+        return max(
+            new * (time.monotonic() - self._result_times[0]) / (count - 1),
+            (self.total - done - new) * (time.time() - self._started) / done,
+        )
