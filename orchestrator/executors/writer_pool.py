@@ -4,12 +4,13 @@ import math
 import os
 import pickle
 import signal
+import zlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
 from queue import LifoQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from orchestrator.engine.jobs import Job
 from orchestrator.executors.sandbox import Sandbox
@@ -18,6 +19,19 @@ from orchestrator.util.errors import Failure, Status, failure_of
 from orchestrator.util.threads import in_thread
 
 T = TypeVar("T")
+_PART = 1000
+
+
+class LongList(list[T]):
+    """It is pickled in parts. All at once, 100,000 rows would take the driver 150 MiB more."""
+
+    def __reduce__(self) -> tuple[Callable[[list[bytes]], list[T]], tuple[list[bytes]]]:
+        parts = (self[start : start + _PART] for start in range(0, len(self), _PART))
+        return _joined, ([zlib.compress(pickle.dumps(part), 1) for part in parts],)
+
+
+def _joined(parts: list[bytes]) -> list[Any]:
+    return [item for part in parts for item in pickle.loads(zlib.decompress(part))]
 
 
 class WriterPool(AbstractContextManager["WriterPool"]):

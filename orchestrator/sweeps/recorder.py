@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.engine.profile import SweepProfile
 from orchestrator.engine.result import Result, Row
-from orchestrator.executors.writer_pool import WriterPool
+from orchestrator.executors.writer_pool import LongList, WriterPool
 from orchestrator.report.charts import Progress
 from orchestrator.search.base import Verdict
 from orchestrator.store.store import Store, write_entries
@@ -161,7 +161,7 @@ class Recorder(AbstractContextManager["Recorder"]):
         for row in self.rows:
             row["run_id"] = self.writer.run_ids.get(row["point"])
         self.rows = sorted(self.rows, key=lambda row: row["point"])
-        return self.rows
+        return LongList(self.rows)
 
 
 def _timesheet(profile: dict[str, Any]) -> dict[str, bytes]:
