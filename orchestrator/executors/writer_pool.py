@@ -23,7 +23,7 @@ _PART = 1000
 
 
 class LongList(list[T]):
-    """It is pickled in parts. All at once, 100,000 rows would take the driver 150 MiB more."""
+    """It is pickled in parts. All at once, 100,000 rows would take the driver 140 MiB more."""
 
     def __reduce__(self) -> tuple[Callable[[list[bytes]], list[T]], tuple[list[bytes]]]:
         parts = (self[start : start + _PART] for start in range(0, len(self), _PART))
