@@ -170,8 +170,10 @@ def _started(home: str, spec: NodeSpec) -> Any:
         def start_ray_processes(self) -> None:
             """Ray goes on to wait for the raylet too, but looks only once a second."""
             super().start_ray_processes()  # type: ignore[no-untyped-call]
+            if spec.address:
+                return
             head = self.get_gcs_client()  # type: ignore[no-untyped-call]
-            for _ in range(0 if spec.address else _LOOKS):
+            for _ in range(_LOOKS):
                 if head.get_all_node_info(timeout=_LONGEST_LOOK_S):
                     break
                 time.sleep(_LOOK_S)
