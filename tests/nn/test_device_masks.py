@@ -80,7 +80,7 @@ def test_arrays_in_each_call_and_planned_once(place, sides, stack, axes, share, 
     (q_len, kv_len), _ = sides, torch.manual_seed(seed)
     kept = torch.rand(*stack, kv_len if "k" in axes else 1, q_len if "q" in axes else 1).mT < share
     kept[..., 40:80] = True
-    for mask in (kept.to(place), nn.Mask(kept)):
+    for mask in (kept.to(place), kept.contiguous().to(place), nn.Mask(kept)):
         agrees(place, mask, kept, q_len, kv_len)
 
 

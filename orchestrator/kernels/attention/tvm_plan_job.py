@@ -94,6 +94,18 @@ class Team:
         """Of a warp."""
         return min(self.size, 32)
 
+    def extremes(self, count: Value, value_at: Callable[[Value], Value]) -> tuple[Value, Value]:
+        """The least and the greatest of so many values. All threads call it, and all get both."""
+        first, lane = let(value_at(let(0))), 0 if self.thread is None else self.thread % self.lanes
+        low, high = Variable(first.dtype, first), Variable(first.dtype, first)
+        for turn in serial((count + (self.lanes - 1)) // self.lanes):
+            own = let(value_at(minimum(turn * self.lanes + lane, count - 1)))
+            low.set(minimum(low, own))
+            high.set(maximum(high, own))
+        cuda.across_lanes(low, minimum, self.lanes)
+        cuda.across_lanes(high, maximum, self.lanes)
+        return let(low), let(high)
+
     def sums_up_to(self, lane: Value, value: Value) -> tuple[Value, Value]:
         """Over the lanes up to this one, and over all."""
         total = Variable("int32", value)
