@@ -25,8 +25,6 @@ from orchestrator.kernels.common.ir import (
     let,
     maximum,
     minimum,
-    once,
-    otherwise,
     popcount,
     select,
     serial,
@@ -46,11 +44,9 @@ class PlanForm(ABC):
             wide(job.sequence) * job.a.source_batch + wide(job.head) * job.a.source_head
         )
 
-    def index(self, row: Value, item: Value) -> Value:
-        return self._origin + wide(row) * self.a.source_row + wide(item) * self.a.source_item
-
     def source(self, row: Value, item: Value) -> Value:
-        return self.a.source[self.index(row, item)]
+        a = self.a
+        return a.source[self._origin + wide(row) * a.source_row + wide(item) * a.source_item]
 
     @abstractmethod
     def mark_runs(self) -> None: ...
@@ -215,18 +211,11 @@ class _Documents(Predicate):
 
 class _Array(Predicate):
     def classify(self, key: Value) -> tuple[Value, Value]:
-        job, a, count = self.job, self.a, Variable("int32", 0)
-        rows = let(select(a.source_row == 0, 1, job.bottom - job.top))
-        with when((a.source_item == 1) & (key + RUN <= a.kv_len)):  # One address serves a run.
-            for row in serial(rows):
-                first = once(self.index(job.top + row, key))
-                for offset in unroll(RUN):
-                    count.set(count + (a.source[first + wide(offset)] != 0).to("int32"))
-        with otherwise():
-            for row in serial(rows):
-                for offset in unroll(RUN):
-                    is_kept = self.keeps(job.top + row, self.in_run(key, offset))
-                    count.set(count + is_kept.to("int32"))
+        job, count = self.job, Variable("int32", 0)
+        rows = let(select(self.a.source_row == 0, 1, job.bottom - job.top))
+        for row in serial(rows):
+            for offset in unroll(RUN):
+                count.set(count + self.keeps(job.top + row, self.in_run(key, offset)).to("int32"))
         return let(count > 0), let(count == rows * RUN)
 
     def keeps(self, query: Value, key: Value) -> Value:
