@@ -87,16 +87,20 @@ def _autotune() -> tuple[int, float, Params]:
             assert candidate.assembly
             (part,), (step,) = candidate.assembly.parts.values(), candidate.assembly.steps
             scalars = {name: step.scalars[name] for name in part.recipe.at_each_call}
-            absent = dict.fromkeys(parameters_of(part.source, "attention")[6:])  # Score options.
-            arguments = absent | part.recipe.constants | tables | scalars
+            absent = dict.fromkeys(parameters_of(part.source, "attention")[4:])  # Score options.
+            unused = {  # Such as the log-sum-exp, and the parts of split rows.
+                name: torch.empty(4, dtype=getattr(torch, dtype), device="cuda")
+                for name, dtype in part.recipe.tensors.items()
+                if name in step.args
+            }
+            arguments = absent | unused | part.recipe.constants | tables | scalars
             configs.append(triton.Config(arguments, **part.recipe.options))
         module = module_of(part.source)
         function = triton.jit(module.attention.fn, do_not_specialize=list(scalars))  # As ours.
         kernel = triton.autotune(configs, key=[])(function)
         tensors = torch.randn(4, *problem.op.output_shape(), dtype=torch.float16, device="cuda")
         started = time.perf_counter()
-        unused = torch.empty(4).cuda()  # In place of the log-sum-exp and the parts of split keys.
-        kernel[lambda meta: (problem.repeats * meta["job_count"],)](*tensors, unused, unused)
+        kernel[lambda meta: (problem.repeats * meta["job_count"],)](*tensors)
         torch.cuda.synchronize()
         seconds = time.perf_counter() - started
     best = next(index for index, config in enumerate(configs) if config is kernel.best_config)
